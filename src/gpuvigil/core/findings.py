@@ -1,0 +1,65 @@
+"""What can be wrong, and which of the three questions it answers."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Kind(StrEnum):
+    GPU = "gpu"
+    MONITORING = "monitoring"
+    SIGHT = "sight"
+    NOTE = "note"
+
+
+class Code(StrEnum):
+    """Listed as reports show them: the gravest first, and a cause before its symptoms."""
+
+    kind: Kind
+
+    def __new__(cls, name: str, kind: Kind) -> "Code":
+        code = str.__new__(cls, name)
+        code._value_ = name
+        code.kind = kind
+        return code
+
+    MEMORY_FAILED = "memory-failed", Kind.GPU
+
+    DRIVER_NOT_READY = "driver-not-ready", Kind.MONITORING
+    EXPORTER_DOWN = "exporter-down", Kind.MONITORING
+    EXPORTER_HUNG = "exporter-hung", Kind.MONITORING
+    EXPORTER_EMPTY = "exporter-empty", Kind.MONITORING
+    EXPORTER_FROZEN = "exporter-frozen", Kind.MONITORING
+    GPU_MISSING = "gpu-missing", Kind.MONITORING
+    FIELD_MISSING = "field-missing", Kind.MONITORING
+    VALUE_WRONG = "value-wrong", Kind.MONITORING
+
+    NO_ACCESS = "no-access", Kind.SIGHT
+    NOT_METRICS = "not-metrics", Kind.SIGHT
+    SAMPLED_ONLY = "sampled-only", Kind.SIGHT
+    NO_GPUS_FOUND = "no-gpus-found", Kind.SIGHT
+    UNDECIDED = "undecided", Kind.SIGHT
+
+    FRESHNESS_UNKNOWN = "freshness-unknown", Kind.NOTE
+    COUNT_UNKNOWN = "count-unknown", Kind.NOTE
+    XID_SEEN = "xid-seen", Kind.NOTE
+    EXPORTER_SLOW = "exporter-slow", Kind.NOTE
+
+
+RANK = {code: rank for rank, code in enumerate(Code)}
+
+
+class Finding(Struct, frozen=True):
+    """Commands in the remedy stand between backticks. `gpu` is a UUID."""
+
+    code: Code
+    evidence: str
+    remedy: str
+    gpu: str | None = None
+
+    @property
+    def kind(self) -> Kind:
+        return self.code.kind
+
+    def sort_key(self) -> tuple[int, str, str]:
+        return RANK[self.code], self.evidence, self.gpu or ""

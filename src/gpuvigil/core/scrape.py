@@ -1,0 +1,76 @@
+"""What one look at an exporter gave."""
+
+from collections.abc import Mapping
+from typing import Self
+
+from msgspec import Struct
+
+from gpuvigil.core.findings import Code
+
+ENERGY = "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION"
+GPU_UTIL = "DCGM_FI_DEV_GPU_UTIL"
+ENGINE_ACTIVE = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
+LAST_XID = "DCGM_FI_DEV_XID_ERRORS"
+ROW_REMAP_FAILURE = "DCGM_FI_DEV_ROW_REMAP_FAILURE"
+MIG_MODE = "DCGM_FI_DEV_MIG_MODE"
+
+Values = Mapping[str, float]
+
+
+class Gpu(Struct, frozen=True):
+    """One physical GPU on a page. Fields go by their default names; a blank is left out."""
+
+    uuid: str
+    index: str
+    model: str
+    pci: str
+    values: Values
+    """The highest value of each field over all of the GPU's rows."""
+    instances: Mapping[str, Values]
+    """The same for each MIG instance, with "" for the GPU's own rows. Empty without MIG."""
+
+    @property
+    def title(self) -> str:
+        return f"GPU {self.index or self.uuid}"
+
+
+class Page(Struct, frozen=True):
+    gpus: Mapping[str, Gpu]
+    """By UUID."""
+    other_dcgm_rows: int = 0
+    """Rows of switches, links and CPUs, and those that the exporter computes itself."""
+    foreign_rows: int = 0
+    """Rows that are not DCGM's, such as `process_*`."""
+
+
+class Failure(Struct, frozen=True):
+    """Why there is no page, and the finding that this becomes if it lasts."""
+
+    code: Code
+    reason: str
+    remedy: str | None = None
+    """Set where the cause is known well enough to beat the code's usual remedy."""
+
+    @classmethod
+    def of_status(cls, status: int, detail: str = "") -> Self:
+        reason = f"HTTP {status}: {detail}" if detail else f"HTTP {status}"
+        if status >= 500:
+            return cls(Code.EXPORTER_DOWN, reason)
+        if status in (401, 403):
+            return cls(
+                Code.NO_ACCESS,
+                reason,
+                "Give credentials that the exporter accepts: `--username` with "
+                "`--password-file`, or `--bearer-token-file`.",
+            )
+        if status in (407, 408, 429):
+            return cls(Code.NO_ACCESS, reason)
+        return cls(Code.NOT_METRICS, reason)
+
+
+class Scrape(Struct, frozen=True):
+    """Times are seconds on any one clock that does not jump."""
+
+    started: float
+    ended: float
+    result: Page | Failure
