@@ -1,0 +1,50 @@
+"""An exporter's address as people type it, to one canonical URL."""
+
+import ipaddress
+import re
+from urllib.parse import urlsplit
+
+from gpuvigil.core.errors import InputError
+
+_HOST = re.compile(r"\w[\w.-]{0,252}")
+
+
+def exporter_url(target: str, scheme: str, port: int) -> str:
+    """A URL stands as it is, but for an empty path. `scheme` and `port` complete the rest."""
+    if "@" in target:
+        raise InputError(
+            "a target has credentials in it, where they would show in reports: "
+            "give --username with --password-file instead"
+        )
+    is_url = "://" in target
+    try:
+        parts = urlsplit(target if is_url else f"{scheme}://{_bracketed(target)}")
+        host, given_port = parts.hostname or "", parts.port
+    except ValueError as error:
+        raise InputError(f"{target!r} is no valid address: {error}") from None
+    if parts.scheme not in ("http", "https"):
+        raise InputError(f"{target!r} is no http or https address")
+    if re.search(r"\s", target) or not _is_host(host) or given_port == 0:
+        raise InputError(f"{target!r} is neither a URL, a host[:port] nor an existing file")
+
+    if given_port is None:
+        given_port = {"http": 80, "https": 443}[parts.scheme] if is_url else port
+    path = parts.path if parts.path.strip("/") else "/metrics"
+    query = f"?{parts.query}" if parts.query else ""
+    return f"{parts.scheme}://{_bracketed(host)}:{given_port}{path}{query}"
+
+
+def _is_host(host: str) -> bool:
+    if ":" in host:
+        return _bracketed(host) != host
+    try:
+        return bool(_HOST.fullmatch(host) and host.encode("idna"))
+    except UnicodeError:
+        return False
+
+
+def _bracketed(host: str) -> str:
+    try:
+        return f"[{ipaddress.IPv6Address(host)}]"
+    except ValueError:
+        return host

@@ -1,0 +1,70 @@
+"""DCGM's field names across its generations, and its ways to say "no value"."""
+
+import csv
+import math
+import sys
+from functools import lru_cache
+from importlib.resources import files
+
+import msgspec
+
+_TABLE = files(__package__).joinpath("field_aliases.csv").read_text("ascii")
+# DCGM 4.6 renamed many fields, and the 1.x exporter had names of its own.
+_ALIASES = {row["alias"].upper(): row["field"] for row in csv.DictReader(_TABLE.splitlines())}
+
+# Exact values, not thresholds: a real energy counter passes all of these.
+_SENTINELS = frozenset(
+    [first + offset for first in (2**31 - 16, 2**47) for offset in range(4)] + [2**32 - 1]
+)
+# As floats, the int64 sentinels all round to 2**63.
+_INT64_SENTINEL = 9.2233e18
+_LONGEST_NAME = 128
+_NUMBERS = msgspec.json.Decoder(list[float])
+
+
+def field_of(metric: str) -> str | None:
+    """The default name of the DCGM field behind a metric, or None if there is no such field."""
+    return _field_of(metric) if len(metric) <= _LONGEST_NAME else None
+
+
+@lru_cache(maxsize=4096)
+def _field_of(metric: str) -> str | None:
+    if not (metric.isascii() and metric.isidentifier()):
+        return None
+    name = metric.upper()
+    if name in _ALIASES:
+        return _ALIASES[name]
+    # OpenMetrics adds these two suffixes to counters.
+    if metric.endswith("_total"):
+        return field_of(metric.removesuffix("_total"))
+    if metric.endswith("_created") or not name.startswith("DCGM_"):
+        return None
+    # The exporter computes DCGM_EXP_* itself, and they go on when DCGM has nothing to give.
+    return None if name.startswith("DCGM_EXP_") else sys.intern(name)
+
+
+def value_of(text: str) -> float | None:
+    """The number, or None for a sentinel, NaN or anything else that is no reading."""
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return None if is_blank(value) else value
+
+
+def is_blank(value: float) -> bool:
+    return value in _SENTINELS or value >= _INT64_SENTINEL or not math.isfinite(value)
+
+
+def numbers_of(texts: list[str]) -> list[float] | None:
+    """None unless each text is one finite number. As JSON, they parse several times as fast."""
+    try:
+        numbers = _NUMBERS.decode(f"[{','.join(texts)}]")
+    except msgspec.DecodeError:
+        return None
+    return numbers if len(numbers) == len(texts) else None
+
+
+def may_have_blanks(numbers: list[float]) -> bool:
+    """A fast first check of what `numbers_of` gave. It may say yes wrongly, but never no."""
+    return math.hypot(*numbers) >= _INT64_SENTINEL or not _SENTINELS.isdisjoint(numbers)

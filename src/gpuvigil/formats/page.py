@@ -1,0 +1,213 @@
+"""A dcgm-exporter page of any generation, to the GPUs on it.
+
+prometheus-client is not used: it renames DCGM's counters, refuses unescaped labels, and is too
+slow for a fleet.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import chain, cycle
+
+from gpuvigil.core.findings import Code
+from gpuvigil.core.scrape import Failure, Gpu, Page
+from gpuvigil.core.words import clipped
+from gpuvigil.formats import rows
+from gpuvigil.formats.fields import field_of, is_blank, may_have_blanks, numbers_of, value_of
+from gpuvigil.formats.text import BLANKS, UnreadableError, decode, looks_binary
+
+MAX_GPUS = 1024
+MAX_LINES = 250_000
+"""More than real rows can fill 32 MiB with. It bounds the cost of a page of tiny ones."""
+
+_BLOCK = 1 << 20
+_HELP = "\n# HELP "
+_FAMILY_HEAD = re.compile(r"(\w++).*+(?:\n#.*+)*+(\n\1\{)")
+_LONGEST_HEAD = 2048
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[a-zA-Z]")
+_COMMENT = re.compile(r"# (?:HELP|TYPE) \w|# EOF")
+_ROW_TAIL = re.compile(r'"\} [\d.e+-]{1,32}$')
+_MARKUP = re.compile(r"\s*+<(?:!doctype|html|head|body|title|h1|\?xml)\b", re.IGNORECASE)
+
+_Values = dict[str, float]
+_Family = tuple[str, list[str]]
+"""Its text, and what follows the name and the opening brace in each row."""
+
+
+def read_page(data: bytes | bytearray) -> Page | Failure:
+    """Read what a server sent. Never raises."""
+    try:
+        text = decode(data)
+        if _MARKUP.match(text):
+            raise UnreadableError("it is an HTML page")
+        return parse(text)
+    except UnreadableError as error:
+        return Failure(Code.NOT_METRICS, f"the answer is no whole metrics page: {error}")
+
+
+def parse(text: str) -> Page:
+    """Raises UnreadableError. Lines that are no rows are passed over if the rest is a page."""
+    reader = _Reader()
+    for block in _blocks(text):
+        reader.read(block)
+    page = reader.page()
+    if reader.stray and not (page.gpus or page.other_dcgm_rows or _COMMENT.search(text)):
+        if looks_binary(text):
+            raise UnreadableError("it is binary data")
+        raise UnreadableError(f'it has the line "{clipped(reader.stray)}"')
+    return page
+
+
+def _blocks(text: str) -> Iterator[str]:
+    """Whole lines, a little at a time: millions of short ones would not fit in memory."""
+    start = 0
+    while (end := text.find("\n", start + _BLOCK)) >= 0:
+        yield text[start:end]
+        start = end + 1
+    yield text[start:]
+
+
+@lru_cache(maxsize=1024)
+def _declared(head: str) -> tuple[str, str] | None:
+    """A family's field, and how its rows start. All exporters of a fleet have the same heads."""
+    match = _FAMILY_HEAD.fullmatch(head)
+    return (field, match[2]) if match and (field := field_of(match[1])) else None
+
+
+def _keep_highest(values: _Values, readings: Iterable[tuple[str, float]]) -> None:
+    """Highest and not last, so that the order of rows cannot matter."""
+    for field, value in readings:
+        if values.setdefault(field, value) < value:
+            values[field] = value
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.stray = ""
+        self._lines = 0
+        self._other_dcgm_rows = 0
+        self._foreign_rows = 0
+        self._instances: dict[str, dict[str, _Values]] = {}
+        self._names: dict[str, tuple[str, str, str]] = {}
+
+    def read(self, text: str) -> None:
+        """Nearly all families have the same labels in the same order, so they form a table."""
+        families = text.split(_HELP)
+        if text.startswith(_HELP[1:]):
+            families[0] = families[0].removeprefix(_HELP[1:])
+        else:
+            self._read_lines(families.pop(0))
+        tables = defaultdict[tuple[int, str], dict[str, _Family]](dict)
+        for family in families:
+            if declared := _declared(family[: family.find("{", 0, _LONGEST_HEAD) + 1]):
+                field, row_start = declared
+                _, *tails = family.split(row_start)
+                table = tables[len(tails), tails[0].rpartition("} ")[0]]
+                if field not in table:
+                    table[field] = family, tails
+                    continue
+            self._read_lines(_HELP + family)
+        for table in tables.values():
+            if not self._read_table(table):
+                for family, _ in table.values():
+                    self._read_lines(_HELP + family)
+
+    def page(self) -> Page:
+        gpus = {}
+        for uuid, instances in self._instances.items():
+            index, model, pci = self._names[uuid]
+            if instances.keys() == {""}:
+                gpus[uuid] = Gpu(uuid, index, model, pci, instances[""], {})
+                continue
+            highest: _Values = {}
+            for values in instances.values():
+                _keep_highest(highest, values.items())
+            gpus[uuid] = Gpu(uuid, index, model, pci, highest, instances)
+        return Page(gpus, self._other_dcgm_rows, self._foreign_rows)
+
+    def _read_table(self, table: dict[str, _Family]) -> bool:
+        """The fast path. False unless every row is a plain number about a GPU.
+
+        Labels are parsed in the first family only, and stripped from the others unread. If
+        nothing but numbers is left, they were the same.
+        """
+        columns = [tails for _, tails in table.values()]
+        prefixes = [tail[: tail.rfind("} ") + 2] for tail in columns[0]]
+        numbers = numbers_of(list(map(str.removeprefix, chain(*columns), cycle(prefixes))))
+        if numbers is None:
+            return False
+        places = []
+        for prefix in prefixes:
+            labels = rows.plain_labels(prefix[:-2])
+            if not labels or (place := self._place_of(labels)) is None:
+                return False
+            places.append(place)
+
+        self._count(len(numbers))
+        has_blanks = may_have_blanks(numbers)
+        for row, values in enumerate(places):
+            readings = zip(table, numbers[row :: len(places)])  # noqa: B905
+            if values or has_blanks:
+                _keep_highest(values, (it for it in readings if not is_blank(it[1])))
+            else:
+                values.update(readings)
+        return True
+
+    def _read_lines(self, text: str) -> None:
+        for line in filter(None, text.split("\n")):
+            self._read_line(line)
+
+    def _count(self, lines: int) -> None:
+        self._lines += lines
+        if self._lines > MAX_LINES:
+            raise UnreadableError(f"it is past the limit of {MAX_LINES:,} lines")
+
+    def _place_of(self, labels: rows.Labels) -> _Values | None:
+        """Where a row with these labels belongs, or None if it is not about a GPU."""
+        uuid = (labels.get("UUID") or labels.get("uuid") or "")[:128]
+        if not uuid or uuid.startswith("<<<") or "nvswitch" in labels or "nvlink" in labels:
+            return None
+        names = (
+            labels.get("gpu", "")[:16],
+            labels.get("modelName", "")[:128],
+            # The exporter pads the PCI domain to eight digits, where the kernel has four.
+            labels.get("pci_bus_id", "")[-12:].lower(),
+        )
+        known = self._names.setdefault(uuid, names)
+        if known != names:
+            index, model, pci = map(max, known, names)
+            self._names[uuid] = index, model, pci
+        if len(self._names) > MAX_GPUS:
+            raise UnreadableError(f"it is past the limit of {MAX_GPUS:,} GPUs on a page")
+        return self._instances.setdefault(uuid, {}).setdefault(labels.get("GPU_I_ID", ""), {})
+
+    def _read_line(self, line: str) -> None:
+        self._count(1)
+        line = line.strip(BLANKS)
+        if "\x1b" in line:
+            head, brace, rest = line.partition("{")
+            line = _COLOUR.sub("", head) + brace + rest
+        if not line or line[0] == "#":
+            return
+        metric = rows.name_of(line)
+        is_dcgm = metric[:5].upper() == "DCGM_"
+        row = rows.read_row(line)
+        if row is None:
+            # The start or the end of a row without the rest: what else is lost cannot be known.
+            if is_dcgm or "DCGM_".startswith(line) or ("{" not in line and _ROW_TAIL.search(line)):
+                raise UnreadableError(f'it is cut off in the line "{clipped(line, 60)}"')
+            self.stray = self.stray or line
+        elif not is_dcgm:
+            self._foreign_rows += 1
+        elif not self._record(metric, *row):
+            self._other_dcgm_rows += 1
+
+    def _record(self, metric: str, labels: rows.Labels, text: str) -> bool:
+        field = field_of(metric)
+        values = self._place_of(labels) if field else None
+        if not field or values is None:
+            return False
+        if (value := value_of(text)) is not None:
+            _keep_highest(values, [(field, value)])
+        return True

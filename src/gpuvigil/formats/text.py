@@ -1,0 +1,67 @@
+"""Bytes, as servers send them and people save them, to text."""
+
+import codecs
+import gzip
+import io
+import re
+import zlib
+
+MAX_BYTES = 32 * 1024 * 1024
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_UNPRINTABLE = re.compile(
+    "[\x00-\x1f\x7f-\x9f\u061c\u200b-\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
+)
+BLANKS = " \t\r\x0b\x0c\x1a\xa0\u200b\u3000\ufeff"
+
+
+class UnreadableError(ValueError):
+    """The message names the cause."""
+
+
+def decode(data: bytes | bytearray) -> str:
+    if data.startswith(b"\x1f\x8b") and len(data) <= MAX_BYTES:
+        data = _gunzip(data)
+    if len(data) > MAX_BYTES:
+        raise UnreadableError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+    text = data.decode(_encoding(bytes(data[:64])), errors="replace")
+    return text if "\n" in text else text.replace("\r", "\n")
+
+
+def _gunzip(data: bytes | bytearray) -> bytes:
+    try:
+        plain = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
+    except EOFError:
+        raise UnreadableError("its gzip data is cut off") from None
+    except (OSError, zlib.error) as error:
+        raise UnreadableError(f"its gzip data is damaged ({error})") from None
+    if len(plain) > MAX_BYTES:
+        raise UnreadableError(f"its gzip data is larger than the limit of {MAX_BYTES >> 20} MiB")
+    return plain
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if min(even, odd) == 0 and max(even, odd) > len(head) / 4:
+        return "utf-16-be" if even else "utf-16-le"
+    return "utf-8"
+
+
+def looks_binary(text: str) -> bool:
+    head = text[:1024]
+    return "\0" in head or head.count("\ufffd") > len(head) / 10
+
+
+def printable(text: str) -> str:
+    """Spell out what a terminal would obey, or what would reorder the text around it."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
