@@ -1,0 +1,3 @@
+from gpuvigil.cli.main import main
+
+main(prog_name="gpuvigil")

@@ -1,0 +1,87 @@
+"""Kinds of option that commands share."""
+
+import os
+import urllib.request
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from gpuvigil.clients.access import Access, basic_auth, bearer_auth, read_secret, tls_context
+from gpuvigil.core.errors import InputError
+from gpuvigil.formats.duration import parse_duration
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+class Duration(click.ParamType[float]):
+    name = "duration"
+
+    def __init__(self, allow_zero: bool = False) -> None:
+        self._allow_zero = allow_zero
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        try:
+            seconds = value if isinstance(value, float) else parse_duration(value)
+        except InputError as error:
+            self.fail(str(error), param, ctx)
+        if not seconds and not self._allow_zero:
+            self.fail("the duration must be more than zero", param, ctx)
+        return seconds
+
+
+def access_options(whose: str, prefix: str = "") -> Callable[[Command], Command]:
+    """TLS and credentials for one kind of server. `access_from` reads them back."""
+    options = [
+        click.option(f"--{prefix}ca-file", type=FILE, help=f"Verify {whose} with this CA."),
+        click.option(f"--{prefix}client-cert", type=FILE, help="Show this client certificate."),
+        click.option(f"--{prefix}client-key", type=FILE, help="Its key, if in another file."),
+        click.option(f"--{prefix}tls-server-name", metavar="NAME", help="The name to verify."),
+        click.option(f"--{prefix}insecure", is_flag=True, help="Do not verify certificates."),
+        click.option(f"--{prefix}username", metavar="NAME", help=f"Basic auth for {whose}."),
+        click.option(f"--{prefix}password-file", type=FILE, help="Its password."),
+        click.option(f"--{prefix}bearer-token-file", type=FILE, help=f"A token for {whose}."),
+    ]
+
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def access_from(options: Mapping[str, Any], prefix: str = "") -> Access:
+    def given(name: str) -> Any:
+        return options[(prefix + name).replace("-", "_")]
+
+    def variable(name: str) -> str:
+        command = click.get_current_context().auto_envvar_prefix
+        return f"{command}_{prefix}{name}".replace("-", "_").upper()
+
+    def secret(name: str) -> str | None:
+        # No option takes a secret itself: it would show in `ps` and in the shell's history.
+        file = given(f"{name}-file")
+        return read_secret(file) if file else os.environ.get(variable(name)) or None
+
+    username, password, token = given("username"), secret("password"), secret("bearer-token")
+    if bool(username) != bool(password):
+        raise InputError(
+            f"--{prefix}username goes with --{prefix}password-file or {variable('password')}"
+        )
+    if username and token:
+        raise InputError("give basic auth or a bearer token, not both")
+    if given("client-key") and not given("client-cert"):
+        raise InputError(f"--{prefix}client-key needs --{prefix}client-cert")
+
+    headers = basic_auth(username, password) if password else bearer_auth(token) if token else {}
+    tls = None
+    if any(map(given, ("ca-file", "client-cert", "tls-server-name", "insecure"))):
+        files = given("ca-file"), given("client-cert"), given("client-key")
+        tls = tls_context(*files, verify=not given("insecure"))
+    proxies = urllib.request.getproxies_environment() if options["use_proxy"] else {}
+    return Access(tls, given("tls-server-name"), headers, proxies)

@@ -1,0 +1,111 @@
+"""Waiting and printing, for the commands that run an audit."""
+
+import asyncio
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from gpuvigil.core.errors import InputError
+from gpuvigil.core.report import Report, Verdict
+
+FORMATS = ("table", "json", "html")
+EXIT_CODES = {Verdict.OK: 0, Verdict.FAILING: 1, Verdict.UNKNOWN: 3}
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+async def until_interrupted(work: Coroutine[None, None, object]) -> bool:
+    """Run until done or until Ctrl-C or SIGTERM. True if it was done."""
+    loop = asyncio.get_running_loop()
+    task = asyncio.ensure_future(work)
+    for number in _STOP_SIGNALS:
+        loop.add_signal_handler(number, task.cancel)
+    try:
+        await asyncio.wait([task])
+    finally:
+        for number in _STOP_SIGNALS:
+            loop.remove_signal_handler(number)
+    if not task.cancelled():
+        task.result()
+    return not task.cancelled()
+
+
+async def with_progress(
+    work: Coroutine[None, None, None], decided: Callable[[], int], total: int
+) -> None:
+    """Show how many nodes are decided, if standard error is a terminal."""
+    if not sys.stderr.isatty():
+        return await work
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    async def refresh() -> None:
+        while True:
+            progress.update(bar, completed=decided(), refresh=True)
+            await asyncio.sleep(0.2)
+
+    progress = Progress(
+        BarColumn(20),
+        MofNCompleteColumn(),
+        "nodes decided",
+        TimeElapsedColumn(),
+        "Ctrl-C reports now",
+        console=Console(stderr=True),
+        transient=True,
+        auto_refresh=False,
+    )
+    bar = progress.add_task("", total=total)
+    with progress:
+        refresher = asyncio.create_task(refresh())
+        try:
+            await work
+        finally:
+            refresher.cancel()
+
+
+def check_writable(path: Path | None) -> None:
+    """Before the wait, so that its result is not lost. An older report stays as it is."""
+    if path and not path.exists() and not os.access(path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: its folder is missing or read-only")
+
+
+def write_file(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def publish(report: Report, form: str, path: Path | None = None) -> None:
+    on_terminal = path is None and sys.stdout.isatty()
+    text = _render(report, form, on_terminal)
+    if path:
+        write_file(path, text)
+        return
+    encoding = sys.stdout.encoding if form == "table" else "utf-8"
+    # A reader that has seen enough, such as `head`, must not change the exit code.
+    with suppress(BrokenPipeError):
+        click.echo(text.encode(encoding, "backslashreplace"), nl=False)
+        return
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _render(report: Report, form: str, on_terminal: bool) -> str:
+    if form == "json":
+        from gpuvigil.report.json import render_json
+
+        return render_json(report)
+    if form == "html":
+        from gpuvigil.report.html import render_html
+
+        return render_html(report)
+    from gpuvigil.report.table import render_table
+
+    colour = on_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    width = min(shutil.get_terminal_size().columns, 120) if on_terminal else 100
+    return render_table(report, width, colour)

@@ -1,0 +1,73 @@
+"""One scrape of an exporter: a page, or the reason why there is none."""
+
+from urllib.parse import urljoin, urlsplit
+
+from gpuvigil.clients.access import Access
+from gpuvigil.clients.http import Fault, Http, Reply, RequestError
+from gpuvigil.core.findings import Code
+from gpuvigil.core.scrape import Failure, Page
+from gpuvigil.core.words import clipped
+from gpuvigil.formats.page import read_page
+
+MAX_REDIRECTS = 5
+
+_CODES = {
+    Fault.UNREACHABLE: Code.NO_ACCESS,
+    Fault.TLS: Code.NO_ACCESS,
+    Fault.REFUSED: Code.EXPORTER_DOWN,
+    Fault.CLOSED: Code.EXPORTER_DOWN,
+    Fault.STALLED: Code.EXPORTER_HUNG,
+    Fault.CUT_OFF: Code.EXPORTER_HUNG,
+    Fault.NOT_HTTP: Code.NOT_METRICS,
+    Fault.TOO_LARGE: Code.NOT_METRICS,
+}
+_TLS_REMEDY = (
+    "Check that the address's scheme matches the exporter's. For TLS, give its CA with "
+    "`--ca-file`, the name on its certificate with `--tls-server-name`, and `--client-cert` if "
+    "it asks for one."
+)
+
+
+async def scrape(http: Http, url: str, access: Access) -> Page | Failure:
+    for _ in range(MAX_REDIRECTS + 1):
+        try:
+            reply = await http.get(url, access)
+        except RequestError as error:
+            remedy = _TLS_REMEDY if error.fault is Fault.TLS else None
+            return Failure(_CODES[error.fault], str(error), remedy)
+        if reply.status not in (301, 302, 303, 307, 308) or "Location" not in reply.headers:
+            return result_of(reply)
+        step = _redirect(url, reply.headers["Location"], access)
+        if isinstance(step, Failure):
+            return step
+        url = step
+    return Failure(Code.NOT_METRICS, f"a redirect loop: no page after {MAX_REDIRECTS} redirects")
+
+
+def result_of(reply: Reply) -> Page | Failure:
+    if reply.status == 200:
+        return read_page(reply.body)
+    head = reply.body[:400].decode(errors="replace").strip().partition("\n")[0]
+    if reply.status == 400 and "HTTPS" in head:
+        return Failure(Code.NO_ACCESS, "the exporter wants TLS, but we spoke HTTP", _TLS_REMEDY)
+    # A refusal can echo the credentials, so only the exporter's own errors are quoted.
+    quotable = reply.status >= 500 and head.isprintable() and not head.startswith("<")
+    return Failure.of_status(reply.status, clipped(head) if quotable else "")
+
+
+def _redirect(url: str, location: str, access: Access) -> str | Failure:
+    """Another server's page would prove nothing about this one, and credentials stay put."""
+    try:
+        destination = urljoin(url, location)
+        here, there = urlsplit(url), urlsplit(destination)
+    except ValueError:
+        return Failure(Code.NOT_METRICS, "a redirect to an address that is not valid")
+    if here[:2] == there[:2] and not access.headers:
+        return destination
+    shown = f"{there.scheme}://{there.netloc.rpartition('@')[2]}{there.path}"
+    return Failure(
+        Code.NOT_METRICS,
+        f"a redirect to {clipped(shown)}, which is not followed to another server or with "
+        "credentials",
+        "If that is the exporter, give its address as the target.",
+    )

@@ -1,0 +1,192 @@
+"""One HTTP request, with a total deadline and a size cap. It follows no redirect."""
+
+import asyncio
+import errno
+import os
+import ssl
+import urllib.request
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from gpuvigil import __version__
+from gpuvigil.clients.access import Access
+from gpuvigil.core.words import span
+from gpuvigil.formats.text import MAX_BYTES
+
+_SMALL_BODY = 256 * 1024
+_SHARED_BUFFER = MAX_BYTES
+
+
+class Fault(Enum):
+    UNREACHABLE = auto()
+    TLS = auto()
+    REFUSED = auto()
+    CLOSED = auto()
+    STALLED = auto()
+    CUT_OFF = auto()
+    NOT_HTTP = auto()
+    TOO_LARGE = auto()
+
+
+class RequestError(Exception):
+    def __init__(self, fault: Fault, reason: str) -> None:
+        super().__init__(reason)
+        self.fault = fault
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    status: int
+    headers: Mapping[str, str]
+    body: bytearray
+    """As it was sent: `formats.text.decode` unpacks gzip, under the same cap."""
+
+
+@dataclass(slots=True)
+class _Progress:
+    connected: bool = False
+    received: int = 0
+
+
+class Http:
+    def __init__(self, session: aiohttp.ClientSession, timeout: float) -> None:
+        self.timeout = timeout
+        self._session = session
+        self._buffered = 0
+        self._overdraft = asyncio.Lock()
+
+    async def get(self, url: str, access: Access) -> Reply:
+        """Raises RequestError."""
+        progress = _Progress()
+        try:
+            async with (
+                asyncio.timeout(self.timeout) as deadline,
+                self._session.get(
+                    url,
+                    headers=access.headers,
+                    ssl=access.tls or True,
+                    server_hostname=access.server_name if url.startswith("https:") else None,
+                    proxy=_proxy_for(url, access.proxies),
+                    allow_redirects=False,
+                    trace_request_ctx=progress,
+                ) as response,
+            ):
+                body = await self._read(response, progress, deadline)
+                return Reply(response.status, response.headers, body)
+        except TimeoutError:
+            raise _late(progress, self.timeout) from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            raise _explain(error, url, progress) from None
+        finally:
+            self._buffered -= progress.received
+
+    async def _read(
+        self, response: aiohttp.ClientResponse, progress: _Progress, deadline: asyncio.Timeout
+    ) -> bytearray:
+        """Large bodies share one buffer. Once it is full, they go on one at a time."""
+        body = bytearray()
+        overdrawn = False
+        async with AsyncExitStack() as held:
+            async for chunk in response.content.iter_any():
+                body += chunk
+                progress.received += len(chunk)
+                self._buffered += len(chunk)
+                if max(len(body), response.content_length or 0) > MAX_BYTES:
+                    raise RequestError(
+                        Fault.TOO_LARGE, f"the answer is past the limit of {MAX_BYTES >> 20} MiB"
+                    )
+                if not overdrawn and len(body) > _SMALL_BODY and self._buffered > _SHARED_BUFFER:
+                    # Our own queue is not the server's fault, so the deadline stands still.
+                    loop = asyncio.get_running_loop()
+                    left = (deadline.when() or 0) - loop.time()
+                    deadline.reschedule(None)
+                    await held.enter_async_context(self._overdraft)
+                    deadline.reschedule(loop.time() + left)
+                    overdrawn = True
+        return body
+
+
+@asynccontextmanager
+async def open_http(timeout: float, keep_alive: bool = False) -> AsyncIterator[Http]:
+    """Without `keep_alive`, open files follow the requests in flight and not the fleet's size."""
+    trace = aiohttp.TraceConfig()
+    trace.on_request_headers_sent.append(_note_connected)
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=not keep_alive),
+        timeout=aiohttp.ClientTimeout(total=None),
+        headers={"User-Agent": f"gpuvigil/{__version__}", "Accept-Encoding": "gzip"},
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+        read_bufsize=64 * 1024,
+        trace_configs=[trace],
+    ) as session:
+        yield Http(session, timeout)
+
+
+async def _note_connected(_: object, context: SimpleNamespace, __: object) -> None:
+    context.trace_request_ctx.connected = True
+
+
+def _proxy_for(url: str, proxies: Mapping[str, str]) -> str | None:
+    if not proxies:
+        return None
+    parts = urlsplit(url)
+    proxy = proxies.get(parts.scheme)
+    if not proxy or urllib.request.proxy_bypass_environment(parts.netloc, proxies):  # type: ignore[attr-defined]
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _late(progress: _Progress, timeout: float) -> RequestError:
+    if not progress.connected:
+        return RequestError(Fault.UNREACHABLE, f"no connection within {span(timeout)}")
+    what = "only a part of the answer" if progress.received else "no answer"
+    return RequestError(Fault.STALLED, f"connected, but got {what} within {span(timeout)}")
+
+
+def _explain(error: Exception, url: str, progress: _Progress) -> RequestError:
+    """Our own words: aiohttp's can hold a proxy's password."""
+    if tls := _tls_cause(error):
+        detail = getattr(tls, "verify_message", None) or getattr(tls, "reason", None) or tls
+        return RequestError(Fault.TLS, f"TLS failed: {str(detail).replace('_', ' ').lower()}")
+    match error:
+        case aiohttp.ClientConnectorError():
+            return _explain_connecting(error)
+        case aiohttp.ClientHttpProxyError():
+            return RequestError(Fault.UNREACHABLE, f"the proxy answered HTTP {error.status}")
+        case aiohttp.InvalidURL():
+            return RequestError(Fault.UNREACHABLE, "the address, or the proxy's, is not valid")
+        case aiohttp.ClientPayloadError():
+            return RequestError(Fault.CUT_OFF, "the answer is cut off: the connection closed early")
+        case aiohttp.ClientResponseError() | aiohttp.http.HttpProcessingError():
+            return RequestError(Fault.NOT_HTTP, "the answer is not HTTP")
+    if url.startswith("https:") and not progress.received:
+        # Under TLS 1.3 a server turns a client certificate down only after the handshake.
+        return RequestError(Fault.TLS, "the server hung up after the TLS handshake")
+    return RequestError(Fault.CLOSED, "the connection was closed without an answer")
+
+
+def _explain_connecting(error: aiohttp.ClientConnectorError) -> RequestError:
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        return RequestError(Fault.UNREACHABLE, "the proxy cannot be reached")
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return RequestError(Fault.UNREACHABLE, f"DNS lookup failed: {error.strerror}")
+    # A name with an IPv4 and an IPv6 address fails twice, and then only the text tells how.
+    if f"[Errno {errno.ECONNREFUSED}]" in str(error.os_error):
+        return RequestError(Fault.REFUSED, "connection refused")
+    cause = os.strerror(error.errno) if error.errno else "the handshake was broken off"
+    return RequestError(Fault.UNREACHABLE, f"cannot connect: {cause}")
+
+
+def _tls_cause(error: BaseException | None) -> BaseException | None:
+    found = None
+    while error:
+        found = error if isinstance(error, ssl.SSLError) else found
+        error = error.__cause__
+    return found

@@ -1,0 +1,1 @@
+"""What looks at the host that it runs on."""

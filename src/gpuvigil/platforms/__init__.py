@@ -1,0 +1,1 @@
+"""Where an inventory of nodes comes from."""

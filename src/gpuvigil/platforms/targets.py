@@ -1,0 +1,126 @@
+"""The exporters and saved pages that the user names, as an inventory."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from gpuvigil.clients.access import read_file
+from gpuvigil.core.errors import InputError
+from gpuvigil.core.inventory import Exporter, Inventory, Node, SavedPage
+from gpuvigil.core.words import clipped
+from gpuvigil.formats.address import exporter_url
+from gpuvigil.formats.saved_page import read_saved_page
+from gpuvigil.formats.target_list import read_target_list
+from gpuvigil.formats.text import MAX_BYTES, UnreadableError
+
+MAX_TARGETS = 20_000
+STANDARD_INPUT = "-"
+
+_FILE_ENDINGS = (".prom", ".txt", ".gz", ".log", ".out", ".metrics", ".csv", ".json", ".html")
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What a target leaves unsaid."""
+
+    scheme: str = "http"
+    port: int = 9400
+    gpus: int | None = None
+
+
+@dataclass(frozen=True)
+class _Target:
+    name: str
+    place: str | Path
+    """A canonical URL, a resolved path, or standard input: equal for duplicates."""
+    gpus: int | None = None
+    list_name: str | None = None
+
+
+def target_inventory(arguments: Sequence[str], defaults: Defaults, stdin: BinaryIO) -> Inventory:
+    if STANDARD_INPUT in arguments and f"@{STANDARD_INPUT}" in arguments:
+        raise InputError("standard input cannot be both a page and a list of targets")
+    targets: dict[str | Path, _Target] = {}
+    for argument in dict.fromkeys(arguments):
+        if argument.startswith("@"):
+            named = _listed(argument[1:], defaults, stdin)
+        else:
+            named = iter([_Target(argument, _locate(argument, defaults))])
+        for target in named:
+            targets[target.place] = _merge(target, targets.get(target.place, target))
+            if len(targets) > MAX_TARGETS:
+                raise InputError(f"there are more targets than the limit of {MAX_TARGETS:,}")
+    nodes = tuple(_node(target, defaults, stdin) for target in targets.values())
+    return Inventory("targets", "the targets given", nodes)
+
+
+def _listed(name: str, defaults: Defaults, stdin: BinaryIO) -> Iterator[_Target]:
+    if not name:
+        raise InputError("@ needs the name of a file right after it")
+    try:
+        for entry in read_target_list(
+            _read(name if name == STANDARD_INPUT else _path(name), stdin)
+        ):
+            try:
+                if entry.target == STANDARD_INPUT or entry.target.startswith("@"):
+                    raise InputError("a list can name neither another list nor standard input")
+                if entry.gpus == 0:
+                    raise InputError("a count of GPUs must be 1 or more")
+                yield _Target(entry.target, _locate(entry.target, defaults), entry.gpus, name)
+            except InputError as error:
+                raise InputError(f"{name}, line {entry.line}: {clipped(str(error), 300)}") from None
+    except UnreadableError as error:
+        raise InputError(f"{name} is no list of targets: {error}") from None
+
+
+def _path(name: str) -> Path:
+    # The shell leaves a tilde alone after @ and inside a list. Path's own version can raise.
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def _locate(name: str, defaults: Defaults) -> str | Path:
+    if name == STANDARD_INPUT:
+        return name
+    if name and "://" not in name:
+        path = _path(name)
+        # These two, unlike Path's, say no to a name that is too long or has a NUL in it.
+        if os.path.isdir(path):  # noqa: PTH112
+            raise InputError(f"{name} is a folder: name the pages in it, or add a port for a host")
+        if os.path.exists(path):  # noqa: PTH110
+            return path.resolve() if path.is_file() else path
+        if _looks_like_a_file(name):
+            raise InputError(f"cannot read {name}: No such file or directory")
+    return exporter_url(name, defaults.scheme, defaults.port)
+
+
+def _looks_like_a_file(name: str) -> bool:
+    host, slash, path = name.partition("/")
+    if ":" in host or "@" in host:
+        return False
+    if slash:
+        return host in ("", ".", "..", "~") or path.strip("/") not in ("", "metrics")
+    return name.lower().endswith(_FILE_ENDINGS)
+
+
+def _merge(one: _Target, other: _Target) -> _Target:
+    if one.gpus and other.gpus and one.gpus != other.gpus:
+        raise InputError(f"{one.name} is listed with {other.gpus} GPUs and again with {one.gpus}")
+    counted = one if one.gpus else other
+    return _Target(min(one.name, other.name), one.place, counted.gpus, counted.list_name)
+
+
+def _node(target: _Target, defaults: Defaults, stdin: BinaryIO) -> Node:
+    source: Exporter | SavedPage
+    if isinstance(target.place, Path) or target.place == STANDARD_INPUT:
+        source = SavedPage(read_saved_page(_read(target.place, stdin)))
+    else:
+        source = Exporter(target.place)
+    if target.gpus:
+        return Node(target.name, source, target.gpus, f"@{target.list_name}")
+    return Node(target.name, source, defaults.gpus, "--expect-gpus" if defaults.gpus else None)
+
+
+def _read(place: str | Path, stdin: BinaryIO) -> bytes:
+    return read_file(place) if isinstance(place, Path) else stdin.read(MAX_BYTES + 1)

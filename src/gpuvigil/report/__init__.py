@@ -1,0 +1,1 @@
+"""A report as a table, as JSON and as HTML."""

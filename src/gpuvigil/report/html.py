@@ -1,0 +1,65 @@
+"""The report as one HTML file, with no script and nothing to fetch."""
+
+from datetime import UTC
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from gpuvigil import __version__
+from gpuvigil.core.findings import Kind
+from gpuvigil.core.inventory import State
+from gpuvigil.core.report import NodeReport, Report
+from gpuvigil.core.words import counted
+from gpuvigil.formats.text import printable
+from gpuvigil.report import summary
+from gpuvigil.report.steps import steps
+from gpuvigil.report.summary import Mark
+
+# Each mark has a sign of its own, so that the picture reads without colour.
+SIGNS = {
+    Mark.PROVEN: "\u2713",
+    Mark.UNPROVEN: "~",
+    Mark.FAULTY: "!",
+    Mark.MISSING: "\u2715",
+    Mark.FROZEN: "=",
+    Mark.INCOMPLETE: "\u00bd",
+    Mark.UNSEEN: "?",
+    Mark.AWAY: "z",
+}
+# Past this many, healthy nodes are drawn small and without their names.
+DENSE_FROM = 150
+
+
+def render_html(report: Report) -> str:
+    environment = Environment(
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_as_text,
+    )
+    order = list(State)
+    troubled = [node for node in report.nodes if node.state not in (State.OK, State.EXCLUDED)]
+    healthy = [node for node in report.nodes if node.state is State.OK]
+    return environment.get_template("report.html.j2").render(
+        report=report,
+        time=f"{report.time.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC",
+        troubled=sorted(troubled, key=lambda node: order.index(node.state)),
+        healthy=healthy,
+        dense_from=DENSE_FROM,
+        summary=summary,
+        signs=SIGNS,
+        steps=steps,
+        counted=counted,
+        codes=_codes,
+        version=__version__,
+    )
+
+
+def _as_text(value: object) -> object:
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _codes(node: NodeReport) -> list[str]:
+    return list(dict.fromkeys(it.code for it in node.findings if it.kind is not Kind.NOTE))

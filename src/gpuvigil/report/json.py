@@ -1,0 +1,51 @@
+"""The report in its public JSON form. `docs/report.schema.json` describes it."""
+
+import json
+from datetime import UTC
+
+from msgspec.structs import asdict
+
+from gpuvigil.core.findings import Finding
+from gpuvigil.core.report import NodeReport, Report
+from gpuvigil.report.summary import caveat, headline
+
+SCHEMA = 1
+
+
+def render_json(report: Report) -> str:
+    document = {
+        "schema": SCHEMA,
+        "time": f"{report.time.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}",
+        "verdict": report.verdict,
+        "headline": "; ".join(filter(None, (headline(report), caveat(report)))),
+        "platform": report.platform,
+        "detected_by": report.detected_by,
+        "not_checked": report.not_checked,
+        "gpus": asdict(report.gpus),
+        "findings": [_finding(finding) for finding in report.findings],
+        "nodes": [_node(node) for node in report.nodes],
+    }
+    # ASCII only, so that no label can steer the terminal that this is printed on.
+    return json.dumps(document, indent=2, ensure_ascii=True) + "\n"
+
+
+def _node(node: NodeReport) -> dict[str, object]:
+    return {
+        "name": node.name,
+        "state": node.state,
+        "reason": node.reason,
+        "expected_from": node.expected_from,
+        "gpus": asdict(node.gpus),
+        "devices": [asdict(device) for device in node.devices],
+        "findings": [_finding(finding) for finding in node.findings],
+    }
+
+
+def _finding(finding: Finding) -> dict[str, object]:
+    return {
+        "code": finding.code,
+        "kind": finding.kind,
+        "gpu": finding.gpu,
+        "evidence": finding.evidence,
+        "remedy": finding.remedy,
+    }

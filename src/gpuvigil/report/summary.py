@@ -1,0 +1,132 @@
+"""What the table and the HTML page both say."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+
+from gpuvigil.core.diagnosis import Device
+from gpuvigil.core.findings import RANK, Code, Finding, Kind
+from gpuvigil.core.inventory import State
+from gpuvigil.core.report import NodeReport, Report
+from gpuvigil.core.words import counted
+
+WHOLE_FLEET = "the fleet"
+
+
+class Mark(StrEnum):
+    """How one GPU stands."""
+
+    PROVEN = "proven"
+    UNPROVEN = "exported, not proven fresh"
+    FAULTY = "faulty"
+    MISSING = "not exported"
+    FROZEN = "frozen"
+    INCOMPLETE = "incomplete or wrong"
+    UNSEEN = "could not be seen"
+    AWAY = "paused or down"
+
+
+@dataclass(frozen=True)
+class Group:
+    """All findings of one code."""
+
+    code: Code
+    nodes: list[str]
+    evidence: dict[str, list[str]]
+    """Each text, with the nodes that it is true of."""
+    remedies: dict[str, list[str]]
+
+    @property
+    def scope(self) -> str:
+        return WHOLE_FLEET if self.nodes == [WHOLE_FLEET] else counted(len(self.nodes), "node")
+
+
+def marks(node: NodeReport) -> Iterator[tuple[Mark, Device | None]]:
+    """One for each GPU that is there or should be."""
+    if node.state is State.EXCLUDED:
+        return
+    if node.state in (State.DOWN, State.PAUSED):
+        absent = Mark.AWAY
+    else:
+        absent = Mark.UNSEEN if node.gpus.exported is None else Mark.MISSING
+    for device in node.devices:
+        yield _mark(device, node, absent), device
+    for _ in range(len(node.devices), node.gpus.expected or 0):
+        yield absent, None
+
+
+def _mark(device: Device, node: NodeReport, absent: Mark) -> Mark:
+    kinds = {finding.kind for finding in node.findings if finding.gpu == device.uuid}
+    if Kind.GPU in kinds:
+        return Mark.FAULTY
+    if not device.exported:
+        return absent
+    if device.fresh is False:
+        return Mark.FROZEN
+    if Kind.MONITORING in kinds:
+        return Mark.INCOMPLETE
+    return Mark.PROVEN if device.fresh else Mark.UNPROVEN
+
+
+def tally(report: Report) -> Counter[Mark]:
+    return Counter(mark for node in report.nodes for mark, _ in marks(node))
+
+
+def headline(report: Report) -> str:
+    """Such as "142 of 144 GPUs proven". It claims no more than was checked."""
+    counts = tally(report)
+    total = max(counts.total(), report.gpus.expected or 0)
+    if not total:
+        return "no GPU seen"
+    whole = counted(total, "GPU")
+    if counts[Mark.UNPROVEN] and not counts[Mark.PROVEN]:
+        return f"{report.gpus.exported or 0:,} of {whole} exported, none proven fresh"
+    proven = f"{counts[Mark.PROVEN]:,} of {whole} proven"
+    if counts[Mark.UNPROVEN]:
+        return f"{proven}, {counts[Mark.UNPROVEN]:,} more exported"
+    return proven
+
+
+def caveat(report: Report) -> str:
+    return f"not checked: {', '.join(report.not_checked)}" if report.not_checked else ""
+
+
+def census(report: Report) -> str:
+    """Such as "18 nodes: 4 blind, 14 ok"."""
+    states = Counter(node.state for node in report.nodes)
+    parts = [f"{states[state]:,} {state}" for state in State if states[state]]
+    nodes = counted(len(report.nodes), "node")
+    return f"{nodes}: {', '.join(parts)}" if parts else nodes
+
+
+def groups(report: Report) -> list[Group]:
+    by_code = defaultdict[Code, list[tuple[str, Finding]]](list)
+    for finding in report.findings:
+        by_code[finding.code].append((WHOLE_FLEET, finding))
+    for node in report.nodes:
+        for finding in node.findings:
+            by_code[finding.code].append((node.name, finding))
+    return [
+        Group(
+            code,
+            list(dict.fromkeys(name for name, _ in found)),
+            _names_by_text([(finding.evidence, name) for name, finding in found]),
+            _names_by_text([(finding.remedy, name) for name, finding in found]),
+        )
+        for code, found in sorted(by_code.items(), key=lambda item: RANK[item[0]])
+    ]
+
+
+def absences(report: Report) -> dict[str, list[str]]:
+    """Why nodes are excluded, down or paused, and which."""
+    return _names_by_text(
+        [(f"{node.state}: {node.reason}", node.name) for node in report.nodes if node.reason]
+    )
+
+
+def _names_by_text(pairs: list[tuple[str, str]]) -> dict[str, list[str]]:
+    names = defaultdict[str, list[str]](list)
+    for text, name in dict.fromkeys(pairs):
+        names[text].append(name)
+    return names

@@ -1,0 +1,1 @@
+"""The simulated fleet behind the demo, the tests and the benchmarks."""
