@@ -1,0 +1,21 @@
+import sys
+
+from bench import reader, targets
+
+BENCHMARKS = {"reader": reader.run, "targets": targets.run}
+
+
+def main():
+    names = sys.argv[1:] or BENCHMARKS
+    if unknown := set(names) - BENCHMARKS.keys():
+        sys.exit(f"no benchmark named {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")
+    missed = False
+    for name in names:
+        print(f"\n{name}", flush=True)
+        for goal in BENCHMARKS[name]():
+            print(goal, flush=True)
+            missed |= not goal.met
+    sys.exit(missed)
+
+
+main()

@@ -1,0 +1,25 @@
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+
+from tests.support.command import GPUVIGIL, gpuvigil
+
+
+def test_the_demo_finds_what_it_planted():
+    result = gpuvigil("demo")
+    assert result.code == 0
+    assert "FAILING  126 of 144 GPUs proven" in result.out
+    assert "Found 4 of 4 planted faults, with 0 other findings." in result.out
+    assert "126 of 144 GPUs proven" in Path("gpuvigil-demo.html").read_text()
+
+
+def test_serve_leaves_a_fleet_that_its_suggested_command_audits():
+    with subprocess.Popen([GPUVIGIL, "demo", "--serve"], stdout=subprocess.PIPE, text=True) as demo:
+        try:
+            suggestion = next(line for line in demo.stdout if " audit @" in line)
+            result = gpuvigil(*shlex.split(suggestion)[1:])
+        finally:
+            demo.send_signal(signal.SIGINT)
+    assert result.out.startswith("FAILING  126 of 144 GPUs proven")
+    assert demo.returncode == 0

@@ -1,0 +1,40 @@
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.servers import raw_server
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
+
+SAMPLES = Path(__file__).parents[2] / "shared" / "samples"
+
+
+@pytest.fixture(autouse=True)
+def _nothing_of_the_users(monkeypatch, tmp_path):
+    """No test may find the user's cluster, proxy or settings."""
+    for name in os.environ:
+        if name.upper().startswith(("GPUVIGIL_", "KUBE")) or name.upper().endswith("_PROXY"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def samples():
+    """Real inputs belong to their authors, so they are kept beside the repository."""
+    if not SAMPLES.is_dir():
+        pytest.skip("the real samples are not beside this checkout")
+    return SAMPLES
+
+
+@pytest.fixture
+def serve():
+    """Start a server on loopback that calls `handler(request, socket)`."""
+    with ExitStack() as servers:
+        yield lambda handler, **options: servers.enter_context(raw_server(handler, **options))

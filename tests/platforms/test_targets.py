@@ -1,0 +1,113 @@
+import io
+from pathlib import Path
+
+import pytest
+
+from gpuvigil.core.errors import InputError
+from gpuvigil.core.inventory import SavedPage
+from gpuvigil.platforms.targets import MAX_TARGETS, Defaults, target_inventory
+from gpuvigil.sim.gpu import gpus_of
+from gpuvigil.sim.page import render_page
+
+
+def nodes(*arguments, stdin=b"", **defaults):
+    return target_inventory(arguments, Defaults(**defaults), io.BytesIO(stdin)).nodes
+
+
+def listed(data):
+    Path("list").write_bytes(data)
+    return [(node.name, node.expected) for node in nodes("@list", gpus=4)]
+
+
+@pytest.mark.parametrize(
+    ("target", "url"),
+    [
+        ("gpu-a", "http://gpu-a:9400/metrics"),
+        ("GPU-a.example:19400", "http://gpu-a.example:19400/metrics"),
+        ("gpu-a/metrics", "http://gpu-a:9400/metrics"),
+        ("gpu-a:1/x/y?z=1", "http://gpu-a:1/x/y?z=1"),
+        ("http://gpu-a:9400/", "http://gpu-a:9400/metrics"),
+        ("HTTPS://gpu-a", "https://gpu-a:443/metrics"),
+        ("::1", "http://[::1]:9400/metrics"),
+        ("[0:0::1]", "http://[::1]:9400/metrics"),
+        ("[fd00::1]:80", "http://[fd00::1]:80/metrics"),
+    ],
+)
+def test_addresses(target, url):
+    (node,) = nodes(target)
+    assert (node.name, node.source.url) == (target, url)
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [
+        ("gone.prom", "cannot read gone.prom: No such file"),
+        ("pages/gpu-a", "cannot read pages/gpu-a: No such file"),
+        ("@gone", "cannot read gone: No such file"),
+        ("@", "needs the name of a file"),
+        (".", "is a folder"),
+        ("gpu-a:http", "no valid address"),
+        ("gpu-a:70000", "out of range"),
+        ("gpu-a:0", "neither a URL"),
+        ("ftp://gpu-a", "no http or https"),
+        ("a..b", "neither a URL"),
+        ("gpu a", "neither a URL"),
+        ("", "neither a URL"),
+        ("http://[::1", "no valid address"),
+    ],
+)
+def test_bad_targets(target, cause):
+    with pytest.raises(InputError, match=cause):
+        nodes(target)
+
+
+@pytest.mark.parametrize("target", ["http://me:hunter2@gpu-a", "me:hunter2@gpu-a:9400"])
+def test_a_password_in_a_target_is_refused_and_not_repeated(target):
+    with pytest.raises(InputError, match="--password-file") as error:
+        nodes(target)
+    assert "hunter2" not in str(error.value)
+
+
+LIST = "# rack 1\n\ngpu-a 8\n  gpu-b:9400\t2  # small\ngpu-c\nhttp://gpu-a:9400/metrics\ngpu-c\n"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        LIST.encode(),
+        LIST.replace("\n", "\r\n").encode("utf-8-sig"),
+        LIST.replace("\n", "\r\n").encode("utf-16"),
+        LIST.replace(" ", "\xa0").encode(),
+        b'host,gpus\n"gpu-a","8"\ngpu-b:9400;2\ngpu-c,\n,\n',
+    ],
+)
+def test_lists(data):
+    assert listed(data) == [("gpu-a", 8), ("gpu-b:9400", 2), ("gpu-c", 4)]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"gpu-a\ngpu-b eight\n", "list, line 2: 'gpu-b eight' is neither"),
+        (b"gpu-a 0\n", "line 1: a count of GPUs must be 1 or more"),
+        (b"gpu-a 8\ngpu-a:9400 4\n", "with 8 GPUs and again with 4"),
+        (b"@list\n", "neither another list"),
+        (b"\0\0\1\2" * 99, "binary data"),
+        (b"".join(b"n%d\n" % n for n in range(MAX_TARGETS + 1)), "limit of 20,000"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_lists(data, cause):
+    with pytest.raises(InputError, match=cause):
+        listed(data)
+
+
+def test_pages_come_from_files_and_standard_input():
+    Path("my page").write_bytes(render_page(gpus_of("a", 2), 0))
+    found = nodes("my page", "./my page", "-", stdin=render_page(gpus_of("b", 3), 0))
+    assert all(isinstance(node.source, SavedPage) for node in found)
+    assert [len(node.source.result.gpus) for node in found] == [2, 3]
+
+
+def test_a_list_comes_from_standard_input():
+    assert [node.name for node in nodes("@-", stdin=b"a\nb\n")] == ["a", "b"]

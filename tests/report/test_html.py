@@ -1,0 +1,73 @@
+"""In a real browser."""
+
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from gpuvigil.report.html import render_html
+from gpuvigil.report.summary import Mark
+from tests.support.reports import hostile_report, mixed_report
+
+BROWSERS = (os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome")
+
+
+@pytest.fixture
+def show(tmp_path):
+    """Open a report, run `check` on it, and see that it fits the width and fetches nothing."""
+
+    def show(report, check, width=1280):
+        path = tmp_path / "report.html"
+        path.write_text(render_html(report), encoding="utf-8")
+        with sync_playwright() as playwright:
+            browser = playwright.chromium.launch(
+                executable_path=next(filter(None, map(shutil.which, BROWSERS))),
+                args=["--host-resolver-rules=MAP * ~NOTFOUND"],
+            )
+            page = browser.new_page(viewport={"width": width, "height": 900})
+            requests = []
+            page.on("request", lambda request: requests.append(request.url))
+            page.goto(path.as_uri())
+            check(page)
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert requests == [path.as_uri()]
+
+    return show
+
+
+def test_each_state_has_its_own_sign(show):
+    def check(page):
+        assert page.inner_text("h1").startswith("FAILING 52 of 80 GPUs proven")
+        cells = page.eval_on_selector_all(
+            "main i", "all => all.map(i => [i.className, i.innerText])"
+        )
+        assert len(cells) == 80
+        signs = dict(cells)
+        assert signs.keys() >= {mark.name.lower() for mark in Mark} - {"away", "unscraped"}
+        assert len(set(signs.values())) == len(signs)
+        page.click("#troubled a:text('exporter-empty')")
+        assert "empty-1, empty-2" in page.inner_text(":target")
+
+    show(mixed_report(), check, width=375)
+
+
+def test_2000_nodes_stay_readable(show):
+    def check(page):
+        assert page.locator("main i").count() == 16_000
+        assert page.locator("#troubled b:visible").count() == 6
+        assert page.locator("#troubled").bounding_box()["y"] < 300
+        assert page.locator("#healthy").bounding_box()["height"] < 1200
+
+    show(mixed_report(healthy=1993), check)
+
+
+def test_markup_in_a_label_stays_text(show):
+    def check(page):
+        assert page.locator("img, script, td b").count() == 0
+        assert page.title().startswith("FAILING")
+        text = page.inner_text("body")
+        assert "<img src=x onerror=document.title=1>'\"\\x1b[2J\\x9b\\u202e[red]{{7*7}}" in text
+        assert "<img src=x" in page.get_attribute("main i.faulty", "title")
+
+    show(hostile_report(), check)

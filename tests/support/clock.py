@@ -1,0 +1,28 @@
+"""An event loop on which time passes only when everything waits, and then at once."""
+
+import asyncio
+import selectors
+
+
+class _SkippingSelector(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "everything waits, and for no timer"
+        self.now += timeout
+        return super().select(0)
+
+
+class _VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self):
+        self._clock = _SkippingSelector()
+        super().__init__(self._clock)
+
+    def time(self):
+        return self._clock.now
+
+
+def on_virtual_clock(coroutine):
+    """Its result, and how many seconds it took."""
+    with asyncio.Runner(loop_factory=_VirtualLoop) as runner:
+        return runner.run(coroutine), runner.get_loop().time()

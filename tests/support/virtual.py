@@ -1,0 +1,81 @@
+"""The real audit loop and page reader, on a virtual clock."""
+
+import asyncio
+from collections import Counter
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from gpuvigil.core.findings import Kind
+from gpuvigil.core.inventory import Exporter, Inventory, Node
+from gpuvigil.core.policy import Policy
+from gpuvigil.core.report import Demands, Report, conclude
+from gpuvigil.core.scrape import Failure
+from gpuvigil.fleet.audit import Audit
+from gpuvigil.formats.page import read_page
+from gpuvigil.sim.page import render_page
+from tests.support.clock import on_virtual_clock
+
+INTERVAL = 30
+NOON = datetime(2026, 1, 1, 12, tzinfo=UTC)
+
+
+@dataclass
+class Slow:
+    seconds: float
+    answer: bytes | Failure
+
+
+@dataclass
+class Outcome:
+    report: Report
+    took: float
+    scrapes: Counter
+
+    @property
+    def node(self):
+        (node,) = self.report.nodes
+        return node
+
+    @property
+    def problems(self):
+        return [(it.code, it.gpu) for it in self.node.findings if it.kind is not Kind.NOTE]
+
+    @property
+    def notes(self):
+        return [it.code for it in self.node.findings if it.kind is Kind.NOTE]
+
+
+def exporter(gpus, every=INTERVAL):
+    """The page at each moment, for an exporter that collects this often."""
+    return lambda now: render_page(gpus, int(now / every))
+
+
+def until(moment, before, after):
+    return lambda now: before(now) if now < moment else after(now)
+
+
+def run(scripts, expected=8, policy=None, demands=None, stop_at=None, extra_nodes=(), **options):
+    """`scripts` maps each node's name to a function from the time to its answer."""
+    scripts = scripts if isinstance(scripts, dict) else {"node-a": scripts}
+    nodes = (*(Node(name, Exporter(name), expected, "the test") for name in scripts), *extra_nodes)
+    scrapes = Counter()
+
+    async def scraper(source):
+        scrapes[source.url] += 1
+        answer = scripts[source.url](asyncio.get_running_loop().time())
+        if isinstance(answer, Slow):
+            await asyncio.sleep(answer.seconds)
+            answer = answer.answer
+        return answer if isinstance(answer, Failure) else read_page(answer)
+
+    async def main():
+        audit = Audit(nodes, scraper, policy or Policy(), **options)
+        try:
+            await asyncio.wait_for(audit.run(), stop_at or 3600)
+        except TimeoutError:
+            assert stop_at, "the audit never ended"
+        return audit.diagnoses()
+
+    diagnoses, took = on_virtual_clock(main())
+    report = conclude(Inventory("test", "the test", nodes), diagnoses, demands or Demands(), NOON)
+    return Outcome(report, took, scrapes)
