@@ -8,13 +8,17 @@ from pathlib import Path
 import click
 
 from gpuvigil.cli import terminal
-from gpuvigil.cli.audit import run_audit
+from gpuvigil.cli.audit import attend
+from gpuvigil.cli.options import OUTPUT
 from gpuvigil.clients.access import Access
+from gpuvigil.clients.http import open_http
 from gpuvigil.core.findings import Kind
 from gpuvigil.core.inventory import Exporter, Inventory, Node
 from gpuvigil.core.policy import Policy
 from gpuvigil.core.report import Demands, Report
 from gpuvigil.core.words import span
+from gpuvigil.fleet.audit import Audit
+from gpuvigil.platforms.fixed import FixedPlatform
 from gpuvigil.sim.demo import COLLECT_INTERVAL, GPUS_PER_NODE, Role, demo_fleet
 from gpuvigil.sim.exporter import SimExporter, serving
 
@@ -23,7 +27,7 @@ from gpuvigil.sim.exporter import SimExporter, serving
 @click.option(
     "--output",
     "-o",
-    type=click.Path(dir_okay=False, writable=True, readable=False, path_type=Path),
+    type=OUTPUT,
     default="gpuvigil-demo.html",
     show_default=True,
     help="Where to write the HTML report.",
@@ -42,10 +46,11 @@ def demo(context: click.Context, output: Path, serve: bool) -> None:
 async def _run(output: Path, serve: bool) -> bool:
     fleet, roles = demo_fleet()
     _introduce(fleet, roles)
-    async with serving(fleet):
+    policy = Policy(COLLECT_INTERVAL)
+    async with serving(fleet), open_http(policy.timeout) as http:
         nodes = [Node(it.name, Exporter(it.url), GPUS_PER_NODE, "the simulation") for it in fleet]
         inventory = Inventory("demo", "a simulated fleet", tuple(nodes))
-        report = await run_audit(inventory, Access(), Policy(COLLECT_INTERVAL), Demands())
+        report = await attend(Audit(FixedPlatform(inventory, http, Access()), policy), Demands())
         terminal.publish(report, "table")
         terminal.publish(report, "html", output)
         right = _compare(report, roles)

@@ -4,7 +4,7 @@ import os
 import urllib.request
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -12,7 +12,8 @@ from gpuvigil.clients.access import Access, basic_auth, bearer_auth, read_secret
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.duration import parse_duration
 
-Command = TypeVar("Command", bound=Callable[..., Any])
+Decorator = Callable[[Any], Any]
+OUTPUT = click.Path(dir_okay=False, writable=True, readable=False, path_type=Path)
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -34,9 +35,18 @@ class Duration(click.ParamType[float]):
         return seconds
 
 
-def access_options(whose: str, prefix: str = "") -> Callable[[Command], Command]:
+def several(*decorators: Decorator) -> Decorator:
+    def decorate(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def access_options(whose: str, prefix: str = "") -> Decorator:
     """TLS and credentials for one kind of server. `access_from` reads them back."""
-    options = [
+    return several(
         click.option(f"--{prefix}ca-file", type=FILE, help=f"Verify {whose} with this CA."),
         click.option(f"--{prefix}client-cert", type=FILE, help="Show this client certificate."),
         click.option(f"--{prefix}client-key", type=FILE, help="Its key, if in another file."),
@@ -45,14 +55,7 @@ def access_options(whose: str, prefix: str = "") -> Callable[[Command], Command]
         click.option(f"--{prefix}username", metavar="NAME", help=f"Basic auth for {whose}."),
         click.option(f"--{prefix}password-file", type=FILE, help="Its password."),
         click.option(f"--{prefix}bearer-token-file", type=FILE, help=f"A token for {whose}."),
-    ]
-
-    def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
+    )
 
 
 def access_from(options: Mapping[str, Any], prefix: str = "") -> Access:

@@ -6,7 +6,6 @@ import shutil
 import signal
 import sys
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -36,17 +35,18 @@ async def until_interrupted(work: Coroutine[None, None, object]) -> bool:
 
 
 async def with_progress(
-    work: Coroutine[None, None, None], decided: Callable[[], int], total: int
+    work: Coroutine[None, None, None], decided_of: Callable[[], tuple[int, int]]
 ) -> None:
     """Show how many nodes are decided, if standard error is a terminal."""
-    if not sys.stderr.isatty():
+    if not (sys.stderr and sys.stderr.isatty()):
         return await work
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
     async def refresh() -> None:
         while True:
-            progress.update(bar, completed=decided(), refresh=True)
+            decided, total = decided_of()
+            progress.update(bar, completed=decided, total=total or None, refresh=True)
             await asyncio.sleep(0.2)
 
     progress = Progress(
@@ -59,7 +59,7 @@ async def with_progress(
         transient=True,
         auto_refresh=False,
     )
-    bar = progress.add_task("", total=total)
+    bar = progress.add_task("", total=None)
     with progress:
         refresher = asyncio.create_task(refresh())
         try:
@@ -82,17 +82,22 @@ def write_file(path: Path, text: str) -> None:
 
 
 def publish(report: Report, form: str, path: Path | None = None) -> None:
+    if not path and not sys.stdout:
+        raise InputError("cannot write the report: standard output is closed")
     on_terminal = path is None and sys.stdout.isatty()
     text = _render(report, form, on_terminal)
     if path:
         write_file(path, text)
         return
     encoding = sys.stdout.encoding if form == "table" else "utf-8"
-    # A reader that has seen enough, such as `head`, must not change the exit code.
-    with suppress(BrokenPipeError):
+    try:
         click.echo(text.encode(encoding, "backslashreplace"), nl=False)
-        return
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        # Python would try the write again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # A reader that has seen enough, such as `head`, must not change the exit code.
+        if not isinstance(error, BrokenPipeError):
+            raise InputError(f"cannot write the report: {error.strerror}") from None
 
 
 def _render(report: Report, form: str, on_terminal: bool) -> str:

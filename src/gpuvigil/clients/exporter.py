@@ -33,8 +33,7 @@ async def scrape(http: Http, url: str, access: Access) -> Page | Failure:
         try:
             reply = await http.get(url, access)
         except RequestError as error:
-            remedy = _TLS_REMEDY if error.fault is Fault.TLS else None
-            return Failure(_CODES[error.fault], str(error), remedy)
+            return failure_of(error)
         if reply.status not in (301, 302, 303, 307, 308) or "Location" not in reply.headers:
             return result_of(reply)
         step = _redirect(url, reply.headers["Location"], access)
@@ -42,6 +41,11 @@ async def scrape(http: Http, url: str, access: Access) -> Page | Failure:
             return step
         url = step
     return Failure(Code.NOT_METRICS, f"a redirect loop: no page after {MAX_REDIRECTS} redirects")
+
+
+def failure_of(error: RequestError) -> Failure:
+    remedy = _TLS_REMEDY if error.fault is Fault.TLS else None
+    return Failure(_CODES[error.fault], str(error), remedy)
 
 
 def result_of(reply: Reply) -> Page | Failure:

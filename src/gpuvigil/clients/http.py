@@ -16,6 +16,7 @@ import aiohttp
 
 from gpuvigil import __version__
 from gpuvigil.clients.access import Access
+from gpuvigil.core.scrape import REFUSED
 from gpuvigil.core.words import span
 from gpuvigil.formats.text import MAX_BYTES
 
@@ -179,7 +180,7 @@ def _explain_connecting(error: aiohttp.ClientConnectorError) -> RequestError:
         return RequestError(Fault.UNREACHABLE, f"DNS lookup failed: {error.strerror}")
     # A name with an IPv4 and an IPv6 address fails twice, and then only the text tells how.
     if f"[Errno {errno.ECONNREFUSED}]" in str(error.os_error):
-        return RequestError(Fault.REFUSED, "connection refused")
+        return RequestError(Fault.REFUSED, REFUSED)
     cause = os.strerror(error.errno) if error.errno else "the handshake was broken off"
     return RequestError(Fault.UNREACHABLE, f"cannot connect: {cause}")
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpuvigil.core import remedies
 from gpuvigil.core.findings import Code, Finding, Kind
 from gpuvigil.core.history import History, Streak, Track
-from gpuvigil.core.inventory import Node
+from gpuvigil.core.inventory import Node, SavedPage
 from gpuvigil.core.policy import Policy
 from gpuvigil.core.scrape import ENERGY, LAST_XID
 from gpuvigil.core.words import counted, listed, natural_order, span
@@ -35,6 +35,7 @@ class Diagnosis(Struct, frozen=True):
     """False if we could not tell what the exporter serves."""
     watched: bool = False
     """Whether freshness was looked into."""
+    asked_prometheus: bool = False
 
     def with_findings(self, *findings: Finding) -> "Diagnosis":
         return replace(self, findings=(*self.findings, *findings))
@@ -45,7 +46,7 @@ def diagnose(node: Node, history: History, policy: Policy) -> Diagnosis:
     findings = [*node.findings, *_failed_memory(history)]
     dark = history.dark if history.dark and _is_proven(history.dark, node, policy) else None
     if dark:
-        findings += [_finding_of(dark), *node.suspects]
+        findings.append(_finding_of(dark))
     elif history.page:
         findings += _page_findings(node, history, policy)
     if doubts := _open_questions(node, history, policy):
@@ -57,7 +58,8 @@ def diagnose(node: Node, history: History, policy: Policy) -> Diagnosis:
     else:
         seen, exported = True, _exported(history)
     devices = _devices(node, history, policy, exported, seen)
-    return Diagnosis(node, devices, tuple(findings), seen, policy.watches(node))
+    watched = not policy.quick and not isinstance(node.source, SavedPage)
+    return Diagnosis(node, devices, tuple(findings), seen, watched)
 
 
 def next_look(node: Node, history: History, policy: Policy, now: float) -> float | None:
@@ -127,7 +129,7 @@ def _exported(history: History) -> dict[str, Track]:
 def _freshness(track: Track, node: Node, policy: Policy) -> bool | None:
     if not policy.watches(node):
         return None
-    if ENERGY in track.gpu.values and track.still_for >= policy.frozen_after(node):
+    if track.gpu.has_heartbeat and track.still_for >= policy.frozen_after(node):
         return False
     return track.has_moved or None
 
@@ -187,7 +189,7 @@ def _frozen(frozen: list[Track], exported: int, node: Node, policy: Policy) -> I
     if len(frozen) == exported:
         yield Finding(
             Code.EXPORTER_FROZEN,
-            f"no energy counter on the page has changed in {window}",
+            f"every energy counter on the page has stood still for {window}",
             remedies.restart(
                 node.runbook,
                 f"If the exporter collects less often than every {span(policy.interval(node))}, "
@@ -199,7 +201,7 @@ def _frozen(frozen: list[Track], exported: int, node: Node, policy: Policy) -> I
     for track in frozen:
         yield Finding(
             Code.EXPORTER_FROZEN,
-            f"the energy counter of {track.gpu.title} has not changed in {window}, "
+            f"the energy counter of {track.gpu.title} has stood still for {window}, "
             "unlike others on the page",
             remedies.careful_cure(node.runbook),
             track.gpu.uuid,
@@ -212,7 +214,7 @@ def _notes(
     silent = [
         track
         for track in exported.values()
-        if ENERGY not in track.gpu.values and not track.has_moved
+        if not (track.gpu.has_heartbeat or track.has_moved or ENERGY in track.lost_fields)
     ]
     if silent and (
         not policy.watches(node) or all(t.still_for >= policy.frozen_after(node) for t in silent)
@@ -233,6 +235,13 @@ def _notes(
                 "See when it happened, on the node: `sudo dmesg -T | grep Xid`.",
                 uuid,
             )
+    if ".x" in history.lapses.lstrip("."):
+        failed, looks = history.lapses.count("x"), len(history.lapses)
+        yield Finding(
+            Code.EXPORTER_FLAKY,
+            f"{failed} of the last {looks} answers failed or lacked a GPU, in separate spells",
+            f"Expect gaps in Prometheus. Read the exporter's log: `{node.runbook.exporter_log}`",
+        )
     if history.page_took > policy.timeout / 2:
         yield Finding(
             Code.EXPORTER_SLOW,

@@ -23,9 +23,15 @@ class Code(StrEnum):
         code.kind = kind
         return code
 
+    GPU_LOST = "gpu-lost", Kind.GPU
+    XID = "xid", Kind.GPU
     MEMORY_FAILED = "memory-failed", Kind.GPU
 
+    PAUSED_TOO_LONG = "paused-too-long", Kind.MONITORING
     DRIVER_NOT_READY = "driver-not-ready", Kind.MONITORING
+    HOSTENGINE_BLIND = "hostengine-blind", Kind.MONITORING
+    EXPORTER_MISSING = "exporter-missing", Kind.MONITORING
+    EXPORTER_RESTARTING = "exporter-restarting", Kind.MONITORING
     EXPORTER_DOWN = "exporter-down", Kind.MONITORING
     EXPORTER_HUNG = "exporter-hung", Kind.MONITORING
     EXPORTER_EMPTY = "exporter-empty", Kind.MONITORING
@@ -33,10 +39,12 @@ class Code(StrEnum):
     GPU_MISSING = "gpu-missing", Kind.MONITORING
     FIELD_MISSING = "field-missing", Kind.MONITORING
     VALUE_WRONG = "value-wrong", Kind.MONITORING
+    NOT_SCRAPED = "not-scraped", Kind.MONITORING
 
     NO_ACCESS = "no-access", Kind.SIGHT
     NOT_METRICS = "not-metrics", Kind.SIGHT
     SAMPLED_ONLY = "sampled-only", Kind.SIGHT
+    COUNT_SUSPECT = "count-suspect", Kind.SIGHT
     NO_GPUS_FOUND = "no-gpus-found", Kind.SIGHT
     UNDECIDED = "undecided", Kind.SIGHT
 
@@ -44,6 +52,7 @@ class Code(StrEnum):
     COUNT_UNKNOWN = "count-unknown", Kind.NOTE
     XID_SEEN = "xid-seen", Kind.NOTE
     EXPORTER_SLOW = "exporter-slow", Kind.NOTE
+    EXPORTER_FLAKY = "exporter-flaky", Kind.NOTE
 
 
 RANK = {code: rank for rank, code in enumerate(Code)}

@@ -6,14 +6,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuvigil.core import symptoms
-from gpuvigil.core.findings import Code, Finding, Kind
+from gpuvigil.core.findings import Code, Finding
 from gpuvigil.core.inventory import Node
 from gpuvigil.core.policy import Patience, Policy
 from gpuvigil.core.scrape import ENERGY, ROW_REMAP_FAILURE, Gpu, Page, Scrape, Values
 
+REMEMBERED_LOOKS = 16
+_NOTHING = frozenset[str]()
+
 
 class Streak(Struct, frozen=True):
-    """A symptom, as last seen, and for how long it has shown without a break."""
+    """A symptom, as last seen, and for how long it has shown."""
 
     symptom: Finding
     since: float
@@ -32,6 +35,7 @@ class Track(Struct, frozen=True):
     seen_at: float
     has_moved: bool
     memory_failed: bool
+    lost_fields: frozenset[str]
 
     @property
     def still_for(self) -> float:
@@ -43,6 +47,10 @@ class History(Struct, frozen=True):
     tries: int = 0
     dark: Streak | None = None
     """Set while the latest scrape shows no GPU."""
+    spell: Mapping[Code, Streak] = {}
+    """Each symptom since the last page with a GPU. One adds nothing to the case for another."""
+    lapses: str = ""
+    """The latest looks, oldest first: "x" where a GPU was lacking, else "."."""
     page: Page | None = None
     """The latest page that showed a GPU. The fields below change only with such a page."""
     page_took: float = 0.0
@@ -57,25 +65,28 @@ def observe(history: History, scrape: Scrape, node: Node, policy: Policy) -> His
         history, began=history.began if history.tries else scrape.started, tries=history.tries + 1
     )
     if dark := symptoms.darkness(node, scrape.result):
-        # Not being let in says nothing about the exporter, so it adds nothing to the case.
-        alike = history.dark and _is_sight(history.dark.symptom) == _is_sight(dark)
-        return replace(history, dark=_extend(history.dark if alike else None, dark, scrape))
+        streak = _extend(history.spell.get(dark.code), dark, scrape)
+        spell = {**history.spell, dark.code: streak}
+        return replace(history, dark=streak, spell=spell, lapses=_mark(history, lapse=True))
 
     page = scrape.result
     assert isinstance(page, Page)
     other_exporter = bool(history.tracks) and history.tracks.keys().isdisjoint(page.gpus)
     changed_hands = history.changed_hands or other_exporter
     remembered = {} if changed_hands else history.tracks
+    tracks = {uuid: _follow(remembered.get(uuid), gpu, scrape) for uuid, gpu in page.gpus.items()}
+    lost = {uuid: track.lost_fields for uuid, track in tracks.items() if track.lost_fields}
     found = [
         *symptoms.missing_gpus(node, page, (track.gpu for track in remembered.values())),
-        *symptoms.missing_fields(node, page),
+        *symptoms.missing_fields(node, page, lost),
         *(symptoms.wrong_values(node, page) if policy.watches(node) else ()),
     ]
     earlier = {_identity(streak.symptom): streak for streak in history.streaks}
-    tracks = {uuid: _follow(remembered.get(uuid), gpu, scrape) for uuid, gpu in page.gpus.items()}
     return replace(
         history,
         dark=None,
+        spell={},
+        lapses=_mark(history, lapse=any(each.code is Code.GPU_MISSING for each in found)),
         page=page,
         page_took=scrape.ended - scrape.started,
         tracks={**remembered, **tracks},
@@ -84,8 +95,8 @@ def observe(history: History, scrape: Scrape, node: Node, policy: Policy) -> His
     )
 
 
-def _is_sight(symptom: Finding) -> bool:
-    return symptom.kind is Kind.SIGHT
+def _mark(history: History, lapse: bool) -> str:
+    return (history.lapses + ("x" if lapse else "."))[-REMEMBERED_LOOKS:]
 
 
 def _identity(symptom: Finding) -> tuple[Code, str | None]:
@@ -110,7 +121,16 @@ def _follow(track: Track | None, gpu: Gpu, scrape: Scrape) -> Track:
         seen_at=scrape.started,
         has_moved=moved or (track is not None and track.has_moved),
         memory_failed=remap_failed > 0,
+        lost_fields=_lost_fields(track, gpu) if track else _NOTHING,
     )
+
+
+def _lost_fields(track: Track, gpu: Gpu) -> frozenset[str]:
+    if bool(track.gpu.instances) != bool(gpu.instances):
+        return _NOTHING  # MIG changes what a GPU can report.
+    if not track.lost_fields and track.gpu.values.keys() <= gpu.values.keys():
+        return _NOTHING
+    return track.lost_fields.union(track.gpu.values).difference(gpu.values)
 
 
 def _moved(before: Gpu, after: Gpu) -> bool:

@@ -1,11 +1,15 @@
 """What should exist, as a platform tells it, before any exporter is asked."""
 
+from collections.abc import Collection
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from gpuvigil.core.errors import InputError
 from gpuvigil.core.findings import Finding
 from gpuvigil.core.scrape import Failure, Page
+from gpuvigil.core.words import listed
 
 
 class State(StrEnum):
@@ -30,12 +34,14 @@ class Runbook(Struct, frozen=True):
     """None where the hostengine is known to run inside the exporter."""
     ask_hostengine: str = "dcgmi discovery -l"
     ask_driver: str = "nvidia-smi -L"
+    state_count: str = "--expect-gpus N"
 
 
 class Exporter(Struct, frozen=True):
     url: str
     collect_interval: float | None = None
     """The exporter's own setting, where the platform can read it."""
+    pod: str | None = None
 
 
 class SavedPage(Struct, frozen=True):
@@ -50,6 +56,13 @@ class KnownGpu(Struct, frozen=True):
     pci: str = ""
 
 
+class Claim(Struct, frozen=True):
+    """A count of GPUs, and who says so."""
+
+    count: int
+    source: str
+
+
 class Absence(Struct, frozen=True):
     """Why no data is expected from a node: it is excluded, down or paused."""
 
@@ -62,8 +75,14 @@ class Node(Struct, frozen=True):
     source: Exporter | SavedPage | None = None
     expected: int | None = None
     expected_from: str | None = None
+    expected_may_be_shares: bool = False
+    """The count is of schedulable units, and nothing says whether GPUs are time-sliced."""
+    higher_claim: Claim | None = None
+    """A reason to think that the expected count has shrunk along with a fault."""
     known_gpus: tuple[KnownGpu, ...] = ()
     absence: Absence | None = None
+    starting: str | None = None
+    """What has only just started. If the node is dark, it is then paused and not blind."""
     findings: tuple[Finding, ...] = ()
     """What the platform itself shows to be wrong."""
     suspects: tuple[Finding, ...] = ()
@@ -76,3 +95,14 @@ class Inventory(Struct, frozen=True):
     detected_by: str
     nodes: tuple[Node, ...]
     findings: tuple[Finding, ...] = ()
+
+
+def narrowed(inventory: Inventory, names: Collection[str]) -> Inventory:
+    """Only the named nodes, or all if none is named."""
+    if not names:
+        return inventory
+    unknown = set(names) - {node.name for node in inventory.nodes}
+    # An inventory with findings is incomplete, and says why itself.
+    if unknown and not inventory.findings:
+        raise InputError(f"--node: there is no GPU node named {listed(sorted(unknown))}")
+    return replace(inventory, nodes=tuple(node for node in inventory.nodes if node.name in names))

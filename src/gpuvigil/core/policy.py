@@ -39,7 +39,7 @@ class Policy(Struct, frozen=True):
     def patience(self, code: Code, node: Node) -> Patience:
         if not isinstance(node.source, Exporter):
             return Patience(1, 0)
-        if code.kind is Kind.SIGHT:
+        if code.kind is Kind.SIGHT and code is not Code.COUNT_SUSPECT:
             return Patience(2, 0)
         if code is Code.VALUE_WRONG:
             return Patience(3, self.frozen_after(node))

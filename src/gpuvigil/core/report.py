@@ -1,5 +1,6 @@
 """From the diagnoses of all nodes to one verdict."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from gpuvigil.core.diagnosis import Device, Diagnosis
 from gpuvigil.core.findings import Code, Finding, Kind
 from gpuvigil.core.inventory import Inventory, State
-from gpuvigil.core.words import counted, listed, natural_order
+from gpuvigil.core.words import counted, natural_order
 
 
 class Verdict(StrEnum):
@@ -115,7 +116,8 @@ def _node_report(diagnosis: Diagnosis, demands: Demands) -> NodeReport:
             Finding(
                 Code.COUNT_UNKNOWN,
                 "nothing says how many GPUs there should be, so a missing one would go unnoticed",
-                "Give `--expect-gpus`, `--expect-total`, or a count after each target in @FILE.",
+                f"State the count, with `{node.runbook.state_count}` or for the whole fleet with "
+                "`--expect-total N`.",
             )
         )
     return NodeReport(
@@ -134,11 +136,15 @@ def _node_counts(diagnosis: Diagnosis) -> Counts:
     if not diagnosis.seen:
         return Counts(expected, None, None, None)
     exported = [device for device in diagnosis.devices if device.exported]
-    if exported:
-        fresh = _known_sum(device.fresh for device in exported)
-    else:
-        fresh = 0 if diagnosis.watched else None
-    return Counts(expected, len(exported), fresh, None)
+    if not exported:
+        fresh, scraped = diagnosis.watched, diagnosis.asked_prometheus
+        return Counts(expected, 0, 0 if fresh else None, 0 if scraped else None)
+    return Counts(
+        expected,
+        len(exported),
+        _known_sum(device.fresh for device in exported),
+        _known_sum(device.scraped for device in exported),
+    )
 
 
 def _state(diagnosis: Diagnosis) -> State:
@@ -177,18 +183,21 @@ def _fleet_findings(
             f"there is no GPU to audit (looked at: {inventory.detected_by})",
             "Name the exporters, as in `gpuvigil audit HOST:9400`, or choose a `--platform`.",
         )
-    cut_short = any(it.code is Code.UNDECIDED for node in nodes for it in node.findings)
-    exported = gpus.exported or 0
-    if exported < (demands.expect_total or 0) and not cut_short:
-        evidence = f"{counted(exported, 'GPU')} exported, {demands.expect_total:,} expected in all"
-        if unseen := [node.name for node in nodes if node.gpus.exported is None]:
-            evidence += f"; could not see {listed(unseen)}"
+    if not inventory.findings and _most_exported(nodes) < (demands.expect_total or 0):
         yield Finding(
             Code.GPU_MISSING,
-            evidence,
+            f"{counted(gpus.exported or 0, 'GPU')} exported, {demands.expect_total:,} expected",
             "Mend the findings on single nodes first. If GPUs are still short, look for a node "
             "that this report lacks, or give `--expect-gpus` to learn which one has too few.",
         )
+
+
+def _most_exported(nodes: Sequence[NodeReport]) -> float:
+    """What cannot be seen is not known to be missing."""
+    return sum(
+        (node.gpus.expected or math.inf) if node.gpus.exported is None else node.gpus.exported
+        for node in nodes
+    )
 
 
 def _not_checked(nodes: Sequence[NodeReport], gpus: Counts) -> Iterator[str]:

@@ -8,11 +8,14 @@ from msgspec import Struct
 from gpuvigil.core.findings import Code
 
 ENERGY = "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION"
+POWER = "DCGM_FI_DEV_POWER_USAGE"
 GPU_UTIL = "DCGM_FI_DEV_GPU_UTIL"
 ENGINE_ACTIVE = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
 LAST_XID = "DCGM_FI_DEV_XID_ERRORS"
 ROW_REMAP_FAILURE = "DCGM_FI_DEV_ROW_REMAP_FAILURE"
 MIG_MODE = "DCGM_FI_DEV_MIG_MODE"
+
+REFUSED = "connection refused"
 
 Values = Mapping[str, float]
 
@@ -28,6 +31,14 @@ class Gpu(Struct, frozen=True):
     """The highest value of each field over all of the GPU's rows."""
     instances: Mapping[str, Values]
     """The same for each MIG instance, with "" for the GPU's own rows. Empty without MIG."""
+
+    @property
+    def has_heartbeat(self) -> bool:
+        """Whether it has to move. Where nothing measures power, a counter at 0 is a filler."""
+        energy = self.values.get(ENERGY)
+        if energy == 0:
+            return bool(self.values.get(POWER)) or not any(self.values.values())
+        return energy is not None
 
     @property
     def title(self) -> str:

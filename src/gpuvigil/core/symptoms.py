@@ -1,7 +1,7 @@
 """What looks wrong in one scrape. A symptom is a finding only once it has lasted."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from gpuvigil.core import remedies
 from gpuvigil.core.findings import Code, Finding
@@ -11,6 +11,7 @@ from gpuvigil.core.words import counted, listed
 
 HIGH_UTILISATION = 50
 NOT_ON_MIG = frozenset(f"DCGM_FI_DEV_{unit}_UTIL" for unit in ("GPU", "MEM_COPY", "ENC", "DEC"))
+_NEED_AN_INSTANCE = NOT_ON_MIG | {ENGINE_ACTIVE}
 
 
 def darkness(node: Node, result: Page | Failure) -> Finding | None:
@@ -43,6 +44,9 @@ def missing_gpus(node: Node, page: Page, seen_before: Iterable[Gpu]) -> Iterator
     absent |= {gpu.uuid: f"{gpu.title} has only blank values" for gpu in page.gpus.values()}
     named = absent.keys() - exported.keys()
     expected = node.expected or 0
+    if not named and (doubt := _doubtful_count(node, len(exported))):
+        yield doubt
+        return
     if not named and len(exported) >= expected:
         return
 
@@ -54,6 +58,23 @@ def missing_gpus(node: Node, page: Page, seen_before: Iterable[Gpu]) -> Iterator
         yield Finding(Code.GPU_MISSING, f"{absent[uuid]}: {tally}", remedy, uuid)
     if len(exported) + len(named) < expected:
         yield Finding(Code.GPU_MISSING, tally + _whereabouts(node, exported, expected), remedy)
+
+
+def _doubtful_count(node: Node, exported: int) -> Finding | None:
+    expected, claim = node.expected or 0, node.higher_claim
+    if node.expected_may_be_shares and exported < expected and expected % exported == 0:
+        doubt = f"{node.expected_from} is {expected}, which could be time-slicing or a loss"
+    elif claim and expected <= exported < claim.count:
+        doubt = f"{claim.source} {claim.count}"
+    else:
+        return None
+    return Finding(
+        Code.COUNT_SUSPECT,
+        f"{counted(exported, 'GPU')} exported, but {doubt}",
+        "A node's own count can shrink with the very fault that we look for. Count its GPUs: "
+        f"`{node.runbook.ask_driver}`, and `lspci -d 10de:` on the node. Then state the right "
+        f"number: `{node.runbook.state_count}`",
+    )
 
 
 def _whereabouts(node: Node, exported: Mapping[str, Gpu], expected: int) -> str:
@@ -69,17 +90,20 @@ def _whereabouts(node: Node, exported: Mapping[str, Gpu], expected: int) -> str:
     return ""
 
 
-def missing_fields(node: Node, page: Page) -> Iterator[Finding]:
+def missing_fields(node: Node, page: Page, lost: Mapping[str, Set[str]]) -> Iterator[Finding]:
+    """`lost` has, by UUID, the fields that a GPU had before."""
     for siblings in _like_siblings(page):
         shared = set[str]().union(*(gpu.values for gpu in siblings))
         for gpu in siblings:
-            if len(gpu.values) == len(shared):
+            if len(gpu.values) == len(shared) and gpu.uuid not in lost:
                 continue
             if lacking := sorted(filter(_is_due, shared - gpu.values.keys())):
                 evidence = f"unlike a sibling of its model, {gpu.title} lacks {listed(lacking)}"
-                yield Finding(
-                    Code.FIELD_MISSING, evidence, remedies.restart(node.runbook), gpu.uuid
-                )
+            elif lacking := sorted(filter(_is_due, lost.get(gpu.uuid, ()))):
+                evidence = f"{gpu.title} has lost {listed(lacking)}"
+            else:
+                continue
+            yield Finding(Code.FIELD_MISSING, evidence, remedies.restart(node.runbook), gpu.uuid)
 
 
 def _is_due(field: str) -> bool:
@@ -94,7 +118,7 @@ def _like_siblings(page: Page) -> Iterable[Sequence[Gpu]]:
         if gpu.instances:
             mode = "instances"
         elif gpu.values.get(MIG_MODE) or (
-            gpu.model in partitioned_models and NOT_ON_MIG.isdisjoint(gpu.values)
+            gpu.model in partitioned_models and gpu.values.keys().isdisjoint(_NEED_AN_INSTANCE)
         ):
             mode = "MIG with no instance yet"
         else:

@@ -2,67 +2,113 @@
 
 import asyncio
 import resource
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence, Set
+from datetime import datetime
 
+from msgspec.structs import replace
+
+from gpuvigil.core import scraped
+from gpuvigil.core.causes import Testimony, excuse_start, explain, needs_testimony
 from gpuvigil.core.diagnosis import Diagnosis, diagnose, next_look
+from gpuvigil.core.findings import Code, Finding
 from gpuvigil.core.history import History, observe
-from gpuvigil.core.inventory import Exporter, Node, SavedPage
+from gpuvigil.core.inventory import Inventory, Node, SavedPage, narrowed
+from gpuvigil.core.platform import Platform
 from gpuvigil.core.policy import Policy
-from gpuvigil.core.scrape import Failure, Page, Scrape
+from gpuvigil.core.report import Demands, Report, conclude
+from gpuvigil.core.scrape import Scrape
 
 DEFAULT_CONCURRENCY = 128
 _SPARE_FILES = 32
+_CUT_SHORT = Finding(Code.UNDECIDED, "the audit was stopped early", "Let it finish.")
 
-Scraper = Callable[[Exporter], Awaitable[Page | Failure]]
+Storage = Callable[[Set[str]], Awaitable[scraped.Stored | Finding]]
+"""Asks Prometheus about these UUIDs."""
 
 
 class Audit:
-    """`diagnoses` is good at any moment, also after `run` was cancelled. Time is the loop's."""
+    """`report` is good at any moment, also after `run` was cancelled. Time is the loop's."""
 
     def __init__(
         self,
-        nodes: Sequence[Node],
-        scraper: Scraper,
+        platform: Platform,
         policy: Policy,
+        storage: Storage | None = None,
+        only: Sequence[str] = (),
         concurrency: int = DEFAULT_CONCURRENCY,
     ) -> None:
-        self.nodes = nodes
-        self.decided = 0
-        self._scraper = scraper
+        self._platform = platform
         self._policy = policy
-        self._slots = asyncio.Semaphore(_within_file_limit(concurrency))
-        self._histories = {node.name: self._first_history(node) for node in nodes}
+        self._storage = storage
+        self._only = only
+        self._slots = request_slots(concurrency)
+        self._inventory = Inventory("unknown", "nothing yet", (), (_CUT_SHORT,))
+        self._histories: dict[str, History] = {}
+        self._testimonies: dict[str, Testimony | None] = {}
+        self._stored: scraped.Stored | Finding | None = _CUT_SHORT if storage else None
+        self._decided = 0
+
+    def progress(self) -> tuple[int, int]:
+        """How many nodes are decided, and of how many."""
+        return self._decided, len(self._inventory.nodes)
 
     async def run(self) -> None:
+        self._inventory = narrowed(await self._platform.inventory(), self._only)
         async with asyncio.TaskGroup() as tasks:
-            for node in self.nodes:
+            for node in self._inventory.nodes:
                 tasks.create_task(self._follow(node))
+        if self._storage:
+            self._stored = await self._storage(scraped.exported_uuids(self._diagnoses()))
 
-    def diagnoses(self) -> list[Diagnosis]:
-        return [diagnose(node, self._histories[node.name], self._policy) for node in self.nodes]
+    def report(self, demands: Demands, time: datetime) -> Report:
+        return assemble(self._inventory, self._diagnoses(), self._stored, demands, time)
 
-    def _first_history(self, node: Node) -> History:
+    def _diagnoses(self) -> list[Diagnosis]:
+        return [
+            explain(
+                diagnose(node, self._history(node), self._policy), self._testimonies.get(node.name)
+            )
+            for node in self._inventory.nodes
+        ]
+
+    def _history(self, node: Node) -> History:
         if isinstance(node.source, SavedPage):
             return observe(History(), Scrape(0, 0, node.source.result), node, self._policy)
-        return History()
+        return self._histories.get(node.name) or History()
 
     async def _follow(self, node: Node) -> None:
         now = asyncio.get_running_loop().time
-        history = self._histories[node.name]
+        history = self._history(node)
         while (due := next_look(node, history, self._policy, now())) is not None:
-            assert isinstance(node.source, Exporter)
             await asyncio.sleep(due - now())
             async with self._slots:
                 started = now()
-                result = await self._scraper(node.source)
+                result = await self._platform.scrape(node)
             history = observe(history, Scrape(started, now(), result), node, self._policy)
             self._histories[node.name] = history
-        self.decided += 1
+        if needs_testimony(diagnose(node, history, self._policy)):
+            async with self._slots:
+                self._testimonies[node.name] = await self._platform.inquire(node)
+        self._decided += 1
 
 
-def _within_file_limit(concurrency: int) -> int:
+def assemble(
+    inventory: Inventory,
+    diagnoses: list[Diagnosis],
+    stored: scraped.Stored | Finding | None,
+    demands: Demands,
+    time: datetime,
+) -> Report:
+    if isinstance(stored, scraped.Stored):
+        diagnoses = scraped.join(diagnoses, stored)
+    elif stored and stored not in inventory.findings:
+        inventory = replace(inventory, findings=(*inventory.findings, stored))
+    return conclude(inventory, map(excuse_start, diagnoses), demands, time)
+
+
+def request_slots(concurrency: int) -> asyncio.Semaphore:
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if limit == resource.RLIM_INFINITY:
-        return concurrency
-    # A host with IPv4 and IPv6 addresses can take two sockets while it connects.
-    return max(1, min(concurrency, (limit - _SPARE_FILES) // 2))
+    if limit != resource.RLIM_INFINITY:
+        # A host with IPv4 and IPv6 addresses can take two sockets while it connects.
+        concurrency = max(1, min(concurrency, (limit - _SPARE_FILES) // 2))
+    return asyncio.Semaphore(concurrency)

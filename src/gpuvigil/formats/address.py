@@ -13,8 +13,8 @@ def exporter_url(target: str, scheme: str, port: int) -> str:
     """A URL stands as it is, but for an empty path. `scheme` and `port` complete the rest."""
     if "@" in target:
         raise InputError(
-            "a target has credentials in it, where they would show in reports: "
-            "give --username with --password-file instead"
+            "an address has credentials in it, where they would show in reports: give "
+            "--username with --password-file, or their --prometheus- twins, instead"
         )
     is_url = "://" in target
     try:
@@ -32,6 +32,13 @@ def exporter_url(target: str, scheme: str, port: int) -> str:
     path = parts.path if parts.path.strip("/") else "/metrics"
     query = f"?{parts.query}" if parts.query else ""
     return f"{parts.scheme}://{_bracketed(host)}:{given_port}{path}{query}"
+
+
+def base_url(address: str, scheme: str) -> str:
+    """A Prometheus's address with its path prefix, also if the API's own path was pasted."""
+    url = urlsplit(exporter_url(address, scheme, 9090))
+    prefix = re.sub(r"/(metrics|graph|query|api/v1(/query)?)?/?$", "", url.path, count=1)
+    return f"{url.scheme}://{url.netloc}{prefix}"
 
 
 def _is_host(host: str) -> bool:

@@ -25,8 +25,9 @@ _BLOCK = 1 << 20
 _HELP = "\n# HELP "
 _FAMILY_HEAD = re.compile(r"(\w++).*+(?:\n#.*+)*+(\n\1\{)")
 _LONGEST_HEAD = 2048
-_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[a-zA-Z]")
-_COMMENT = re.compile(r"# (?:HELP|TYPE) \w|# EOF")
+_COMMENT = re.compile(r"^[ \t]*+(?:# (?:HELP|TYPE) \w|# EOF)", re.MULTILINE)
+_ROW_START = re.compile(r"(?i:dcgm_)\w*+(?:\s*+\{|$)")
+_BURIED_ROW = re.compile(r'(?i:dcgm_)\w{1,128}+\{\w++=\\?"')
 _ROW_TAIL = re.compile(r'"\} [\d.e+-]{1,32}$')
 _MARKUP = re.compile(r"\s*+<(?:!doctype|html|head|body|title|h1|\?xml)\b", re.IGNORECASE)
 
@@ -52,7 +53,13 @@ def parse(text: str) -> Page:
     for block in _blocks(text):
         reader.read(block)
     page = reader.page()
-    if reader.stray and not (page.gpus or page.other_dcgm_rows or _COMMENT.search(text)):
+    if reader.stray and not page.gpus:
+        if _BURIED_ROW.search(text) and not page.other_dcgm_rows:
+            raise UnreadableError(
+                f'its rows have other text before them: "{clipped(reader.stray)}"'
+            )
+        if page.other_dcgm_rows or _COMMENT.search(text):
+            return page
         if looks_binary(text):
             raise UnreadableError("it is binary data")
         raise UnreadableError(f'it has the line "{clipped(reader.stray)}"')
@@ -73,6 +80,12 @@ def _declared(head: str) -> tuple[str, str] | None:
     """A family's field, and how its rows start. All exporters of a fleet have the same heads."""
     match = _FAMILY_HEAD.fullmatch(head)
     return (field, match[2]) if match and (field := field_of(match[1])) else None
+
+
+def _is_part_of_a_row(line: str) -> bool:
+    """The start or the end of a row without the rest. What else is lost cannot be known."""
+    is_end = "{" not in line and _ROW_TAIL.search(line)
+    return bool(_ROW_START.match(line) or "DCGM_".startswith(line) or is_end)
 
 
 def _keep_highest(values: _Values, readings: Iterable[tuple[str, float]]) -> None:
@@ -185,17 +198,14 @@ class _Reader:
     def _read_line(self, line: str) -> None:
         self._count(1)
         line = line.strip(BLANKS)
-        if "\x1b" in line:
-            head, brace, rest = line.partition("{")
-            line = _COLOUR.sub("", head) + brace + rest
         if not line or line[0] == "#":
             return
         metric = rows.name_of(line)
         is_dcgm = metric[:5].upper() == "DCGM_"
         row = rows.read_row(line)
-        if row is None:
-            # The start or the end of a row without the rest: what else is lost cannot be known.
-            if is_dcgm or "DCGM_".startswith(line) or ("{" not in line and _ROW_TAIL.search(line)):
+        # "error 404" has the form of a row, but no metric is named like that.
+        if row is None or not (row[0] or "_" in metric):
+            if _is_part_of_a_row(line):
                 raise UnreadableError(f'it is cut off in the line "{clipped(line, 60)}"')
             self.stray = self.stray or line
         elif not is_dcgm:

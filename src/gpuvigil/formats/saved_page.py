@@ -21,17 +21,22 @@ _TERMINAL_LINE = re.compile(
       | (?:\(\S+\)\ )?\[?(?:\S+@|[~/]|(?:ba)?sh-).{0,200}?[$%#](?:\s|$)  # one with a host or folder
       | (?:PS\ )?[A-Z]:\\.{0,200}?>                                 # Windows
       | (?:curl|wget|kubectl)\s | ```
-      | [*>](?:\s|$) | <\s*+$                                       # curl -v
+      | [*>{}](?:\s(?!DCGM_|\#)|$) | <\s*+$                         # curl -v
+      | %\ Total | Dload\ | [\d\ \rkMG.]++(?:--:--|:\d\d:)            # curl's progress meter
     ).*+""",
     re.MULTILINE | re.VERBOSE,
 )
+_GREP_COLOUR = re.compile(r"\x1b\[[0-9;]{0,16}m\x1b\[K")
+# A page without a final newline has the next prompt right after its last value.
+_GLUED_PROMPT = re.compile(r'("\} [\d.]++(?:e[-+]\d++)?)[^\d\s].{0,300}\s*+\Z')
 _DECLARATION = re.compile(r"#\s*+(?:HELP|TYPE)\s++(\S++)")
 
 
 def read_saved_page(data: bytes) -> Page | Failure:
     """Never raises."""
     try:
-        text = decode(data)
+        text = _GREP_COLOUR.sub("", decode(data))
+        text = text[:-1024] + _GLUED_PROMPT.sub(r"\1\n", text[-1024:])
         if blocks := list(_HEADERS.finditer(text, 0, _HEADROOM)):
             status, headers = blocks[-1].groups()
             text = text[blocks[-1].end() :]
@@ -45,7 +50,8 @@ def read_saved_page(data: bytes) -> Page | Failure:
         return Failure(
             Code.NOT_METRICS,
             f"the input is no whole metrics page: {error}",
-            "Save the page again, whole: `curl -sS http://HOST:9400/metrics > page.prom`.",
+            "If it is a list of targets, put @ before its name. If it is a page, save it again: "
+            "`curl -sS http://HOST:9400/metrics > page.prom`",
         )
     return page
 
@@ -54,7 +60,8 @@ def _check_length(headers: str, body: str) -> None:
     promised = re.search(r"content-length: *(\d{1,12})", headers, re.IGNORECASE)
     # Editors trim blanks, so a few bytes short is still whole. A lost row is longer than this.
     slack = 16
-    if promised and (size := len(body.encode())) + slack < int(promised[1]):
+    was_filtered = "# HELP" not in body
+    if promised and not was_filtered and (size := len(body.encode())) + slack < int(promised[1]):
         raise UnreadableError(f"it is cut off after about {size:,} of {int(promised[1]):,} bytes")
 
 

@@ -26,11 +26,17 @@ class UnreadableError(ValueError):
     """The message names the cause."""
 
 
-def decode(data: bytes | bytearray) -> str:
+def unpack(data: bytes | bytearray) -> bytes | bytearray:
+    """Without gzip, if it had any, and within the size limit."""
     if data.startswith(b"\x1f\x8b") and len(data) <= MAX_BYTES:
         data = _gunzip(data)
     if len(data) > MAX_BYTES:
         raise UnreadableError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+    return data
+
+
+def decode(data: bytes | bytearray) -> str:
+    data = unpack(data)
     text = data.decode(_encoding(bytes(data[:64])), errors="replace")
     return text if "\n" in text else text.replace("\r", "\n")
 

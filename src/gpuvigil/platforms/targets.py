@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
 from gpuvigil.clients.access import read_file
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.inventory import Exporter, Inventory, Node, SavedPage
-from gpuvigil.core.words import clipped
+from gpuvigil.core.words import clipped, counted
 from gpuvigil.formats.address import exporter_url
+from gpuvigil.formats.page import MAX_GPUS
 from gpuvigil.formats.saved_page import read_saved_page
 from gpuvigil.formats.target_list import read_target_list
 from gpuvigil.formats.text import MAX_BYTES, UnreadableError
@@ -53,7 +54,10 @@ def target_inventory(arguments: Sequence[str], defaults: Defaults, stdin: Binary
             if len(targets) > MAX_TARGETS:
                 raise InputError(f"there are more targets than the limit of {MAX_TARGETS:,}")
     nodes = tuple(_node(target, defaults, stdin) for target in targets.values())
-    return Inventory("targets", "the targets given", nodes)
+    saved = sum(isinstance(node.source, SavedPage) for node in nodes)
+    kinds = {"live target": len(nodes) - saved, "saved page": saved}
+    given = " and ".join(counted(count, kind) for kind, count in kinds.items() if count)
+    return Inventory("targets", given or "an empty list of targets", nodes)
 
 
 def _listed(name: str, defaults: Defaults, stdin: BinaryIO) -> Iterator[_Target]:
@@ -66,9 +70,10 @@ def _listed(name: str, defaults: Defaults, stdin: BinaryIO) -> Iterator[_Target]
             try:
                 if entry.target == STANDARD_INPUT or entry.target.startswith("@"):
                     raise InputError("a list can name neither another list nor standard input")
-                if entry.gpus == 0:
-                    raise InputError("a count of GPUs must be 1 or more")
-                yield _Target(entry.target, _locate(entry.target, defaults), entry.gpus, name)
+                if entry.gpus is not None and not 1 <= entry.gpus <= MAX_GPUS:
+                    raise InputError(f"a count of GPUs is 1 to {MAX_GPUS}; a port follows a colon")
+                place = _locate(entry.target, defaults, prefer_file=False)
+                yield _Target(entry.target, place, entry.gpus, name)
             except InputError as error:
                 raise InputError(f"{name}, line {entry.line}: {clipped(str(error), 300)}") from None
     except UnreadableError as error:
@@ -80,10 +85,11 @@ def _path(name: str) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
-def _locate(name: str, defaults: Defaults) -> str | Path:
+def _locate(name: str, defaults: Defaults, prefer_file: bool = True) -> str | Path:
+    """In a list, a page that was saved under its host's name must not stand in for the host."""
     if name == STANDARD_INPUT:
         return name
-    if name and "://" not in name:
+    if name and "://" not in name and (prefer_file or _looks_like_a_file(name)):
         path = _path(name)
         # These two, unlike Path's, say no to a name that is too long or has a NUL in it.
         if os.path.isdir(path):  # noqa: PTH112
@@ -107,8 +113,7 @@ def _looks_like_a_file(name: str) -> bool:
 def _merge(one: _Target, other: _Target) -> _Target:
     if one.gpus and other.gpus and one.gpus != other.gpus:
         raise InputError(f"{one.name} is listed with {other.gpus} GPUs and again with {one.gpus}")
-    counted = one if one.gpus else other
-    return _Target(min(one.name, other.name), one.place, counted.gpus, counted.list_name)
+    return replace(one if one.gpus else other, name=min(one.name, other.name))
 
 
 def _node(target: _Target, defaults: Defaults, stdin: BinaryIO) -> Node:

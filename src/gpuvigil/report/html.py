@@ -23,6 +23,7 @@ SIGNS = {
     Mark.MISSING: "\u2715",
     Mark.FROZEN: "=",
     Mark.INCOMPLETE: "\u00bd",
+    Mark.UNSCRAPED: "P",
     Mark.UNSEEN: "?",
     Mark.AWAY: "z",
 }

@@ -23,6 +23,7 @@ class Mark(StrEnum):
     MISSING = "not exported"
     FROZEN = "frozen"
     INCOMPLETE = "incomplete or wrong"
+    UNSCRAPED = "not in Prometheus"
     UNSEEN = "could not be seen"
     AWAY = "paused or down"
 
@@ -64,6 +65,8 @@ def _mark(device: Device, node: NodeReport, absent: Mark) -> Mark:
         return absent
     if device.fresh is False:
         return Mark.FROZEN
+    if device.scraped is False:
+        return Mark.UNSCRAPED
     if Kind.MONITORING in kinds:
         return Mark.INCOMPLETE
     return Mark.PROVEN if device.fresh else Mark.UNPROVEN

@@ -1,0 +1,179 @@
+"""The options that say which fleet to look at and how, and the wiring behind them."""
+
+import io
+import os
+import socket
+import sys
+from collections.abc import AsyncIterator, Mapping, Set
+from contextlib import asynccontextmanager
+from dataclasses import replace as replace_fields
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import replace
+
+from gpuvigil.cli.options import FILE, Duration, access_from, access_options, several
+from gpuvigil.clients.access import Access
+from gpuvigil.clients.http import Http, open_http
+from gpuvigil.clients.prometheus import Prometheus
+from gpuvigil.core.errors import InputError
+from gpuvigil.core.findings import Finding
+from gpuvigil.core.inventory import Inventory
+from gpuvigil.core.platform import Platform
+from gpuvigil.core.policy import Policy
+from gpuvigil.core.scraped import Stored
+from gpuvigil.fleet.audit import DEFAULT_CONCURRENCY, Storage
+from gpuvigil.fleet.prometheus import read_stored
+from gpuvigil.formats.address import base_url
+from gpuvigil.platforms.fixed import FixedPlatform
+from gpuvigil.platforms.kubernetes.api import Api
+from gpuvigil.platforms.kubernetes.cluster import Cluster
+from gpuvigil.platforms.kubernetes.config import is_configured, load_config
+from gpuvigil.platforms.kubernetes.credentials import Credentials
+from gpuvigil.platforms.kubernetes.inventory import Settings
+from gpuvigil.platforms.kubernetes.reach import Reach
+from gpuvigil.platforms.local import local_inventory
+from gpuvigil.platforms.targets import Defaults, target_inventory
+
+Options = Mapping[str, Any]
+
+fleet_options = several(
+    click.argument("targets", nargs=-1, type=click.Path(readable=False), metavar="[TARGET]..."),
+    click.option(
+        "--platform",
+        type=click.Choice(["auto", "kubernetes", "local"]),
+        default="auto",
+        help="Where the inventory comes from.",
+    ),
+    click.option("--node", multiple=True, metavar="NAME", help="Only this node. Repeatable."),
+    click.option("--expect-gpus", type=click.IntRange(1, 1024), help="GPUs on each node."),
+    click.option("--expect-total", type=click.IntRange(1), help="GPUs in the whole fleet."),
+    click.option(
+        "--collect-interval",
+        type=Duration(),
+        help="How often the exporters collect. Frozen means still for three of these.  "
+        "[default: the pod's own, else 30s]",
+    ),
+    click.option(
+        "--timeout", type=Duration(), default="10s", show_default=True, help="For a whole request."
+    ),
+    click.option(
+        "--concurrency",
+        type=click.IntRange(1),
+        default=DEFAULT_CONCURRENCY,
+        show_default=True,
+        help="Scrapes at a time.",
+    ),
+    click.option(
+        "--exporter-port",
+        type=click.IntRange(1, 65535),
+        default=9400,
+        show_default=True,
+        help="For hosts without a port.",
+    ),
+    click.option(
+        "--host-root",
+        type=click.Path(exists=True, file_okay=False, path_type=Path),
+        default="/",
+        help="Where this host's proc and sys are.",
+    ),
+    click.option("--kubeconfig", type=FILE, help="As for kubectl."),
+    click.option("--context", metavar="NAME", help="As for kubectl."),
+    click.option(
+        "--via",
+        type=click.Choice(["auto", "direct", "proxy"]),
+        default="auto",
+        help="Reach pods directly, or through the API server.  [default: direct inside a cluster]",
+    ),
+    click.option("--exporter-selector", metavar="LABELS", help="Find exporter pods by these."),
+    click.option(
+        "--grace",
+        type=Duration(allow_zero=True),
+        default="2m",
+        show_default=True,
+        help="A container younger than this is starting, not broken.",
+    ),
+    click.option("--use-proxy", is_flag=True, help="Honour http_proxy, https_proxy and no_proxy."),
+    access_options("the exporters"),
+    click.option("--prometheus", metavar="URL", help="Also prove that this has each GPU."),
+    click.option("--prometheus-tenant", metavar="NAME", help="Sent as X-Scope-OrgID."),
+    click.option(
+        "--prometheus-tenant-header",
+        metavar="NAME",
+        default="X-Scope-OrgID",
+        help="Another header for the tenant.",
+    ),
+    click.option(
+        "--prometheus-max-age",
+        type=Duration(),
+        help="An older sample is stale.  [default: three scrape intervals]",
+    ),
+    access_options("Prometheus", "prometheus-"),
+)
+
+
+@asynccontextmanager
+async def open_fleet(
+    options: Options, policy: Policy
+) -> AsyncIterator[tuple[Platform, Storage | None]]:
+    access = access_from(options)
+    async with open_http(policy.timeout) as http, open_http(policy.timeout, True) as api_http:
+        storage = _storage(options, http, policy)
+        if _is_kubernetes(options):
+            yield _cluster(options, http, api_http, access), storage
+        else:
+            yield FixedPlatform(_named_inventory(options, access), http, access), storage
+
+
+def _is_kubernetes(options: Options) -> bool:
+    platform, targets = options["platform"], options["targets"]
+    asked = any(options[name] for name in ("kubeconfig", "context", "exporter_selector"))
+    if targets and (platform == "kubernetes" or (platform == "auto" and asked)):
+        raise InputError("give targets or a cluster, not both; --node picks nodes of a cluster")
+    if platform != "auto":
+        return bool(platform == "kubernetes")
+    return not targets and (asked or is_configured(os.environ))
+
+
+def _cluster(options: Options, http: Http, api_http: Http, access: Access) -> Cluster:
+    config = load_config(options["kubeconfig"], options["context"], os.environ)
+    api = Api(api_http, config.server.server, Credentials(config))
+    direct = options["via"] == "direct" or (options["via"] == "auto" and config.in_cluster)
+    settings = Settings(options["grace"], options["expect_gpus"], _scheme(access), config.kubectl)
+    return Cluster(Reach(api, http, access, direct), settings, options["exporter_selector"])
+
+
+def _scheme(access: Access) -> str:
+    return "https" if access.tls else "http"
+
+
+def _named_inventory(options: Options, access: Access) -> Inventory:
+    defaults = Defaults(_scheme(access), options["exporter_port"], options["expect_gpus"])
+    targets = options["targets"]
+    this_host = [f"{defaults.scheme}://127.0.0.1:{defaults.port}"]
+    stdin = sys.stdin.buffer if sys.stdin else io.BytesIO()
+    named = target_inventory(targets or this_host, defaults, stdin)
+    if targets and options["platform"] == "auto":
+        return named
+    if len(named.nodes) != 1:
+        raise InputError("--platform local takes one target at most: this host's exporter")
+    node = named.nodes[0] if targets else replace(named.nodes[0], name=socket.gethostname())
+    return local_inventory(node, options["host_root"])
+
+
+def _storage(options: Options, http: Http, policy: Policy) -> Storage | None:
+    if not options["prometheus"]:
+        return None
+    access = access_from(options, "prometheus-")
+    if tenant := options["prometheus_tenant"]:
+        header = options["prometheus_tenant_header"]
+        if not (f"{header}{tenant}".isprintable() and header.replace("-", "_").isidentifier()):
+            raise InputError("--prometheus-tenant and its header must be plain text")
+        access = replace_fields(access, headers={**access.headers, header: tenant})
+    prometheus = Prometheus(http, base_url(options["prometheus"], _scheme(access)), access)
+
+    async def storage(uuids: Set[str]) -> Stored | Finding:
+        return await read_stored(prometheus, uuids, options["prometheus_max_age"], policy.settle)
+
+    return storage

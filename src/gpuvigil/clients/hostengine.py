@@ -1,0 +1,76 @@
+"""Ask a DCGM hostengine for its GPUs, with no DCGM installed.
+
+The protocol is internal to DCGM. This request is the same from 3.0.4 to 4.6.0, and any answer
+that does not fit it means "cannot tell". The list comes from a cache: it proves no fresh data.
+"""
+
+import asyncio
+import os
+import struct
+
+from gpuvigil.core.causes import EngineAnswer
+from gpuvigil.core.words import counted, span
+
+DEFAULT_PORT = 5555
+
+FRAME = struct.Struct("<IIiii")  # magic, request id, body length, type, status
+COMMAND = struct.Struct("<6I")  # length, module, subcommand, connection id, request id, version
+DEVICES = struct.Struct("<i32Iii")  # active only, GPU ids, count, result
+MAGIC = 0xADBCBCAD
+BODY_SIZE = COMMAND.size + DEVICES.size
+NVML_NOT_LOADED = -56
+
+_REQUEST_ID = 1
+_MODULE_COMMAND = 0x0300
+_GET_ALL_DEVICES = 34
+_MAX_DEVICES = 32
+_REQUEST = (
+    FRAME.pack(MAGIC, _REQUEST_ID, BODY_SIZE, _MODULE_COMMAND, 0)
+    + COMMAND.pack(BODY_SIZE, 0, _GET_ALL_DEVICES, 0, _REQUEST_ID, 1 << 24 | BODY_SIZE)
+    + DEVICES.pack(1, *[0] * _MAX_DEVICES, 0, 0)
+)
+_UNKNOWN_PROTOCOL = EngineAnswer(None, "its answer is in no protocol version that we know")
+
+
+async def ask_hostengine(host: str, port: int, timeout: float) -> EngineAnswer:
+    """Never raises. One that lists nothing is asked twice, since that may lead to a restart."""
+    answer = await _ask(host, port, timeout)
+    return await _ask(host, port, timeout) if answer.gpus == 0 else answer
+
+
+async def _ask(host: str, port: int, timeout: float) -> EngineAnswer:
+    writer = None
+    try:
+        async with asyncio.timeout(timeout):
+            reader, writer = await asyncio.open_connection(host, port)
+            writer.write(_REQUEST)
+            magic, request_id, size, _, status = FRAME.unpack(await reader.readexactly(FRAME.size))
+            if (magic, request_id, size, status) != (MAGIC, _REQUEST_ID, BODY_SIZE, 0):
+                return _UNKNOWN_PROTOCOL
+            *_, count, result = DEVICES.unpack_from(await reader.readexactly(size), COMMAND.size)
+    except TimeoutError:
+        if writer:
+            return EngineAnswer(
+                0, f"the hostengine takes the connection, but does not answer in {span(timeout)}"
+            )
+        return EngineAnswer(None, f"no connection to its port {port} within {span(timeout)}")
+    except asyncio.IncompleteReadError:
+        return EngineAnswer(None, "it hung up without an answer")
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else "cannot connect"
+        return EngineAnswer(None, f"its port {port}: {cause.lower()}")
+    finally:
+        if writer:
+            writer.transport.abort()
+    return _answer_of(count, result)
+
+
+def _answer_of(count: int, result: int) -> EngineAnswer:
+    # Without NVML, DCGM up to 4.4 gives an error, and later ones an empty list.
+    if result == NVML_NOT_LOADED:
+        return EngineAnswer(0, "the hostengine answers that it has no NVML")
+    if result != 0:
+        return EngineAnswer(None, f"it answers with DCGM status {result}")
+    if not 0 <= count <= _MAX_DEVICES:
+        return _UNKNOWN_PROTOCOL
+    return EngineAnswer(count, f"the hostengine lists {counted(count, 'GPU')}")

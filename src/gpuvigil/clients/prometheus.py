@@ -1,0 +1,90 @@
+"""The query API that Prometheus, Thanos, Mimir and VictoriaMetrics share."""
+
+from contextlib import suppress
+from typing import Generic, TypeVar
+from urllib.parse import urlencode
+
+import msgspec
+from msgspec import Struct
+
+from gpuvigil.clients.access import Access
+from gpuvigil.clients.http import Http, RequestError
+from gpuvigil.core.words import clipped
+from gpuvigil.formats.text import UnreadableError, unpack
+
+Data = TypeVar("Data")
+
+
+class PrometheusError(Exception):
+    pass
+
+
+class Series(Struct):
+    metric: dict[str, str]
+    value: tuple[float, str] | None = None
+    values: list[tuple[float, str]] = []
+
+
+class ScrapeTarget(Struct, rename="camel"):
+    discovered_labels: dict[str, str] = {}
+    labels: dict[str, str] = {}
+    scrape_url: str = ""
+    health: str = ""
+    last_error: str = ""
+
+
+class _Targets(Struct, rename="camel"):
+    active_targets: list[ScrapeTarget] | None = None
+    dropped_targets: list[ScrapeTarget] | None = None
+
+
+class _Result(Struct):
+    result: list[Series] | None
+
+
+class _Envelope(Struct, Generic[Data]):
+    data: Data
+    warnings: list[str] = []
+
+
+class _Refusal(Struct):
+    error: str
+
+
+class Prometheus:
+    """Every method raises PrometheusError."""
+
+    def __init__(self, http: Http, url: str, access: Access) -> None:
+        self.url = url
+        self._http = http
+        self._access = access
+
+    async def query(self, expression: str) -> list[Series]:
+        # Thanos would otherwise answer without the stores that it cannot reach.
+        parameters = {"query": expression, "partial_response": "false"}
+        answer = await self._get("query", parameters, _Envelope[_Result])
+        if answer.warnings:
+            raise PrometheusError(f"its answer is incomplete: {clipped(answer.warnings[0], 200)}")
+        return answer.data.result or []
+
+    async def targets(self, state: str) -> list[ScrapeTarget]:
+        """`state` is active or dropped. Only a server that scrapes has this."""
+        data = (await self._get("targets", {"state": state}, _Envelope[_Targets])).data
+        return (data.active_targets if state == "active" else data.dropped_targets) or []
+
+    async def _get(self, path: str, parameters: dict[str, str], shape: type[Data]) -> Data:
+        url = f"{self.url}/api/v1/{path}?{urlencode(parameters)}"
+        try:
+            reply = await self._http.get(url, self._access)
+            body = unpack(reply.body)
+            if reply.status == 200:
+                return msgspec.json.decode(body, type=shape)
+        except (RequestError, UnreadableError) as error:
+            raise PrometheusError(str(error)) from None
+        except (msgspec.DecodeError, UnicodeError):
+            raise PrometheusError("its answer is not from the Prometheus query API") from None
+        detail = ""
+        if reply.status not in (401, 403):
+            with suppress(msgspec.DecodeError, UnicodeError):
+                detail = f": {clipped(msgspec.json.decode(body, type=_Refusal).error, 200)}"
+        raise PrometheusError(f"HTTP {reply.status}{detail}")

@@ -1,0 +1,128 @@
+"""From a node's symptoms to the first broken link of its chain."""
+
+from enum import Enum, auto
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuvigil.core import remedies
+from gpuvigil.core.diagnosis import Diagnosis
+from gpuvigil.core.findings import Code, Finding, Kind
+from gpuvigil.core.inventory import Absence, State
+from gpuvigil.core.words import counted
+
+DARKNESS = frozenset(
+    {
+        Code.EXPORTER_MISSING,
+        Code.EXPORTER_RESTARTING,
+        Code.EXPORTER_DOWN,
+        Code.EXPORTER_HUNG,
+        Code.EXPORTER_EMPTY,
+        Code.EXPORTER_FROZEN,
+        Code.GPU_MISSING,
+    }
+)
+"""Symptoms whose cause can lie before the exporter."""
+
+
+class EngineAnswer(Struct, frozen=True):
+    gpus: int | None
+    """0 also for one that has no NVML or never answers. None if we cannot tell."""
+    detail: str
+
+
+class Hint(Enum):
+    VERSION_MISMATCH = auto()
+    NO_NVML = auto()
+    STARTED_EMPTY = auto()
+
+
+class Clue(Struct, frozen=True):
+    hint: Hint
+    quote: str
+    """Whose log it is, and the line."""
+
+
+class Testimony(Struct, frozen=True):
+    """What the hostengine and the logs say about a dark node."""
+
+    engine: EngineAnswer
+    clue: Clue | None = None
+
+
+def needs_testimony(diagnosis: Diagnosis) -> bool:
+    codes = {finding.code for finding in diagnosis.findings}
+    return bool(codes & DARKNESS - {Code.EXPORTER_MISSING}) and not diagnosis.node.suspects
+
+
+def explain(diagnosis: Diagnosis, testimony: Testimony | None = None) -> Diagnosis:
+    node = diagnosis.node
+    findings = list(diagnosis.findings)
+    if any(finding.code in DARKNESS for finding in findings):
+        findings += node.suspects
+        if testimony:
+            findings = _weigh(diagnosis, testimony)
+
+    causes = (Code.PAUSED_TOO_LONG, Code.DRIVER_NOT_READY, Code.HOSTENGINE_BLIND)
+    ranked = sorted(findings, key=Finding.sort_key)
+    if first := next((it for it in ranked if it.kind is Kind.GPU or it.code in causes), None):
+        defer = f"Deal with {first.code} first: a restart before that is useless or harmful."
+        findings = [replace(it, remedy=defer) if _is_symptom(it) else it for it in findings]
+    return replace(diagnosis, findings=tuple(findings))
+
+
+def excuse_start(diagnosis: Diagnosis) -> Diagnosis:
+    """What has only just started is not yet broken, unless it keeps starting."""
+    node = diagnosis.node
+    trouble = [it for it in diagnosis.findings if it.kind is Kind.MONITORING]
+    lasting = (Code.EXPORTER_RESTARTING, Code.PAUSED_TOO_LONG)
+    if not node.starting or not trouble or any(it.code in lasting for it in trouble):
+        return diagnosis
+    return replace(
+        diagnosis,
+        node=replace(node, absence=Absence(State.PAUSED, node.starting)),
+        findings=tuple(it for it in diagnosis.findings if it.kind is not Kind.MONITORING),
+        devices=tuple(
+            replace(it, exported=False, fresh=False, scraped=None) for it in diagnosis.devices
+        ),
+    )
+
+
+def _is_symptom(finding: Finding) -> bool:
+    return finding.code in DARKNESS or finding.code in (Code.FIELD_MISSING, Code.VALUE_WRONG)
+
+
+def _weigh(diagnosis: Diagnosis, testimony: Testimony) -> list[Finding]:
+    runbook, engine, clue = diagnosis.node.runbook, testimony.engine, testimony.clue
+    # The hostengine's own word is of now. A log may tell of a past that is over.
+    if engine.gpus is None and clue and clue.hint is Hint.VERSION_MISMATCH:
+        lead = "The driver's library and its module differ. Reboot the node to load the new one."
+        cause = Finding(Code.DRIVER_NOT_READY, clue.quote, remedies.cure(runbook, lead))
+    elif engine.gpus == 0:
+        cause = Finding(Code.HOSTENGINE_BLIND, engine.detail, remedies.cure(runbook))
+    elif engine.gpus is None and clue and clue.hint is Hint.NO_NVML:
+        evidence = f"the hostengine has no NVML: {clue.quote}"
+        cause = Finding(Code.HOSTENGINE_BLIND, evidence, remedies.cure(runbook))
+    else:
+        return [_with_testimony(it, diagnosis, testimony) for it in diagnosis.findings]
+    return [cause, *diagnosis.findings]
+
+
+def _with_testimony(finding: Finding, diagnosis: Diagnosis, testimony: Testimony) -> Finding:
+    if finding.code not in DARKNESS:
+        return finding
+    node, engine, clue = diagnosis.node, testimony.engine, testimony.clue
+    if engine.gpus is None:
+        if finding.code is not Code.EXPORTER_EMPTY:
+            return finding
+        said = f"cannot tell whether the hostengine is blind: {engine.detail}"
+        if clue:
+            said = f"the exporter started without GPUs and keeps that list ({clue.quote}); {said}"
+        return replace(finding, evidence=f"{finding.evidence}; {said}")
+
+    said = f"the hostengine lists {counted(engine.gpus, 'GPU')}"
+    remedy = finding.remedy
+    if finding.code is Code.EXPORTER_EMPTY and engine.gpus >= (node.expected or 0):
+        said += ", so the exporter has kept an empty list from its start"
+        remedy = remedies.restart(node.runbook, "Leave the hostengine alone at first.")
+    return replace(finding, evidence=f"{finding.evidence}; {said}", remedy=remedy)

@@ -1,0 +1,129 @@
+"""What a Node object says about its GPUs and its maintenance."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from gpuvigil.platforms.kubernetes.objects import NodeObject
+
+NVIDIA = "nvidia.com/"
+DEPLOY = "nvidia.com/gpu.deploy."
+EXCLUDE = "gpuvigil/exclude"
+AKS_EXPORTER = "kubernetes.azure.com/dcgm-exporter"
+
+_UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
+# `upgrade-required` only means queued: a node can serve in that state for weeks.
+_NOT_UPGRADING = ("", "upgrade-required", "upgrade-done")
+_KEPT_LABELS = ("gpu", "mig", "accelerator", "instance-type", "10de", "nodepool", "nvidia", "dcgm")
+# With how their value starts.
+_GPU_LABELS = {
+    "nvidia.com/gpu.present": "true",
+    "feature.node.kubernetes.io/pci-10de.present": "true",
+    "feature.node.kubernetes.io/pci-0300_10de.present": "true",
+    "feature.node.kubernetes.io/pci-0302_10de.present": "true",
+    "karpenter.k8s.aws/instance-gpu-manufacturer": "nvidia",
+    "eks.amazonaws.com/instance-gpu-manufacturer": "nvidia",
+    "karpenter.azure.com/sku-gpu-manufacturer": "nvidia",
+    "kubernetes.azure.com/accelerator": "nvidia",
+    "cloud.google.com/gke-accelerator": "nvidia",
+    "k8s.amazonaws.com/accelerator": "nvidia",
+    "accelerator": "nvidia",
+    AKS_EXPORTER: "enabled",
+    "nvidia.com/gpu.count": "",
+    "nvidia.com/gpu.product": "",
+    "gpuvigil/expect-gpus": "",
+}
+
+
+class Pause(Struct, frozen=True):
+    label: str
+    since: datetime | None
+
+
+class NodeFacts(Struct, frozen=True):
+    name: str
+    uid: str = ""
+    labels: Mapping[str, str] = {}
+    resources: Mapping[str, int] = {}
+    """NVIDIA's, as many as the device plugin found, whether healthy or not."""
+    address: str = ""
+    not_ready: str | None = None
+    pause: Pause | None = None
+
+    @property
+    def claims_gpus(self) -> bool:
+        return any(self.resources.values()) or any(
+            value.startswith(_GPU_LABELS[key])
+            if key in _GPU_LABELS
+            else key.startswith(DEPLOY) and value not in ("", "false")
+            for key, value in self.labels.items()
+        )
+
+    @property
+    def opted_out(self) -> str | None:
+        """Why the GPU Operator puts no exporter here."""
+        workload = self.labels.get("nvidia.com/gpu.workload.config", "")
+        if workload.startswith("vm-"):
+            return f"its GPUs go to virtual machines ({workload}), where the host cannot see them"
+        for operand in ("operands", "dcgm-exporter", "dcgm-exporter-dra"):
+            if self.labels.get(DEPLOY + operand) == "false":
+                return f"opted out by {DEPLOY}{operand}=false"
+        return None
+
+
+def node_facts(node: NodeObject) -> NodeFacts:
+    status = node.status
+    labels = {
+        key: value
+        for key, value in node.metadata.labels.items()
+        if not key.startswith("nvidia.com/cuda") and any(part in key for part in _KEPT_LABELS)
+    }
+    resources = {
+        name: _quantity(amount)
+        for name, amount in (status.allocatable | status.capacity).items()
+        if name.startswith(("nvidia.com/gpu", "nvidia.com/mig-"))
+    }
+    ready = next((it for it in status.conditions if it.type == "Ready"), None)
+    not_ready = None
+    if ready and ready.status != "True":
+        not_ready = f"NotReady ({ready.reason})" if ready.reason else "NotReady"
+    address = next((it.address for it in status.addresses if it.type == "InternalIP"), "")
+    pause = _pause(labels, node.metadata.managed_fields)
+    return NodeFacts(
+        node.metadata.name, node.metadata.uid, labels, resources, address, not_ready, pause
+    )
+
+
+def _quantity(text: str) -> int:
+    # The API server writes a round thousand as "1k".
+    digits = text.replace("k", "000")
+    return int(digits) if digits.isdecimal() else 0
+
+
+class _Manager(Struct):
+    time: datetime | None = None
+    fieldsV1: dict[str, Any] = {}  # noqa: N815
+
+
+def _pause(labels: Mapping[str, str], managed_fields: msgspec.Raw) -> Pause | None:
+    keys = [
+        key for key, value in labels.items() if key.startswith(DEPLOY) and "paused-for" in value
+    ]
+    keys.sort(key=lambda key: "dcgm-exporter" not in key)
+    if labels.get(_UPGRADE_STATE, "") not in _NOT_UPGRADING:
+        keys.append(_UPGRADE_STATE)
+    if labels.get("nvidia.com/mig.config.state") in ("pending", "rebooting"):
+        keys.append("nvidia.com/mig.config.state")
+    if not keys:
+        return None
+    # The time is that of the manager's last change to anything, so the pause is at least as old.
+    times = [
+        manager.time
+        for manager in msgspec.json.decode(managed_fields, type=list[_Manager])
+        for owned in [manager.fieldsV1.get("f:metadata", {}).get("f:labels", {})]
+        if manager.time and any(f"f:{key}" in owned for key in keys)
+    ]
+    return Pause(f"{keys[0]}={labels[keys[0]]}", min(times, default=None))

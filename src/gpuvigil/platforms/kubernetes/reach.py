@@ -1,0 +1,125 @@
+"""Reach a node's exporter, hostengine and logs: directly, or through the API server."""
+
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from gpuvigil.clients import exporter
+from gpuvigil.clients.access import Access
+from gpuvigil.clients.hostengine import ask_hostengine
+from gpuvigil.clients.http import Fault, Http, Reply, RequestError
+from gpuvigil.core.causes import Clue, EngineAnswer, Testimony
+from gpuvigil.core.findings import Code
+from gpuvigil.core.scrape import REFUSED, Failure, Page
+from gpuvigil.core.words import clipped
+from gpuvigil.formats import dcgm_log
+from gpuvigil.platforms.kubernetes.api import Api, ApiError, Permission, status_message
+from gpuvigil.platforms.kubernetes.pods import PodFacts
+from gpuvigil.platforms.kubernetes.stack import Stack, Topology
+
+_READ_LOGS = Permission("get", "pods/log")
+_LOG_TAIL = {"tailLines": 200, "limitBytes": 256 * 1024}
+_TRY_DIRECT = "Audit from inside the cluster, with `--via direct`."
+
+
+@dataclass(frozen=True)
+class Reach:
+    api: Api
+    http: Http
+    access: Access
+    """For exporters."""
+    direct: bool
+
+    async def scrape(self, stack: Stack, url: str) -> Page | Failure:
+        if self.direct:
+            result = await exporter.scrape(self.http, url, self.access)
+        else:
+            result = await self._scrape_by_proxy(stack, url)
+        pod = stack.exporter
+        probe_passes = pod and pod.spec.port_is_probed and pod.status.ready
+        if isinstance(result, Failure) and result.reason == REFUSED and probe_passes:
+            return Failure(
+                Code.NO_ACCESS,
+                "its port refuses us, while the kubelet's probe of it passes",
+                "Let us through the network policy or firewall, or try the other `--via`.",
+            )
+        return result
+
+    async def inquire(self, stack: Stack) -> Testimony:
+        engine = await self.ask_engine(stack)
+        if engine.gpus is not None:
+            return Testimony(engine)
+        try:
+            return Testimony(engine, await self._clue(stack))
+        except ApiError as error:
+            rule = f" (the rule is {error.permission.rule})" if error.status == 403 else ""
+            return Testimony(EngineAnswer(None, f"{engine.detail}; as for logs, {error}{rule}"))
+
+    async def ask_engine(self, stack: Stack) -> EngineAnswer:
+        if stack.topology is Topology.EMBEDDED:
+            return EngineAnswer(None, "it runs with the exporter, where it cannot be asked")
+        if stack.hostengine and stack.hostengine.trouble:
+            return EngineAnswer(None, f"{stack.hostengine.title} {stack.hostengine.trouble}")
+        if not stack.engine_address:
+            return EngineAnswer(None, "no hostengine pod is on this node")
+        if not self.direct:
+            return EngineAnswer(None, "the API server's proxy carries only HTTP")
+        return await ask_hostengine(*stack.engine_address, self.http.timeout)
+
+    async def log_tail(self, pod: PodFacts) -> str:
+        """Raises ApiError."""
+        path = f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/log"
+        log = await self.api.read(path, _READ_LOGS, {"container": pod.status.name, **_LOG_TAIL})
+        return log.decode(errors="replace")
+
+    async def _clue(self, stack: Stack) -> Clue | None:
+        pod, engine = stack.exporter, stack.hostengine
+        holder = pod if stack.topology is Topology.EMBEDDED else engine
+        clue = dcgm_log.engine_clue(await self.log_tail(holder), holder.title) if holder else None
+        if clue or not pod or pod is holder:
+            return clue
+        same_engine = bool(engine and engine.since and pod.since and engine.since <= pod.since)
+        return dcgm_log.exporter_clue(await self.log_tail(pod), pod.title, same_engine)
+
+    async def _scrape_by_proxy(self, stack: Stack, url: str) -> Page | Failure:
+        parts, pod = urlsplit(url), stack.exporter
+        owner = f"namespaces/{pod.namespace}/pods" if pod else "nodes"
+        name = pod.name if pod else stack.node.name
+        base = f"/api/v1/{owner}/{parts.scheme}:{name}:{parts.port}/proxy"
+        permission = Permission("get", "pods/proxy" if pod else "nodes/proxy")
+        try:
+            return self._result_of(await self.api.send(f"{base}/metrics"), permission)
+        except RequestError as error:
+            if error.fault in (Fault.CUT_OFF, Fault.TOO_LARGE):
+                return exporter.failure_of(error)
+            if error.fault is not Fault.STALLED:
+                return _no_access(self.api.unreachable(error, permission))
+            # A blocked port stalls the proxy too. A hung exporter still answers on /health.
+            if await self._answers(f"{base}/health"):
+                return exporter.failure_of(error)
+            return Failure(Code.NO_ACCESS, "the API server's proxy gets no answer", _TRY_DIRECT)
+
+    async def _answers(self, path: str) -> bool:
+        try:
+            return status_message(await self.api.send(path)) is None
+        except RequestError:
+            return False
+
+    def _result_of(self, reply: Reply, permission: Permission) -> Page | Failure:
+        said = None if reply.status == 200 else status_message(reply)
+        if said is None and reply.status in (401, 403):
+            reason = f"HTTP {reply.status}: the API server's proxy passes no credentials on"
+            return Failure(Code.NO_ACCESS, reason, _TRY_DIRECT)
+        if said is None:
+            return exporter.result_of(reply)
+        if reply.status in (401, 403):
+            return _no_access(self.api.refusal(reply, permission))
+        if said.endswith(f"connect: {REFUSED}"):
+            return Failure(Code.EXPORTER_DOWN, REFUSED)
+        if reply.status == 404:
+            return Failure(Code.NO_ACCESS, "the pod went away during the audit", "Audit again.")
+        reason = f"the API server's proxy cannot reach it: {clipped(said, 160)}"
+        return Failure(Code.NO_ACCESS, reason, _TRY_DIRECT)
+
+
+def _no_access(error: ApiError) -> Failure:
+    return Failure(Code.NO_ACCESS, error.finding.evidence, error.finding.remedy)

@@ -1,0 +1,37 @@
+"""A simulated node, on which each link keeps what it found when it started."""
+
+from dataclasses import replace
+
+from gpuvigil.sim.exporter import SimExporter
+from gpuvigil.sim.gpu import SimGpu
+from gpuvigil.sim.hostengine import SimHostengine
+
+
+class SimHost:
+    """A fault set on the exporter's GPUs ends when it restarts; one on the hostengine's, when
+    both have, in order; one on the host's own, never."""
+
+    def __init__(self, name: str, gpus: list[SimGpu], interval: float = 1.0) -> None:
+        self.name = name
+        self.gpus = gpus
+        self.driver_up = True
+        self.hostengine = SimHostengine()
+        self.exporter = SimExporter(name, [], interval)
+        self.hostengine_log = ""
+        self.exporter_log = ""
+
+    def start_hostengine(self) -> None:
+        self.hostengine.gpus = [replace(gpu) for gpu in self.gpus] if self.driver_up else None
+        self.hostengine.hung = False
+        self.hostengine_log = "Started host engine version 4.4.2 using port number: 5555\n"
+        if not self.driver_up:
+            self.hostengine_log += "ERROR Cannot load NVML; DCGM will proceed without GPUs\n"
+
+    def start_exporter(self) -> None:
+        self.exporter.gpus = [replace(gpu) for gpu in self.hostengine.gpus or ()]
+        self.exporter_log = 'level=INFO msg="Starting dcgm-exporter"\n'
+        if not self.exporter.gpus:
+            self.exporter_log += (
+                'level=INFO msg="Not collecting GPU metrics; Cannot perform the requested '
+                "operation because NVML doesn't exist on this system\"\n"
+            )
