@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/.runtime
 	$(BIN)/gpuvigil demo
 
-test: lint
+test: lint .tools/.cluster
 	scripts/install-browser.sh
 	$(BIN)/pytest -n 4 --dist loadgroup
 
@@ -16,7 +16,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev
+bench: .venv/.dev .tools/.cluster
 	$(BIN)/python -m bench
 
 # Needs uv. Unlike uv.lock, these files name no package index, so they work behind any mirror.
@@ -27,6 +27,10 @@ lock:
 
 clean:
 	rm -rf .venv .tools .*_cache .hypothesis gpuvigil-demo*
+
+.tools/.cluster: scripts/install-cluster.sh | .venv/.dev
+	$<
+	@touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpuvigil needs Python 3.11 or newer: try make PYTHON=python3.11")'

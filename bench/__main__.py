@@ -1,8 +1,8 @@
 import sys
 
-from bench import reader, targets
+from bench import cluster, reader, targets
 
-BENCHMARKS = {"reader": reader.run, "targets": targets.run}
+BENCHMARKS = {"reader": reader.run, "targets": targets.run, "cluster": cluster.run}
 
 
 def main():

@@ -81,6 +81,7 @@ def test_many_targets_fit_in_few_files(serve):
         (["-", "--output", "gone/report"], "cannot write gone/report"),
         (["-", "--ca-file", __file__], "no readable PEM certificate"),
         (["-", "--client-cert", __file__], "no matching, unencrypted PEM pair"),
+        (["@fleet", "--output", "fleet"], "also an input"),
         (["-", "--username", "me"], "--password-file"),
         (["-", "--node", "gpu-z"], "no GPU node named gpu-z"),
         (["gone/\x1b[2J"], r"gone/\x1b[2J"),
@@ -99,16 +100,22 @@ def test_an_empty_list_finds_no_gpus():
 
 
 def test_every_option_has_its_variable():
-    for option in command.params[1:]:
-        assert f"--{option.name.replace('_', '-')}" in option.opts
+    for option in command.params:
+        assert option.name == "targets" or f"--{option.name.replace('_', '-')}" in option.opts
     env = {"GPUVIGIL_AUDIT_FORMAT": "json", "GPUVIGIL_AUDIT_EXPECT_GPUS": "9"}
     assert gpuvigil("audit", "-", stdin=PAGE, env=env).report["gpus"]["expected"] == 9
 
 
 def test_output_goes_to_a_file():
-    result = gpuvigil("audit", "-", "--format", "html", "--output", "report.html", stdin=PAGE)
+    result = gpuvigil("audit", "-", "--output", "report.html", stdin=PAGE)
     assert (result.code, result.out) == (0, "")
-    assert "8 of 8 GPUs exported" in Path("report.html").read_text()
+    assert "<title>OK: 8 of 8 GPUs exported" in Path("report.html").read_text()
+
+
+@pytest.mark.parametrize(("redirection", "code"), [("<&- 2>&-", 0), (">&-", 2), (">/dev/full", 2)])
+def test_closed_and_full_streams_are_no_failing_fleet(redirection, code):
+    Path("page").write_bytes(PAGE)
+    assert audit("page", prefix=("sh", "-c", f'"$0" "$@" {redirection}')).code == code
 
 
 def test_ctrl_c_prints_what_is_known(serve):

@@ -14,6 +14,7 @@ from gpuvigil.core.scrape import (
     ENGINE_ACTIVE,
     GPU_UTIL,
     LAST_XID,
+    POWER,
     ROW_REMAP_FAILURE,
     Failure,
 )
@@ -45,7 +46,10 @@ LOOK_ALIKES = {
     "MIG everywhere": exporter(changed(mig_instances=7)),
     "MIG on half": exporter(changed(range(4), mig_instances=3)),
     "MIG on, no instance yet": exporter(
-        [*changed([0], mig_instances=2)[:7], replace(GPUS[7], lost_fields=NOT_ON_MIG)]
+        [
+            *changed([0], mig_instances=2)[:7],
+            replace(GPUS[7], lost_fields={*NOT_ON_MIG, ENGINE_ACTIVE}),
+        ]
     ),
     "mixed models": exporter(changed([6, 7], model="Tesla T4", lost_fields={ROW_REMAP_FAILURE})),
     "values repeat for two intervals": exporter(GPUS, every=2 * INTERVAL + 1),
@@ -62,6 +66,10 @@ LOOK_ALIKES = {
     "one answer hangs": once(HUNG, 2),
     "one answer is a 401": once(Failure.of_status(401), 1),
     "one answer is HTML": once(b"<html>Bad gateway</html>", 0),
+    "a hang ends a reload": until(2, lambda _: b"", until(3, lambda _: HUNG, HEALTHY)),
+    "a 503 in a slow start": until(
+        8, lambda _: b"", until(9, lambda _: Failure.of_status(503), HEALTHY)
+    ),
     "one answer lacks a GPU": once(render_page(GPUS[1:], 0), 3),
     "an XID gauge is set": exporter(changed(overrides=((LAST_XID, 79),))),
     "only some have an XID series": exporter(changed([2], overrides=((LAST_XID, 0),))),
@@ -131,6 +139,11 @@ FAULTS = {
     "one is all blank": (exporter(changed([4], overrides=ALL_BLANK)), Code.GPU_MISSING, 4),
     "a lost field": (exporter(changed([2], lost_fields={GPU_UTIL})), Code.FIELD_MISSING, 2),
     "a lost counter": (exporter(changed([2], lost_fields=NO_ENERGY)), Code.FIELD_MISSING, 2),
+    "no utilisation beside MIG": (
+        exporter([*changed([0], mig_instances=2)[:7], replace(GPUS[7], lost_fields=NOT_ON_MIG)]),
+        Code.FIELD_MISSING,
+        7,
+    ),
     "a sentinel": (exporter(changed([2], overrides=ALL_BLANK[:1])), Code.FIELD_MISSING, 2),
     "profiling at 0": (
         exporter(changed([6], overrides=((ENGINE_ACTIVE, 0),))),
@@ -178,6 +191,30 @@ def test_stillness_without_an_energy_counter_proves_nothing():
     assert "fresh" in outcome.report.not_checked
 
 
+def test_a_filler_of_zero_is_no_counter_but_a_page_of_zeros_is_frozen():
+    fillers = render_page(changed(busy=False, overrides=((ENERGY, 0), (POWER, 0))), 0)
+    assert run(lambda _: fillers).notes == [Code.FRESHNESS_UNKNOWN]
+    zeros = changed(overrides=tuple((field, 0) for field, _ in ALL_BLANK))
+    assert run(exporter(zeros)).problems == [(Code.EXPORTER_FROZEN, None)]
+
+
+@pytest.mark.parametrize("field", [GPU_UTIL, ENERGY])
+def test_a_field_that_all_gpus_lose_is_missing(field):
+    outcome = run(until(1, HEALTHY, exporter(changed(lost_fields={field}))))
+    assert {code for code, _ in outcome.problems} == {Code.FIELD_MISSING}
+    assert f"has lost {field}" in outcome.node.findings[0].evidence
+
+
+def test_failures_of_two_kinds_in_turn_are_still_found():
+    answers = cycle([REFUSED, b""])
+    assert run(lambda _: next(answers)).report.verdict == "failing"
+
+
+def test_answers_that_come_and_go_get_a_note():
+    answers = cycle([lambda _: REFUSED, HEALTHY, HEALTHY])
+    assert run(lambda now: next(answers)(now)).notes == [Code.EXPORTER_FLAKY]
+
+
 def test_a_field_that_comes_and_goes_is_no_movement():
     still = changed(virtual=True, busy=False)
     pages = cycle([render_page(still, 0), render_page(still, 0).replace(b"FB_FREE", b"FB_TOTAL")])
@@ -193,7 +230,7 @@ def test_a_counter_that_appears_late_gets_its_own_three_intervals():
 def test_a_blank_does_not_clear_failed_memory():
     failed = exporter(changed([7], overrides=((ROW_REMAP_FAILURE, 1),)))
     outcome = run(until(2, failed, exporter(changed(lost_fields={ROW_REMAP_FAILURE}))))
-    assert outcome.problems == [(Code.MEMORY_FAILED, GPUS[7].uuid)]
+    assert outcome.problems[0] == (Code.MEMORY_FAILED, GPUS[7].uuid)
     assert run(until(2, failed, lambda _: REFUSED)).node.state == "faulty"
 
 
@@ -223,8 +260,8 @@ def test_only_suspects_are_sampled_further():
 
 
 def test_answers_that_never_settle_end_undecided():
-    answers = cycle([REFUSED, Failure.of_status(401)])
-    outcome = run(lambda _: next(answers))
+    lacking = cycle([exporter(changed([index], lost_fields={GPU_UTIL})) for index in (0, 1)])
+    outcome = run(lambda now: next(lacking)(now))
     assert outcome.problems == [(Code.UNDECIDED, None)]
     assert outcome.report.verdict == "unknown"
 

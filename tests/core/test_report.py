@@ -51,6 +51,12 @@ def test_an_interrupted_audit_claims_no_shortfall():
     assert run({"a": lambda _: b""}, demands=Demands(8), stop_at=2).report.verdict == "unknown"
 
 
+def test_what_cannot_be_seen_is_no_shortfall_unless_it_could_not_fill_it():
+    fleet = {"a": A, "b": lambda _: Failure.of_status(401)}
+    assert run(fleet, demands=Demands(16)).report.verdict == "unknown"
+    assert run(fleet, demands=Demands(17)).report.verdict == "failing"
+
+
 def test_a_known_failure_outranks_what_cannot_be_seen():
     report = run({"a": lambda _: b"", "b": lambda _: Failure.of_status(403)}).report
     assert report.verdict == "failing"
@@ -62,14 +68,14 @@ def test_a_known_failure_outranks_what_cannot_be_seen():
     [(State.EXCLUDED, "ok", 8), (State.DOWN, "ok", 16), (State.PAUSED, "unknown", 16)],
 )
 def test_absent_nodes(state, verdict, expected):
-    report = run({"a": A}, extra_nodes=absent(state)).report
+    report = run({"a": A}, nodes=absent(state)).report
     assert (report.verdict, report.gpus) == (verdict, Counts(expected, 8, 8, None))
     assert (report.nodes[1].state, report.nodes[1].reason) == (state, "a reason")
 
 
 @pytest.mark.parametrize("nodes", [[], absent(State.EXCLUDED), absent(State.DOWN)])
 def test_ok_needs_at_least_one_gpu(nodes):
-    assert run({}, extra_nodes=nodes).report.verdict == "unknown"
+    assert run({}, nodes=nodes).report.verdict == "unknown"
 
 
 def test_strict_fails_what_was_not_checked_but_hides_no_failure():

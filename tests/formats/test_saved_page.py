@@ -35,7 +35,13 @@ WAYS_TO_SAVE = {
     "blank lines": lambda text: text.replace("\n", "  \n\n").encode(),
     "no final newline": lambda text: text.rstrip().encode(),
     "fenced": lambda text: f"```\n{text}```\n".encode(),
-    "grep's colours": lambda text: text.replace("\nDCGM", "\n\x1b[01;31mDCGM\x1b[m").encode(),
+    "grep's colours": lambda text: text.replace(
+        "UUID", "\x1b[01;31m\x1b[KUUID\x1b[m\x1b[K"
+    ).encode(),
+    "a prompt right after it": lambda text: f"{text.rstrip()}dcgm_admin@gpu-a:~$ \n".encode(),
+    "curl's progress": lambda text: (
+        f"  % Total\n Dload  Upload\n\r  0  0 --:--:-- 0\n{text}".encode()
+    ),
 }
 
 
@@ -75,6 +81,17 @@ def test_other_cuts(text):
 @pytest.mark.parametrize(("status", "code"), [(401, "no-access"), (500, "exporter-down")])
 def test_a_saved_status_counts(status, code):
     assert read_saved_page(f"HTTP/1.1 {status} No\n\nsorry\n".encode()).code == code
+
+
+@pytest.mark.parametrize("prefix", ["gpu-a: ", "> ", "     1\t"])
+def test_rows_behind_a_prefix_are_no_empty_page(prefix):
+    assert (
+        "other text before them" in read_saved_page(textwrap.indent(PAGE, prefix).encode()).reason
+    )
+
+
+def test_a_list_of_targets_is_no_empty_page():
+    assert "put @ before its name" in read_saved_page(b"gpu01 8\ngpu02:9400 8\n").remedy
 
 
 def test_curls_own_error_is_no_empty_page():

@@ -89,7 +89,8 @@ def test_lists(data):
     ("data", "cause"),
     [
         (b"gpu-a\ngpu-b eight\n", "list, line 2: 'gpu-b eight' is neither"),
-        (b"gpu-a 0\n", "line 1: a count of GPUs must be 1 or more"),
+        (b"gpu-a 0\n", "line 1: a count of GPUs is 1 to 1024"),
+        (b"gpu-a 9400\n", "a port follows a colon"),
         (b"gpu-a 8\ngpu-a:9400 4\n", "with 8 GPUs and again with 4"),
         (b"@list\n", "neither another list"),
         (b"\0\0\1\2" * 99, "binary data"),
@@ -107,6 +108,13 @@ def test_pages_come_from_files_and_standard_input():
     found = nodes("my page", "./my page", "-", stdin=render_page(gpus_of("b", 3), 0))
     assert all(isinstance(node.source, SavedPage) for node in found)
     assert [len(node.source.result.gpus) for node in found] == [2, 3]
+
+
+def test_in_a_list_no_file_stands_in_for_a_host():
+    Path("gpu-a").write_bytes(render_page(gpus_of("a"), 0))
+    live, saved = nodes("@-", stdin=b"gpu-a\n./gpu-a\n")
+    assert live.source.url == "http://gpu-a:9400/metrics"
+    assert isinstance(saved.source, SavedPage)
 
 
 def test_a_list_comes_from_standard_input():

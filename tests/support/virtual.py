@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from gpuvigil.core.findings import Kind
 from gpuvigil.core.inventory import Exporter, Inventory, Node
 from gpuvigil.core.policy import Policy
-from gpuvigil.core.report import Demands, Report, conclude
+from gpuvigil.core.report import Demands, Report
 from gpuvigil.core.scrape import Failure
 from gpuvigil.fleet.audit import Audit
 from gpuvigil.formats.page import read_page
@@ -45,6 +45,26 @@ class Outcome:
         return [it.code for it in self.node.findings if it.kind is Kind.NOTE]
 
 
+class ScriptedPlatform:
+    def __init__(self, nodes, scripts, testimony):
+        self.nodes, self.scripts, self.testimony = nodes, scripts, testimony
+        self.scrapes = Counter()
+
+    async def inventory(self):
+        return Inventory("test", "the test", self.nodes)
+
+    async def scrape(self, node):
+        self.scrapes[node.name] += 1
+        answer = self.scripts[node.name](asyncio.get_running_loop().time())
+        if isinstance(answer, Slow):
+            await asyncio.sleep(answer.seconds)
+            answer = answer.answer
+        return answer if isinstance(answer, Failure) else read_page(answer)
+
+    async def inquire(self, _node):
+        return self.testimony
+
+
 def exporter(gpus, every=INTERVAL):
     """The page at each moment, for an exporter that collects this often."""
     return lambda now: render_page(gpus, int(now / every))
@@ -54,28 +74,30 @@ def until(moment, before, after):
     return lambda now: before(now) if now < moment else after(now)
 
 
-def run(scripts, expected=8, policy=None, demands=None, stop_at=None, extra_nodes=(), **options):
+def run(
+    scripts,
+    expected=8,
+    policy=None,
+    demands=None,
+    stop_at=None,
+    nodes=(),
+    testimony=None,
+    **options,
+):
     """`scripts` maps each node's name to a function from the time to its answer."""
     scripts = scripts if isinstance(scripts, dict) else {"node-a": scripts}
-    nodes = (*(Node(name, Exporter(name), expected, "the test") for name in scripts), *extra_nodes)
-    scrapes = Counter()
-
-    async def scraper(source):
-        scrapes[source.url] += 1
-        answer = scripts[source.url](asyncio.get_running_loop().time())
-        if isinstance(answer, Slow):
-            await asyncio.sleep(answer.seconds)
-            answer = answer.answer
-        return answer if isinstance(answer, Failure) else read_page(answer)
+    named = {node.name for node in nodes}
+    plain = [
+        Node(name, Exporter(name), expected, "the test") for name in scripts if name not in named
+    ]
+    platform = ScriptedPlatform((*plain, *nodes), scripts, testimony)
 
     async def main():
-        audit = Audit(nodes, scraper, policy or Policy(), **options)
+        audit = Audit(platform, policy or Policy(), **options)
         try:
             await asyncio.wait_for(audit.run(), stop_at or 3600)
         except TimeoutError:
             assert stop_at, "the audit never ended"
-        return audit.diagnoses()
+        return audit.report(demands or Demands(), NOON)
 
-    diagnoses, took = on_virtual_clock(main())
-    report = conclude(Inventory("test", "the test", nodes), diagnoses, demands or Demands(), NOON)
-    return Outcome(report, took, scrapes)
+    return Outcome(*on_virtual_clock(main()), platform.scrapes)

@@ -1,0 +1,49 @@
+"""A real Prometheus that scrapes every second."""
+
+import json
+import subprocess
+import urllib.parse
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tests.support.control_plane import TOOLS, eventually
+from tests.support.servers import closed_port
+
+
+def job(name, *targets, **settings):
+    return {"job_name": name, "static_configs": [{"targets": list(targets)}], **settings}
+
+
+def query(url, expression):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    address = f"{url}/api/v1/query?query={urllib.parse.quote(expression)}"
+    try:
+        with opener.open(address, timeout=30) as response:
+            return json.load(response)["data"]["result"]
+    except OSError as error:
+        with suppress(AttributeError):
+            error.close()
+        return []
+
+
+@contextmanager
+def prometheus(folder, jobs, prefix="", interval="1s"):
+    """Its URL and its process, once each target was scraped a few times."""
+    config = {"global": {"scrape_interval": interval}, "scrape_configs": jobs}
+    Path(folder, "prometheus.yml").write_text(json.dumps(config))
+    address = f"127.0.0.1:{closed_port()}"
+    url = f"http://{address}{prefix}"
+    command = [
+        TOOLS / "prometheus",
+        f"--config.file={folder}/prometheus.yml",
+        f"--storage.tsdb.path={folder}/data",
+        f"--web.listen-address={address}",
+        f"--web.external-url={url}",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            eventually(lambda: query(url, "min(count_over_time(up[5m])) > 2"), 120)
+            yield url, process
+        finally:
+            process.kill()
