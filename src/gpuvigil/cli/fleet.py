@@ -17,10 +17,11 @@ from gpuvigil.cli.options import FILE, Duration, access_from, access_options, se
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import Http, open_http
 from gpuvigil.clients.prometheus import Prometheus
+from gpuvigil.core.controls import Role
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.findings import Finding
-from gpuvigil.core.inventory import Inventory
-from gpuvigil.core.platform import Platform
+from gpuvigil.core.inventory import SavedPage
+from gpuvigil.core.platform import Restarter
 from gpuvigil.core.policy import Policy
 from gpuvigil.core.scraped import Stored
 from gpuvigil.fleet.audit import DEFAULT_CONCURRENCY, Storage
@@ -29,26 +30,30 @@ from gpuvigil.formats.address import base_url
 from gpuvigil.platforms.fixed import FixedPlatform
 from gpuvigil.platforms.kubernetes.api import Api
 from gpuvigil.platforms.kubernetes.cluster import Cluster
-from gpuvigil.platforms.kubernetes.config import is_configured, load_config
+from gpuvigil.platforms.kubernetes.config import Config, is_configured, load_config
 from gpuvigil.platforms.kubernetes.credentials import Credentials
 from gpuvigil.platforms.kubernetes.inventory import Settings
 from gpuvigil.platforms.kubernetes.reach import Reach
-from gpuvigil.platforms.local import local_inventory
+from gpuvigil.platforms.local import LocalPlatform, Services
 from gpuvigil.platforms.targets import Defaults, target_inventory
 
 Options = Mapping[str, Any]
 
-fleet_options = several(
-    click.argument("targets", nargs=-1, type=click.Path(readable=False), metavar="[TARGET]..."),
+targets_argument = click.argument(
+    "targets", nargs=-1, type=click.Path(readable=False), metavar="[TARGET]..."
+)
+cluster_options = several(
+    click.option("--kubeconfig", type=FILE, help="As for kubectl."),
+    click.option("--context", metavar="NAME", help="As for kubectl."),
+)
+reach_options = several(
     click.option(
         "--platform",
         type=click.Choice(["auto", "kubernetes", "local"]),
         default="auto",
         help="Where the inventory comes from.",
     ),
-    click.option("--node", multiple=True, metavar="NAME", help="Only this node. Repeatable."),
     click.option("--expect-gpus", type=click.IntRange(1, 1024), help="GPUs on each node."),
-    click.option("--expect-total", type=click.IntRange(1), help="GPUs in the whole fleet."),
     click.option(
         "--collect-interval",
         type=Duration(),
@@ -78,8 +83,7 @@ fleet_options = several(
         default="/",
         help="Where this host's proc and sys are.",
     ),
-    click.option("--kubeconfig", type=FILE, help="As for kubectl."),
-    click.option("--context", metavar="NAME", help="As for kubectl."),
+    cluster_options,
     click.option(
         "--via",
         type=click.Choice(["auto", "direct", "proxy"]),
@@ -96,6 +100,12 @@ fleet_options = several(
     ),
     click.option("--use-proxy", is_flag=True, help="Honour http_proxy, https_proxy and no_proxy."),
     access_options("the exporters"),
+)
+fleet_options = several(
+    targets_argument,
+    click.option("--node", multiple=True, metavar="NAME", help="Only this node. Repeatable."),
+    click.option("--expect-total", type=click.IntRange(1), help="GPUs in the whole fleet."),
+    reach_options,
     click.option("--prometheus", metavar="URL", help="Also prove that this has each GPU."),
     click.option("--prometheus-tenant", metavar="NAME", help="Sent as X-Scope-OrgID."),
     click.option(
@@ -115,55 +125,73 @@ fleet_options = several(
 
 @asynccontextmanager
 async def open_fleet(
-    options: Options, policy: Policy
-) -> AsyncIterator[tuple[Platform, Storage | None]]:
+    options: Options, policy: Policy, services: Services | None = None
+) -> AsyncIterator[tuple[Restarter, Storage | None]]:
+    """`services` is for the commands that restart things."""
     access = access_from(options)
     async with open_http(policy.timeout) as http, open_http(policy.timeout, True) as api_http:
         storage = _storage(options, http, policy)
-        if _is_kubernetes(options):
-            yield _cluster(options, http, api_http, access), storage
+        if is_kubernetes(options):
+            yield _cluster(options, http, api_http, access, services), storage
         else:
-            yield FixedPlatform(_named_inventory(options, access), http, access), storage
+            yield _hosts(options, http, access, services), storage
 
 
-def _is_kubernetes(options: Options) -> bool:
-    platform, targets = options["platform"], options["targets"]
-    asked = any(options[name] for name in ("kubeconfig", "context", "exporter_selector"))
+def is_kubernetes(options: Options) -> bool:
+    platform, targets = options.get("platform", "auto"), options.get("targets")
+    asked = any(map(options.get, ("kubeconfig", "context", "exporter_selector", "namespace")))
     if targets and (platform == "kubernetes" or (platform == "auto" and asked)):
         raise InputError("give targets or a cluster, not both; --node picks nodes of a cluster")
     if platform != "auto":
         return bool(platform == "kubernetes")
-    return not targets and (asked or is_configured(os.environ))
+    return asked or (not (targets or options.get("state_dir")) and is_configured(os.environ))
 
 
-def _cluster(options: Options, http: Http, api_http: Http, access: Access) -> Cluster:
+def open_api(options: Options, http: Http) -> tuple[Api, Config]:
     config = load_config(options["kubeconfig"], options["context"], os.environ)
-    api = Api(api_http, config.server.server, Credentials(config))
+    return Api(http, config.server.server, Credentials(config)), config
+
+
+def _cluster(
+    options: Options, http: Http, api_http: Http, access: Access, services: Services | None
+) -> Cluster:
+    api, config = open_api(options, api_http)
     direct = options["via"] == "direct" or (options["via"] == "auto" and config.in_cluster)
-    settings = Settings(options["grace"], options["expect_gpus"], _scheme(access), config.kubectl)
-    return Cluster(Reach(api, http, access, direct), settings, options["exporter_selector"])
+    command = services.command if services else None
+    settings = Settings(
+        options["grace"],
+        options["expect_gpus"],
+        _scheme(access),
+        config.kubectl,
+        host_engine=command.unit(Role.HOSTENGINE) if command else None,
+    )
+    reach = Reach(api, http, access, direct)
+    return Cluster(reach, settings, options["exporter_selector"], config.namespace, command)
 
 
 def _scheme(access: Access) -> str:
     return "https" if access.tls else "http"
 
 
-def _named_inventory(options: Options, access: Access) -> Inventory:
+def _hosts(options: Options, http: Http, access: Access, services: Services | None) -> Restarter:
     defaults = Defaults(_scheme(access), options["exporter_port"], options["expect_gpus"])
     targets = options["targets"]
     this_host = [f"{defaults.scheme}://127.0.0.1:{defaults.port}"]
     stdin = sys.stdin.buffer if sys.stdin else io.BytesIO()
     named = target_inventory(targets or this_host, defaults, stdin)
+    saved = [node.name for node in named.nodes if isinstance(node.source, SavedPage)]
+    if services and saved:
+        raise InputError(f"{saved[0]} is a saved page, which only an audit can judge")
     if targets and options["platform"] == "auto":
-        return named
+        return FixedPlatform(named, http, access, services.command if services else None)
     if len(named.nodes) != 1:
         raise InputError("--platform local takes one target at most: this host's exporter")
     node = named.nodes[0] if targets else replace(named.nodes[0], name=socket.gethostname())
-    return local_inventory(node, options["host_root"])
+    return LocalPlatform(node, options["host_root"], http, access, services)
 
 
 def _storage(options: Options, http: Http, policy: Policy) -> Storage | None:
-    if not options["prometheus"]:
+    if not options.get("prometheus"):
         return None
     access = access_from(options, "prometheus-")
     if tenant := options["prometheus_tenant"]:

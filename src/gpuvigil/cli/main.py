@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from gpuvigil import __version__
-from gpuvigil.core.errors import InputError
+from gpuvigil.core.errors import InputError, PlatformError
 from gpuvigil.formats.text import printable
 
-COMMANDS = ("audit", "demo")
+COMMANDS = ("demo", "audit", "watch", "status", "repair", "release", "pause", "resume")
 
 
 class BadInput(click.ClickException):
@@ -31,7 +31,7 @@ class _LazyGroup(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except InputError as error:
+        except (InputError, PlatformError) as error:
             raise BadInput(printable(str(error))) from None
         except KeyboardInterrupt:
             # Click would exit 1, which here means that the fleet is failing.

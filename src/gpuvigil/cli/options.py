@@ -11,6 +11,7 @@ import click
 from gpuvigil.clients.access import Access, basic_auth, bearer_auth, read_secret, tls_context
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.duration import parse_duration
+from gpuvigil.formats.quantity import parse_quantity
 
 Decorator = Callable[[Any], Any]
 OUTPUT = click.Path(dir_okay=False, writable=True, readable=False, path_type=Path)
@@ -33,6 +34,18 @@ class Duration(click.ParamType[float]):
         if not seconds and not self._allow_zero:
             self.fail("the duration must be more than zero", param, ctx)
         return seconds
+
+
+class Size(click.ParamType[float]):
+    name = "size"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        size = parse_quantity(str(value))
+        if not size or size < 1 << 20:
+            self.fail(f"{value!r} is no size: write it as 512Mi or 2G", param, ctx)
+        return size
 
 
 def several(*decorators: Decorator) -> Decorator:

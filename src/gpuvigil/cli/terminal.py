@@ -29,8 +29,11 @@ async def until_interrupted(work: Coroutine[None, None, object]) -> bool:
     finally:
         for number in _STOP_SIGNALS:
             loop.remove_signal_handler(number)
-    if not task.cancelled():
-        task.result()
+    error = None if task.cancelled() else task.exception()
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if error:
+        raise error
     return not task.cancelled()
 
 

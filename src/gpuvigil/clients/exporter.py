@@ -1,5 +1,7 @@
 """One scrape of an exporter: a page, or the reason why there is none."""
 
+import re
+from collections.abc import Awaitable
 from urllib.parse import urljoin, urlsplit
 
 from gpuvigil.clients.access import Access
@@ -8,9 +10,11 @@ from gpuvigil.core.findings import Code
 from gpuvigil.core.scrape import Failure, Page
 from gpuvigil.core.words import clipped
 from gpuvigil.formats.page import read_page
+from gpuvigil.formats.text import UnreadableError, decode
 
 MAX_REDIRECTS = 5
 
+_XID_ROW = re.compile(r"^dcgm_\w*xid_error.*", re.MULTILINE | re.IGNORECASE)
 _CODES = {
     Fault.UNREACHABLE: Code.NO_ACCESS,
     Fault.TLS: Code.NO_ACCESS,
@@ -31,7 +35,7 @@ _TLS_REMEDY = (
 async def scrape(http: Http, url: str, access: Access) -> Page | Failure:
     for _ in range(MAX_REDIRECTS + 1):
         try:
-            reply = await http.get(url, access)
+            reply = await http.request(url, access)
         except RequestError as error:
             return failure_of(error)
         if reply.status not in (301, 302, 303, 307, 308) or "Location" not in reply.headers:
@@ -75,3 +79,15 @@ def _redirect(url: str, location: str, access: Access) -> str | Failure:
         "credentials",
         "If that is the exporter, give its address as the target.",
     )
+
+
+async def page_evidence(request: Awaitable[Reply]) -> dict[str, str]:
+    """The page as it stands, and the last-XID gauge, which a restart resets."""
+    try:
+        reply = await request
+        text = decode(reply.body)
+    except (RequestError, UnreadableError) as error:
+        return {"page": f"({error})"}
+    if reply.status != 200:
+        return {"page": f"(HTTP {reply.status}) {text if reply.status >= 500 else ''}"}
+    return {"page": text, "XID gauge": "\n".join(_XID_ROW.findall(text))}

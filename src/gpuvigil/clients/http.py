@@ -5,9 +5,9 @@ import errno
 import os
 import ssl
 import urllib.request
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -49,8 +49,15 @@ class Reply:
     """As it was sent: `formats.text.decode` unpacks gzip, under the same cap."""
 
 
+@dataclass(frozen=True, slots=True)
+class Payload:
+    data: bytes
+    content_type: str
+
+
 @dataclass(slots=True)
 class _Progress:
+    deadline: asyncio.Timeout
     connected: bool = False
     received: int = 0
 
@@ -62,15 +69,46 @@ class Http:
         self._buffered = 0
         self._overdraft = asyncio.Lock()
 
-    async def get(self, url: str, access: Access) -> Reply:
+    async def request(
+        self, url: str, access: Access, method: str = "GET", payload: Payload | None = None
+    ) -> Reply:
         """Raises RequestError."""
-        progress = _Progress()
+        async with self._open(url, access, method, payload, self.timeout) as (response, progress):
+            return Reply(response.status, response.headers, await self._read(response, progress))
+
+    async def follow(
+        self, url: str, access: Access, seconds: float, on_line: Callable[[bytes], None]
+    ) -> Reply:
+        """Hand over each line as it comes. The reply has a body only if its status is not 200."""
+        plain = replace(access, headers={**access.headers, "Accept-Encoding": "identity"})
+        async with self._open(url, plain, "GET", None, seconds) as (response, progress):
+            if response.status != 200:
+                return Reply(
+                    response.status, response.headers, await self._read(response, progress)
+                )
+            rest = b""
+            async for chunk in response.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
+                if len(rest) > MAX_BYTES:
+                    raise _too_large()
+                for line in lines:
+                    on_line(line)
+            return Reply(200, response.headers, bytearray())
+
+    @asynccontextmanager
+    async def _open(
+        self, url: str, access: Access, method: str, payload: Payload | None, seconds: float
+    ) -> AsyncIterator[tuple[aiohttp.ClientResponse, _Progress]]:
+        progress = _Progress(asyncio.timeout(seconds))
+        kind = {"Content-Type": payload.content_type} if payload else {}
         try:
             async with (
-                asyncio.timeout(self.timeout) as deadline,
-                self._session.get(
+                progress.deadline,
+                self._session.request(
+                    method,
                     url,
-                    headers=access.headers,
+                    data=payload.data if payload else None,
+                    headers={**access.headers, **kind},
                     ssl=access.tls or True,
                     server_hostname=access.server_name if url.startswith("https:") else None,
                     proxy=_proxy_for(url, access.proxies),
@@ -78,30 +116,25 @@ class Http:
                     trace_request_ctx=progress,
                 ) as response,
             ):
-                body = await self._read(response, progress, deadline)
-                return Reply(response.status, response.headers, body)
+                yield response, progress
         except TimeoutError:
-            raise _late(progress, self.timeout) from None
+            raise _late(progress, seconds) from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
             raise _explain(error, url, progress) from None
         finally:
             self._buffered -= progress.received
 
-    async def _read(
-        self, response: aiohttp.ClientResponse, progress: _Progress, deadline: asyncio.Timeout
-    ) -> bytearray:
+    async def _read(self, response: aiohttp.ClientResponse, progress: _Progress) -> bytearray:
         """Large bodies share one buffer. Once it is full, they go on one at a time."""
         body = bytearray()
-        overdrawn = False
+        deadline, overdrawn = progress.deadline, False
         async with AsyncExitStack() as held:
             async for chunk in response.content.iter_any():
                 body += chunk
                 progress.received += len(chunk)
                 self._buffered += len(chunk)
                 if max(len(body), response.content_length or 0) > MAX_BYTES:
-                    raise RequestError(
-                        Fault.TOO_LARGE, f"the answer is past the limit of {MAX_BYTES >> 20} MiB"
-                    )
+                    raise _too_large()
                 if not overdrawn and len(body) > _SMALL_BODY and self._buffered > _SHARED_BUFFER:
                     # Our own queue is not the server's fault, so the deadline stands still.
                     loop = asyncio.get_running_loop()
@@ -142,6 +175,10 @@ def _proxy_for(url: str, proxies: Mapping[str, str]) -> str | None:
     if not proxy or urllib.request.proxy_bypass_environment(parts.netloc, proxies):  # type: ignore[attr-defined]
         return None
     return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _too_large() -> RequestError:
+    return RequestError(Fault.TOO_LARGE, f"the answer is past the limit of {MAX_BYTES >> 20} MiB")
 
 
 def _late(progress: _Progress, timeout: float) -> RequestError:

@@ -42,9 +42,10 @@ class _Result(Struct):
     result: list[Series] | None
 
 
-class _Envelope(Struct, Generic[Data]):
+class _Envelope(Struct, Generic[Data], rename="camel"):
     data: Data
     warnings: list[str] = []
+    is_partial: bool = False
 
 
 class _Refusal(Struct):
@@ -63,8 +64,9 @@ class Prometheus:
         # Thanos would otherwise answer without the stores that it cannot reach.
         parameters = {"query": expression, "partial_response": "false"}
         answer = await self._get("query", parameters, _Envelope[_Result])
-        if answer.warnings:
-            raise PrometheusError(f"its answer is incomplete: {clipped(answer.warnings[0], 200)}")
+        if answer.warnings or answer.is_partial:
+            cause = clipped(next(iter(answer.warnings), "a storage node is away"), 200)
+            raise PrometheusError(f"its answer is incomplete: {cause}")
         return answer.data.result or []
 
     async def targets(self, state: str) -> list[ScrapeTarget]:
@@ -75,7 +77,7 @@ class Prometheus:
     async def _get(self, path: str, parameters: dict[str, str], shape: type[Data]) -> Data:
         url = f"{self.url}/api/v1/{path}?{urlencode(parameters)}"
         try:
-            reply = await self._http.get(url, self._access)
+            reply = await self._http.request(url, self._access)
             body = unpack(reply.body)
             if reply.status == 200:
                 return msgspec.json.decode(body, type=shape)

@@ -51,23 +51,30 @@ class Testimony(Struct, frozen=True):
 
 
 def needs_testimony(diagnosis: Diagnosis) -> bool:
-    codes = {finding.code for finding in diagnosis.findings}
-    return bool(codes & DARKNESS - {Code.EXPORTER_MISSING}) and not diagnosis.node.suspects
+    return bool(diagnosis.problems & DARKNESS - {Code.EXPORTER_MISSING})
 
 
 def explain(diagnosis: Diagnosis, testimony: Testimony | None = None) -> Diagnosis:
-    node = diagnosis.node
     findings = list(diagnosis.findings)
-    if any(finding.code in DARKNESS for finding in findings):
-        findings += node.suspects
-        if testimony:
-            findings = _weigh(diagnosis, testimony)
+    if diagnosis.problems & DARKNESS:
+        findings = [
+            *diagnosis.node.suspects,
+            *(_weigh(diagnosis, testimony) if testimony else findings),
+        ]
 
     causes = (Code.PAUSED_TOO_LONG, Code.DRIVER_NOT_READY, Code.HOSTENGINE_BLIND)
     ranked = sorted(findings, key=Finding.sort_key)
-    if first := next((it for it in ranked if it.kind is Kind.GPU or it.code in causes), None):
-        defer = f"Deal with {first.code} first: a restart before that is useless or harmful."
-        findings = [replace(it, remedy=defer) if _is_symptom(it) else it for it in findings]
+    first = next((it for it in ranked if it.kind is Kind.GPU or it.code in causes), None)
+    if not first:
+        return replace(diagnosis, findings=tuple(findings))
+    deferred = {
+        *DARKNESS,
+        Code.FIELD_MISSING,
+        Code.VALUE_WRONG,
+        *(causes if first.kind is Kind.GPU else ()),
+    }
+    defer = f"Deal with {first.code} first: a restart before that is useless or harmful."
+    findings = [replace(it, remedy=defer) if it.code in deferred else it for it in findings]
     return replace(diagnosis, findings=tuple(findings))
 
 
@@ -88,19 +95,18 @@ def excuse_start(diagnosis: Diagnosis) -> Diagnosis:
     )
 
 
-def _is_symptom(finding: Finding) -> bool:
-    return finding.code in DARKNESS or finding.code in (Code.FIELD_MISSING, Code.VALUE_WRONG)
-
-
 def _weigh(diagnosis: Diagnosis, testimony: Testimony) -> list[Finding]:
-    runbook, engine, clue = diagnosis.node.runbook, testimony.engine, testimony.clue
-    # The hostengine's own word is of now. A log may tell of a past that is over.
-    if engine.gpus is None and clue and clue.hint is Hint.VERSION_MISMATCH:
+    runbook, engine = diagnosis.node.runbook, testimony.engine
+    some_work = any(device.exported and device.fresh is not False for device in diagnosis.devices)
+    # A log may tell of a past that is over. Live data and the hostengine's own word are of now.
+    clue = None if some_work or engine.gpus is not None else testimony.clue
+    if clue and clue.hint is Hint.VERSION_MISMATCH:
         lead = "The driver's library and its module differ. Reboot the node to load the new one."
         cause = Finding(Code.DRIVER_NOT_READY, clue.quote, remedies.cure(runbook, lead))
     elif engine.gpus == 0:
-        cause = Finding(Code.HOSTENGINE_BLIND, engine.detail, remedies.cure(runbook))
-    elif engine.gpus is None and clue and clue.hint is Hint.NO_NVML:
+        cure = remedies.careful_cure(runbook) if some_work else remedies.cure(runbook)
+        cause = Finding(Code.HOSTENGINE_BLIND, engine.detail, cure)
+    elif clue and clue.hint is Hint.NO_NVML:
         evidence = f"the hostengine has no NVML: {clue.quote}"
         cause = Finding(Code.HOSTENGINE_BLIND, evidence, remedies.cure(runbook))
     else:
@@ -122,7 +128,9 @@ def _with_testimony(finding: Finding, diagnosis: Diagnosis, testimony: Testimony
 
     said = f"the hostengine lists {counted(engine.gpus, 'GPU')}"
     remedy = finding.remedy
-    if finding.code is Code.EXPORTER_EMPTY and engine.gpus >= (node.expected or 0):
+    if engine.gpus < (node.expected or 0):
+        remedy = remedies.careful_cure(node.runbook)
+    elif finding.code is Code.EXPORTER_EMPTY:
         said += ", so the exporter has kept an empty list from its start"
         remedy = remedies.restart(node.runbook, "Leave the hostengine alone at first.")
     return replace(finding, evidence=f"{finding.evidence}; {said}", remedy=remedy)

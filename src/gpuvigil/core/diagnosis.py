@@ -37,6 +37,10 @@ class Diagnosis(Struct, frozen=True):
     """Whether freshness was looked into."""
     asked_prometheus: bool = False
 
+    @property
+    def problems(self) -> frozenset[Code]:
+        return frozenset(it.code for it in self.findings if it.kind is not Kind.NOTE)
+
     def with_findings(self, *findings: Finding) -> "Diagnosis":
         return replace(self, findings=(*self.findings, *findings))
 
@@ -129,8 +133,8 @@ def _exported(history: History) -> dict[str, Track]:
 def _freshness(track: Track, node: Node, policy: Policy) -> bool | None:
     if not policy.watches(node):
         return None
-    if track.gpu.has_heartbeat and track.still_for >= policy.frozen_after(node):
-        return False
+    if track.still_for >= policy.frozen_after(node):
+        return False if track.gpu.has_heartbeat else None
     return track.has_moved or None
 
 
@@ -214,7 +218,8 @@ def _notes(
     silent = [
         track
         for track in exported.values()
-        if not (track.gpu.has_heartbeat or track.has_moved or ENERGY in track.lost_fields)
+        if not (track.gpu.has_heartbeat or ENERGY in track.lost_fields)
+        and not _freshness(track, node, policy)
     ]
     if silent and (
         not policy.watches(node) or all(t.still_for >= policy.frozen_after(node) for t in silent)

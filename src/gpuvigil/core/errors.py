@@ -1,2 +1,6 @@
 class InputError(Exception):
     """Something that the user gave cannot be used. The message is written for them."""
+
+
+class PlatformError(Exception):
+    """The message says what could not be done, and why."""

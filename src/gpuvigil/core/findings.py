@@ -39,6 +39,7 @@ class Code(StrEnum):
     GPU_MISSING = "gpu-missing", Kind.MONITORING
     FIELD_MISSING = "field-missing", Kind.MONITORING
     VALUE_WRONG = "value-wrong", Kind.MONITORING
+    EXPORTER_LEAKING = "exporter-leaking", Kind.MONITORING
     NOT_SCRAPED = "not-scraped", Kind.MONITORING
 
     NO_ACCESS = "no-access", Kind.SIGHT
@@ -53,6 +54,7 @@ class Code(StrEnum):
     XID_SEEN = "xid-seen", Kind.NOTE
     EXPORTER_SLOW = "exporter-slow", Kind.NOTE
     EXPORTER_FLAKY = "exporter-flaky", Kind.NOTE
+    MEMORY_UNKNOWN = "memory-unknown", Kind.NOTE
 
 
 RANK = {code: rank for rank, code in enumerate(Code)}

@@ -9,7 +9,7 @@ from gpuvigil.core import symptoms
 from gpuvigil.core.findings import Code, Finding
 from gpuvigil.core.inventory import Node
 from gpuvigil.core.policy import Patience, Policy
-from gpuvigil.core.scrape import ENERGY, ROW_REMAP_FAILURE, Gpu, Page, Scrape, Values
+from gpuvigil.core.scrape import ENERGY, LAST_XID, ROW_REMAP_FAILURE, Gpu, Page, Scrape, Values
 
 REMEMBERED_LOOKS = 16
 _NOTHING = frozenset[str]()
@@ -36,6 +36,8 @@ class Track(Struct, frozen=True):
     has_moved: bool
     memory_failed: bool
     lost_fields: frozenset[str]
+    from_before: bool = False
+    """It was read from an exporter that has since restarted, so it proves nothing of the new."""
 
     @property
     def still_for(self) -> float:
@@ -56,8 +58,29 @@ class History(Struct, frozen=True):
     page_took: float = 0.0
     tracks: Mapping[str, Track] = {}
     streaks: tuple[Streak, ...] = ()
-    changed_hands: bool = False
-    """Two pages had no GPU in common, so more than one exporter answers at this address."""
+    changed_hands_at: int | None = None
+    """The last try whose page had no GPU in common with the one before."""
+
+    @property
+    def changed_hands(self) -> bool:
+        """More than one exporter answers at this address."""
+        return self.tries - (self.changed_hands_at or -REMEMBERED_LOOKS) < REMEMBERED_LOOKS
+
+
+def after_restart(history: History, new_version: bool = False) -> History:
+    """A new exporter must prove itself afresh, and bring back what the old one had lost.
+
+    After a new version or counters file, what was lost is no longer owed. Failed memory stays.
+    """
+    return History(
+        tracks={
+            uuid: replace(
+                track, from_before=True, lost_fields=_NOTHING if new_version else track.lost_fields
+            )
+            for uuid, track in history.tracks.items()
+            if track.memory_failed or not new_version
+        }
+    )
 
 
 def observe(history: History, scrape: Scrape, node: Node, policy: Policy) -> History:
@@ -71,10 +94,18 @@ def observe(history: History, scrape: Scrape, node: Node, policy: Policy) -> His
 
     page = scrape.result
     assert isinstance(page, Page)
-    other_exporter = bool(history.tracks) and history.tracks.keys().isdisjoint(page.gpus)
-    changed_hands = history.changed_hands or other_exporter
-    remembered = {} if changed_hands else history.tracks
-    tracks = {uuid: _follow(remembered.get(uuid), gpu, scrape) for uuid, gpu in page.gpus.items()}
+    if history.page and history.page.gpus.keys().isdisjoint(page.gpus):
+        history = replace(history, changed_hands_at=history.tries)
+    remembered = history.tracks
+    if len(page.gpus) >= len(remembered) or history.changed_hands:
+        # As many as before: an absent GPU was swapped for another, not lost.
+        remembered = {uuid: track for uuid, track in remembered.items() if uuid in page.gpus}
+    # An exporter goes dark while it loads a new counters file.
+    reloaded = Code.EXPORTER_EMPTY in history.spell or Code.EXPORTER_DOWN in history.spell
+    tracks = {
+        uuid: _follow(remembered.get(uuid), gpu, scrape, reloaded)
+        for uuid, gpu in page.gpus.items()
+    }
     lost = {uuid: track.lost_fields for uuid, track in tracks.items() if track.lost_fields}
     found = [
         *symptoms.missing_gpus(node, page, (track.gpu for track in remembered.values())),
@@ -91,7 +122,6 @@ def observe(history: History, scrape: Scrape, node: Node, policy: Policy) -> His
         page_took=scrape.ended - scrape.started,
         tracks={**remembered, **tracks},
         streaks=tuple(_extend(earlier.get(_identity(each)), each, scrape) for each in found),
-        changed_hands=changed_hands,
     )
 
 
@@ -109,28 +139,29 @@ def _extend(streak: Streak | None, symptom: Finding, scrape: Scrape) -> Streak:
     return Streak(symptom, streak.since, scrape.ended, streak.tries + 1)
 
 
-def _follow(track: Track | None, gpu: Gpu, scrape: Scrape) -> Track:
-    moved = track is not None and _moved(track.gpu, gpu)
-    counter_is_new = track is not None and ENERGY in gpu.values and ENERGY not in track.gpu.values
+def _follow(track: Track | None, gpu: Gpu, scrape: Scrape, reloaded: bool) -> Track:
     # A blank field is no recovery.
-    remap_failed = gpu.values.get(ROW_REMAP_FAILURE, track is not None and track.memory_failed)
-    return Track(
-        gpu,
-        # From the end of one scrape to the start of another: a slow answer adds no stillness.
-        still_since=scrape.ended if track is None or moved or counter_is_new else track.still_since,
-        seen_at=scrape.started,
-        has_moved=moved or (track is not None and track.has_moved),
-        memory_failed=remap_failed > 0,
-        lost_fields=_lost_fields(track, gpu) if track else _NOTHING,
-    )
+    failed = gpu.values.get(ROW_REMAP_FAILURE, track is not None and track.memory_failed) > 0
+    lost = _lost_fields(track, gpu, reloaded or track.from_before) if track else _NOTHING
+    # Stillness runs from the end of one scrape to the start of another: slowness adds none.
+    if track is None or track.from_before:
+        return Track(gpu, scrape.ended, scrape.started, False, failed, lost)
+    if _moved(track.gpu, gpu):
+        return Track(gpu, scrape.ended, scrape.started, True, failed, lost)
+    counter_is_new = ENERGY in gpu.values and ENERGY not in track.gpu.values
+    still_since = scrape.ended if counter_is_new else track.still_since
+    return Track(gpu, still_since, scrape.started, track.has_moved, failed, lost)
 
 
-def _lost_fields(track: Track, gpu: Gpu) -> frozenset[str]:
+def _lost_fields(track: Track, gpu: Gpu, reloaded: bool) -> frozenset[str]:
+    before, now = track.gpu.values.keys(), gpu.values.keys()
+    if not track.lost_fields and before == now:
+        return _NOTHING
     if bool(track.gpu.instances) != bool(gpu.instances):
         return _NOTHING  # MIG changes what a GPU can report.
-    if not track.lost_fields and track.gpu.values.keys() <= gpu.values.keys():
-        return _NOTHING
-    return track.lost_fields.union(track.gpu.values).difference(gpu.values)
+    # Fields that go as others come are a new counters file too. The XID gauge comes by itself.
+    relearn = reloaded or bool(now - before - track.lost_fields - {LAST_XID})
+    return (track.lost_fields if relearn else track.lost_fields.union(before)).difference(now)
 
 
 def _moved(before: Gpu, after: Gpu) -> bool:

@@ -6,6 +6,7 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuvigil.core.controls import Controls
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.findings import Finding
 from gpuvigil.core.scrape import Failure, Page
@@ -88,6 +89,11 @@ class Node(Struct, frozen=True):
     suspects: tuple[Finding, ...] = ()
     """Causes that count only if the node turns out to be dark: data beats status."""
     runbook: Runbook = Runbook()
+    machine: str = ""
+    """Changes when the node is replaced by another of the same name."""
+    partly_hidden: bool = False
+    """Some GPUs are out of the exporter's sight on purpose."""
+    controls: Controls = Controls()
 
 
 class Inventory(Struct, frozen=True):

@@ -1,8 +1,12 @@
-"""What a platform does for the code that looks at a fleet."""
+"""What a platform does for the code that looks at a fleet, and for the code that repairs it."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
+from msgspec import Struct
+
 from gpuvigil.core.causes import Testimony
+from gpuvigil.core.controls import Unit
 from gpuvigil.core.inventory import Inventory, Node
 from gpuvigil.core.scrape import Failure, Page
 
@@ -16,3 +20,47 @@ class Platform(Protocol):
 
     async def inquire(self, node: Node) -> Testimony | None:
         """Ask behind a dark exporter. None where there is nobody to ask."""
+
+
+class Restarter(Platform, Protocol):
+    def remember(self, machines: Mapping[str, str]) -> None:
+        """Keep these nodes in the inventory, even if nothing else says that they have GPUs."""
+
+    async def memory(self) -> Mapping[str, float]:
+        """The exporters' memory in bytes, by node, as far as it is known."""
+
+    async def recheck(self, node: Node) -> Node | None:
+        """The node as it is now, past any cache. None if it is gone. Raises PlatformError."""
+
+    async def evidence(self, node: Node) -> dict[str, str]:
+        """Texts by title: whatever a restart would wipe."""
+
+    async def restart(self, node: Node, unit: Unit) -> bool:
+        """False if the unit had been replaced already. Raises PlatformError."""
+
+
+class Snapshot(Struct, frozen=True):
+    text: str | None
+    """None if there is no ledger yet."""
+    revision: str | None
+    switched_off: str | None = None
+    """How a person has stopped all actions, if so."""
+
+
+class Store(Protocol):
+    """Where the ledger lives. Both methods raise PlatformError."""
+
+    async def load(self) -> Snapshot: ...
+
+    async def save(self, text: str, revision: str | None) -> bool:
+        """False if someone else has written since that revision."""
+
+
+class Lead(Protocol):
+    """Of several watchers, only the one that holds this acts."""
+
+    @property
+    def held(self) -> bool: ...
+
+    async def keep(self) -> None:
+        """Take it when it is free and keep it, until cancelled; then give it up."""

@@ -52,6 +52,7 @@ class Page(Struct, frozen=True):
     """Rows of switches, links and CPUs, and those that the exporter computes itself."""
     foreign_rows: int = 0
     """Rows that are not DCGM's, such as `process_*`."""
+    resident_bytes: float | None = None
 
 
 class Failure(Struct, frozen=True):

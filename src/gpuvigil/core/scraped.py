@@ -1,7 +1,7 @@
 """Whether Prometheus has each exported GPU, and if not, why."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from urllib.parse import urlsplit
 
 from msgspec import Struct
@@ -35,24 +35,27 @@ class Stored(Struct, frozen=True):
     """What an instant query still returns, by grace of the look-back."""
     origins: Mapping[str, tuple[str, str]] = {}
     """The job and instance that last gave each GPU."""
-    targets: Sequence[Target] = ()
+    targets: Mapping[object, list[Target]] = {}
+    asked: frozenset[str] = frozenset()
+    """A GPU that was not exported when Prometheus was asked cannot be missed there."""
 
 
 def exported_uuids(diagnoses: Iterable[Diagnosis]) -> set[str]:
     return {device.uuid for each in diagnoses for device in each.devices if device.exported}
 
 
-def join(diagnoses: Iterable[Diagnosis], stored: Stored) -> list[Diagnosis]:
+def index_targets(targets: Iterable[Target]) -> dict[object, list[Target]]:
+    """By each thing that can tie a target to a node."""
     index = defaultdict[object, list[Target]](list)
-    for target in stored.targets:
+    for target in targets:
         for key in {(target.job, target.instance), target.instance, target.address, target.pod}:
             index[key].append(target)
-    return [_join_node(diagnosis, stored, index) for diagnosis in diagnoses]
+    return index
 
 
-def _join_node(
-    diagnosis: Diagnosis, stored: Stored, index: Mapping[object, list[Target]]
-) -> Diagnosis:
+def join(diagnosis: Diagnosis, stored: Stored) -> Diagnosis:
+    if not stored.asked.issuperset(it.uuid for it in diagnosis.devices if it.exported):
+        return diagnosis
     devices = tuple(
         replace(device, scraped=device.exported and device.uuid in stored.recent)
         for device in diagnosis.devices
@@ -62,7 +65,7 @@ def _join_node(
     if not absent:
         return diagnosis
     origins = [stored.origins.get(device.uuid) for device in devices]
-    targets = _targets_of(diagnosis.node, origins, index)
+    targets = _targets_of(diagnosis.node, origins, stored.targets)
     finding = _why(targets, stored.alive.issuperset(absent), stored.max_age)
     if finding.code is Code.UNDECIDED:
         diagnosis = replace(diagnosis, devices=tuple(replace(it, scraped=None) for it in devices))

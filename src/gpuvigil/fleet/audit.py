@@ -61,7 +61,12 @@ class Audit:
             self._stored = await self._storage(scraped.exported_uuids(self._diagnoses()))
 
     def report(self, demands: Demands, time: datetime) -> Report:
-        return assemble(self._inventory, self._diagnoses(), self._stored, demands, time)
+        inventory, diagnoses, stored = self._inventory, self._diagnoses(), self._stored
+        if isinstance(stored, scraped.Stored):
+            diagnoses = [scraped.join(diagnosis, stored) for diagnosis in diagnoses]
+        elif stored and stored not in inventory.findings:
+            inventory = replace(inventory, findings=(*inventory.findings, stored))
+        return conclude(inventory, map(excuse_start, diagnoses), demands, time)
 
     def _diagnoses(self) -> list[Diagnosis]:
         return [
@@ -90,20 +95,6 @@ class Audit:
             async with self._slots:
                 self._testimonies[node.name] = await self._platform.inquire(node)
         self._decided += 1
-
-
-def assemble(
-    inventory: Inventory,
-    diagnoses: list[Diagnosis],
-    stored: scraped.Stored | Finding | None,
-    demands: Demands,
-    time: datetime,
-) -> Report:
-    if isinstance(stored, scraped.Stored):
-        diagnoses = scraped.join(diagnoses, stored)
-    elif stored and stored not in inventory.findings:
-        inventory = replace(inventory, findings=(*inventory.findings, stored))
-    return conclude(inventory, map(excuse_start, diagnoses), demands, time)
 
 
 def request_slots(concurrency: int) -> asyncio.Semaphore:

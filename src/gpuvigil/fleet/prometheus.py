@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from gpuvigil.clients.prometheus import Prometheus, PrometheusError, Series
 from gpuvigil.core.findings import Code, Finding
-from gpuvigil.core.scraped import Stored, Target
+from gpuvigil.core.scraped import Stored, Target, index_targets
 
 # Nearly every counters file has one of these. Asking for all fields costs several times more.
 _USUAL_FIELDS = '{__name__=~"DCGM_FI_DEV_(TOTAL_ENERGY_CONSUMPTION|FB_USED)"}'
@@ -31,16 +31,15 @@ async def read_stored(
 ) -> Stored | Finding:
     """The finding is `no-access`: what cannot be asked is never `not-scraped`."""
     try:
-        stored = await _look(prometheus, _USUAL_FIELDS, max_age)
-        if uuids <= stored.recent & stored.alive:
-            return stored
-        stored = await _look(prometheus, _ANY_FIELD, max_age)
-        if uuids <= stored.recent & stored.alive:
-            return stored
+        for fields in (_USUAL_FIELDS, _ANY_FIELD):
+            stored = await _look(prometheus, fields, max_age)
+            if uuids <= stored.recent & stored.alive:
+                return replace(stored, asked=frozenset(uuids))
         await asyncio.sleep(settle)
         # Targets first: one that is scraped in between must not look as if it stored nothing.
-        targets = await _targets(prometheus)
-        return replace(await _look(prometheus, _ANY_FIELD, max_age), targets=targets)
+        targets = index_targets(await _targets(prometheus))
+        stored = await _look(prometheus, _ANY_FIELD, max_age)
+        return replace(stored, targets=targets, asked=frozenset(uuids))
     except PrometheusError as error:
         return Finding(
             Code.NO_ACCESS,

@@ -101,6 +101,7 @@ class _Reader:
         self._lines = 0
         self._other_dcgm_rows = 0
         self._foreign_rows = 0
+        self._resident_bytes: float | None = None
         self._instances: dict[str, dict[str, _Values]] = {}
         self._names: dict[str, tuple[str, str, str]] = {}
 
@@ -137,7 +138,7 @@ class _Reader:
             for values in instances.values():
                 _keep_highest(highest, values.items())
             gpus[uuid] = Gpu(uuid, index, model, pci, highest, instances)
-        return Page(gpus, self._other_dcgm_rows, self._foreign_rows)
+        return Page(gpus, self._other_dcgm_rows, self._foreign_rows, self._resident_bytes)
 
     def _read_table(self, table: dict[str, _Family]) -> bool:
         """The fast path. False unless every row is a plain number about a GPU.
@@ -210,6 +211,8 @@ class _Reader:
             self.stray = self.stray or line
         elif not is_dcgm:
             self._foreign_rows += 1
+            if metric == "process_resident_memory_bytes":
+                self._resident_bytes = value_of(row[1])
         elif not self._record(metric, *row):
             self._other_dcgm_rows += 1
 

@@ -1,13 +1,26 @@
-"""This host as an inventory of one node."""
+"""This host as a platform of one node, whose services systemd restarts."""
 
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from gpuvigil.clients import exporter
+from gpuvigil.clients.access import Access
+from gpuvigil.clients.hostengine import DEFAULT_PORT, ask_hostengine
+from gpuvigil.clients.http import Http
+from gpuvigil.clients.restart_command import RestartCommand
+from gpuvigil.core.causes import Testimony
+from gpuvigil.core.controls import Controls, Refusal, Role, Unit, Why
+from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.findings import Code, Finding
-from gpuvigil.core.inventory import Absence, Inventory, KnownGpu, Node, State
+from gpuvigil.core.inventory import Absence, Exporter, Inventory, KnownGpu, Node, State
+from gpuvigil.core.scrape import Failure, Page
 from gpuvigil.core.words import counted
-from gpuvigil.node.host import read_host
+from gpuvigil.node import systemd
+from gpuvigil.node.host import HostGpus, read_host
 
 _SOURCE = "PCI and /proc/driver/nvidia"
 _NO_DRIVER = Finding(
@@ -17,23 +30,128 @@ _NO_DRIVER = Finding(
 )
 
 
-def local_inventory(node: Node, host_root: Path) -> Inventory:
-    """Add what the host knows to the node that names its exporter. A given count stands."""
-    host = read_host(host_root)
-    nodes = [node]
-    if node.expected is None and host.addresses:
-        nodes = [
-            replace(
-                node,
-                expected=len(host.addresses),
-                expected_from=_SOURCE,
-                known_gpus=tuple(KnownGpu(pci=address) for address in host.addresses),
-                suspects=() if host.driver_loaded else (_NO_DRIVER,),
+@dataclass(frozen=True)
+class Services:
+    """How this host runs its monitoring. An audit does not ask."""
+
+    exporter: str = "nvidia-dcgm-exporter"
+    hostengine: str = "nvidia-dcgm"
+    hostengine_port: int = DEFAULT_PORT
+    grace: float = 120.0
+    restart_timeout: float = 300.0
+    command: RestartCommand | None = None
+
+
+@dataclass
+class LocalPlatform:
+    target: Node
+    """Names the exporter. A count that it gives stands."""
+    host_root: Path
+    http: Http
+    access: Access
+    services: Services | None = None
+    _had_gpus: bool = False
+    _seen: dict[Role, systemd.Service] = field(default_factory=dict)
+
+    async def inventory(self) -> Inventory:
+        node = await self.recheck(self.target)
+        return Inventory("local", f"this host's {_SOURCE}", (node,) if node else ())
+
+    async def scrape(self, node: Node) -> Page | Failure:
+        assert isinstance(node.source, Exporter)
+        return await exporter.scrape(self.http, node.source.url, self.access)
+
+    async def inquire(self, node: Node) -> Testimony | None:
+        if not self.services or not node.controls.engine_is_apart:
+            return None
+        port = self.services.hostengine_port
+        return Testimony(await ask_hostengine("127.0.0.1", port, self.http.timeout))
+
+    def remember(self, machines: Mapping[str, str]) -> None:
+        self._had_gpus = self.target.name in machines
+
+    async def memory(self) -> Mapping[str, float]:
+        service = self._seen.get(Role.EXPORTER)
+        used = systemd.working_set(service, self.host_root) if service else None
+        return {self.target.name: used} if used else {}
+
+    async def recheck(self, node: Node) -> Node | None:
+        found = self._counted(read_host(self.host_root))
+        return await self._with_services(found, self.services) if found and self.services else found
+
+    async def evidence(self, node: Node) -> dict[str, str]:
+        assert isinstance(node.source, Exporter)
+        texts = await exporter.page_evidence(self.http.request(node.source.url, self.access))
+        for role, service in list(self._seen.items()):
+            texts[f"{role} status"] = str(service)
+            with suppress(PlatformError):
+                texts[f"{role} log"] = await systemd.journal(service.name, self.http.timeout)
+        return texts
+
+    async def restart(self, node: Node, unit: Unit) -> bool:
+        assert self.services
+        if self.services.command:
+            await self.services.command.restart(node, unit.role)
+            return True
+        if (await systemd.show(unit.name, self.http.timeout)).invocation != unit.identity:
+            return False
+        await systemd.try_restart(unit.name, self.services.restart_timeout)
+        return True
+
+    def _counted(self, host: HostGpus) -> Node | None:
+        node = replace(self.target, partly_hidden=bool(host.passed_through))
+        if host.addresses and not host.driver_loaded:
+            node = replace(node, suspects=(_NO_DRIVER,))
+        if node.expected is not None:
+            return node
+        if host.addresses:
+            known = tuple(KnownGpu(pci=address) for address in host.addresses)
+            return replace(node, expected=len(known), expected_from=_SOURCE, known_gpus=known)
+        if host.passed_through:
+            reason = (
+                f"{counted(host.passed_through, 'GPU')} bound to vfio, which the host cannot see"
             )
+            return Node(node.name, absence=Absence(State.EXCLUDED, reason))
+        return None if host.countable and not self._had_gpus else node
+
+    async def _with_services(self, node: Node, services: Services) -> Node:
+        if services.command:
+            return replace(
+                node, controls=replace(services.command.controls(), version=self._version())
+            )
+        names = {Role.HOSTENGINE: services.hostengine, Role.EXPORTER: services.exporter}
+        try:
+            self._seen = {
+                role: await systemd.show(it, self.http.timeout) for role, it in names.items()
+            }
+        except PlatformError as error:
+            return replace(node, controls=Controls(veto=Refusal(Why.NOT_OURS, str(error))))
+        active = {role: service for role, service in self._seen.items() if service.is_active}
+        own = self._seen[Role.EXPORTER]
+        stopped = Refusal(Why.NOT_OURS, f"{own.name} is {own.state}, and we start no stopped unit")
+        young = [
+            it.name for it in active.values() if it.age is not None and it.age < services.grace
         ]
-    elif node.expected is None and host.passed_through:
-        reason = f"{counted(host.passed_through, 'GPU')} bound to vfio, which the host cannot see"
-        nodes = [Node(node.name, absence=Absence(State.EXCLUDED, reason))]
-    elif node.expected is None and host.countable:
-        nodes = []
-    return Inventory("local", f"this host's {_SOURCE}", tuple(nodes))
+        controls = Controls(
+            tuple(Unit(role, service.name, service.invocation) for role, service in active.items()),
+            frozenset(active),
+            engine_is_apart=Role.HOSTENGINE in active,
+            veto=None if own.is_active else stopped,
+            run=own.invocation,
+            version=self._version(),
+            memory_limit=own.memory_limit,
+        )
+        return replace(
+            node, controls=controls, starting=f"{young[0]} is starting" if young else None
+        )
+
+    def _version(self) -> str:
+        files = [
+            *self.host_root.glob("etc/dcgm-exporter/*"),
+            self.host_root / "usr/bin/dcgm-exporter",
+        ]
+        times = []
+        for file in sorted(files):
+            with suppress(OSError):
+                times.append(file.stat().st_mtime_ns)
+        return str(times)

@@ -31,7 +31,8 @@ SIGNS = {
 DENSE_FROM = 150
 
 
-def render_html(report: Report) -> str:
+def render_html(report: Report, refresh: float | None = None) -> str:
+    """With `refresh`, the page reloads itself after that many seconds."""
     environment = Environment(
         loader=PackageLoader(__package__, "."),
         autoescape=True,
@@ -55,6 +56,7 @@ def render_html(report: Report) -> str:
         counted=counted,
         codes=_codes,
         version=__version__,
+        refresh=refresh and max(5, round(refresh)),
     )
 
 

@@ -20,6 +20,10 @@ class SimHost:
         self.hostengine_log = ""
         self.exporter_log = ""
 
+    def boot(self) -> None:
+        self.start_hostengine()
+        self.start_exporter()
+
     def start_hostengine(self) -> None:
         self.hostengine.gpus = [replace(gpu) for gpu in self.gpus] if self.driver_up else None
         self.hostengine.hung = False

@@ -15,8 +15,15 @@ class SimHostengine:
     before_4_5: bool = True
     """Those versions give an error without NVML, and later ones an empty list."""
     hung: bool = False
+    address: tuple[str, int] = ("127.0.0.1", 0)
+    """A port of 0 is filled in once it listens."""
 
-    async def answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def listen(self) -> asyncio.Server:
+        server = await asyncio.start_server(self._answer, *self.address)
+        self.address = server.sockets[0].getsockname()
+        return server
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             with suppress(asyncio.IncompleteReadError, ConnectionError):
                 while True:

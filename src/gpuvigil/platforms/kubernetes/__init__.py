@@ -1,4 +1,4 @@
 """A Kubernetes cluster as an inventory, and the ways to reach its exporters.
 
-`config`, `credentials`, `api`, `reach` and `cluster` do I/O. The other modules are pure.
+`inventory` and what it imports are pure. The other modules do I/O.
 """

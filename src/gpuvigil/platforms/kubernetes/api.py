@@ -1,6 +1,7 @@
 """The API server: requests that back off and renew their credentials, and paged lists."""
 
 import asyncio
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -9,13 +10,18 @@ from urllib.parse import urlencode
 import msgspec
 from msgspec import Struct, field
 
-from gpuvigil.clients.http import Http, Reply, RequestError
+from gpuvigil.clients.access import Access
+from gpuvigil.clients.http import Fault, Http, Payload, Reply, RequestError
+from gpuvigil.core.errors import InputError
 from gpuvigil.core.findings import Code, Finding
 from gpuvigil.core.words import clipped
 from gpuvigil.formats.text import UnreadableError, unpack
 from gpuvigil.platforms.kubernetes.credentials import Credentials
 
 PAGE_SIZE = 250
+OURS = {"app.kubernetes.io/managed-by": "gpuvigil"}
+
+_VERBS = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
 _MOST_TRIES = 6
 _LONGEST_BACKOFF = 10.0
 
@@ -42,6 +48,10 @@ class ApiError(Exception):
         super().__init__(reason)
         self.status = status
         self.permission = permission
+
+    @property
+    def with_rule(self) -> str:
+        return f"{self} (the rule is {self.permission.rule})" if self.status == 403 else str(self)
 
     @property
     def finding(self) -> Finding:
@@ -82,16 +92,23 @@ class Api:
         self.server = server
         self._http = http
         self._credentials = credentials
+        self._had_credentials = False
 
-    async def send(self, path: str, query: Mapping[str, str | int] = {}) -> Reply:
+    async def send(
+        self,
+        path: str,
+        query: Mapping[str, str | int] = {},
+        method: str = "GET",
+        payload: Payload | None = None,
+    ) -> Reply:
         """Any status but a 401 or a 429 that passes. Raises RequestError."""
         url = f"{self.server}{path}?{urlencode(query)}".removesuffix("?")
-        access = await self._credentials.access()
+        access = await self._access()
         renewed = not self._credentials.renewable
         for attempt in range(1, _MOST_TRIES + 1):
-            reply = await self._http.get(url, access)
+            reply = await self._http.request(url, access, method, payload)
             if reply.status == 401 and not renewed and status_message(reply) is not None:
-                access, renewed = await self._credentials.access(refused=access), True
+                access, renewed = await self._access(refused=access), True
             elif reply.status == 429 and attempt < _MOST_TRIES:
                 asked = reply.headers.get("Retry-After", "")
                 pause = int(asked) if asked.isdecimal() else 2**attempt / 4
@@ -146,6 +163,53 @@ class Api:
             if not page.metadata.next_page:
                 return kept, page.metadata.resource_version
             paging["continue"] = page.metadata.next_page
+
+    async def write(
+        self, method: str, path: str, resource: str, body: object, group: str = ""
+    ) -> None:
+        """Raises ApiError."""
+        permission = Permission(_VERBS[method], resource, group)
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        try:
+            reply = await self.send(path, {}, method, Payload(msgspec.json.encode(body), kind))
+        except RequestError as error:
+            raise self.unreachable(error, permission) from None
+        if reply.status >= 300:
+            raise self.refusal(reply, permission)
+
+    async def watch(
+        self,
+        path: str,
+        permission: Permission,
+        query: Mapping[str, str],
+        seconds: float,
+        on_line: Callable[[bytes], None],
+    ) -> None:
+        """Returns when the server ends the watch, as it is asked to. Raises ApiError."""
+        asked = {
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": math.ceil(seconds),
+        }
+        url = f"{self.server}{path}?{urlencode({**query, **asked})}"
+        deadline = math.ceil(seconds) + self._http.timeout
+        try:
+            reply = await self._http.follow(url, await self._access(), deadline, on_line)
+        except RequestError as error:
+            raise self.unreachable(error, permission) from None
+        if reply.status != 200:
+            raise self.refusal(reply, permission)
+
+    async def _access(self, refused: Access | None = None) -> Access:
+        """Credentials that never worked are bad input. A failed renewal may pass."""
+        try:
+            access = await self._credentials.access(refused)
+        except InputError as error:
+            if not self._had_credentials:
+                raise
+            raise RequestError(Fault.UNREACHABLE, str(error)) from None
+        self._had_credentials = True
+        return access
 
     def unreachable(self, error: Exception, permission: Permission) -> ApiError:
         return ApiError(None, f"cannot reach the API server at {self.server}: {error}", permission)

@@ -61,6 +61,7 @@ class User(Struct, frozen=True, rename="kebab"):
     exec: Plugin | None = None
     auth_provider: Provider | None = None
     impersonate: str | None = field(name="as", default=None)
+    as_groups: list[str] | None = None
 
 
 class _Context(Struct, frozen=True):

@@ -44,8 +44,8 @@ def claims(node: NodeFacts, published: Published) -> list[Claim]:
         found.append(label)
     cloud = [claim for key in _CLOUD_COUNTS if (claim := _label_claim(node, key))]
     units = node.resources.get("nvidia.com/gpu", 0)
-    # A multiple of another count is time-slicing that no label owns up to.
-    multiplied = any(units > it.count and units % it.count == 0 for it in found + cloud)
+    # A multiple of the cloud's count is time-slicing that no label owns up to.
+    multiplied = any(units > it.count and units % it.count == 0 for it in cloud)
     if 0 < units <= _MOST_GPUS_IN_A_NODE and not multiplied and not _is_divided(node):
         found.append(Claim(units, ALLOCATABLE))
     return found + cloud

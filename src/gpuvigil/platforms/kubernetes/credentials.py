@@ -82,6 +82,10 @@ class Credentials:
 def _headers(user: User, issued: _Issued) -> dict[str, str]:
     provided = (user.auth_provider and user.auth_provider.config) or {}
     headers = {"Impersonate-User": user.impersonate} if user.impersonate else {}
+    if groups := user.as_groups:
+        if len(groups) > 1:
+            raise InputError("kubeconfig: as-groups with more than one group is not supported")
+        headers["Impersonate-Group"] = groups[0]
     if token := issued.token or user.token or provided.get("id-token"):
         return headers | bearer_auth(token)
     if user.username:

@@ -25,6 +25,7 @@ class ExporterSpec(Struct, frozen=True):
     hostengine: str | None = None
     """None where it is embedded."""
     devices: str = "f"
+    loopback_only: bool = False
 
     @property
     def is_restricted(self) -> bool:
@@ -62,6 +63,7 @@ def exporter_spec(container: Container) -> ExporterSpec:
         (int(interval) / 1000 or None) if interval.isdecimal() else None,
         setting(_HOSTENGINE) or None,
         setting(_DEVICES) or "f",
+        setting(_ADDRESS).startswith(("127.", "localhost:", "[::1]")),
     )
 
 

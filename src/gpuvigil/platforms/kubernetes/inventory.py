@@ -7,10 +7,13 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuvigil.core.controls import Unit
 from gpuvigil.core.findings import Finding
 from gpuvigil.core.inventory import Absence, Claim, Exporter, Inventory, Node, State
 from gpuvigil.core.words import listed
 from gpuvigil.platforms.kubernetes import counts, status
+from gpuvigil.platforms.kubernetes.controls import controls_of
+from gpuvigil.platforms.kubernetes.exporter_spec import ExporterSpec
 from gpuvigil.platforms.kubernetes.nodes import AKS_EXPORTER, EXCLUDE, NodeFacts
 from gpuvigil.platforms.kubernetes.pods import PodFacts
 from gpuvigil.platforms.kubernetes.slices import Published, SliceFacts, published
@@ -23,6 +26,9 @@ class Settings(Struct, frozen=True):
     scheme: str = "http"
     """For an exporter whose probes do not tell."""
     kubectl: tuple[str, ...] = ("kubectl",)
+    host_engine: Unit | None = None
+    remembered: Mapping[str, str] = {}
+    """The UIDs of nodes that once had GPUs, by name."""
 
 
 class Facts(Struct, frozen=True):
@@ -46,7 +52,12 @@ def take_inventory(
         known = [NodeFacts(name) for name in {*pods, *slices}]
 
     all_stacks = [stack_of(node, pods[node.name]) for node in known]
-    stacks = {it.node.name: it for it in all_stacks if _has_gpus(it, slices[it.node.name])}
+    stacks = {
+        it.node.name: it
+        for it in all_stacks
+        if _has_gpus(it, slices[it.node.name])
+        or settings.remembered.get(it.node.name) == it.node.uid
+    }
     offers = {name: published(slices[name]) for name in stacks}
     claims = {name: counts.claims(stack.node, offers[name]) for name, stack in stacks.items()}
     usual = counts.usual_counts(
@@ -72,8 +83,9 @@ def take_inventory(
 def _has_gpus(stack: Stack, slices: Sequence[SliceFacts]) -> bool:
     # The standalone chart has no node selector, so its pods also crash-loop on CPU nodes.
     exporter_runs = stack.exporter and not stack.exporter.trouble and stack.exporter.status.ready
+    only_exporter = exporter_runs and not stack.node.denies_gpus
     has_devices = any(each.devices for each in slices)
-    return bool(stack.node.claims_gpus or has_devices or stack.driver or exporter_runs)
+    return bool(stack.node.claims_gpus or has_devices or stack.driver or only_exporter)
 
 
 def _detected_by(stacks: Iterable[Stack]) -> str:
@@ -93,15 +105,19 @@ def _counted(
     usual: Mapping[tuple[str, str], int],
     settings: Settings,
 ) -> Node:
-    node = Node(stack.node.name, runbook=runbook(stack, settings.kubectl), findings=offer.findings)
+    spec = stack.exporter and stack.exporter.spec
+    node = Node(
+        stack.node.name,
+        runbook=runbook(stack, settings.kubectl),
+        findings=offer.findings,
+        machine=stack.node.uid,
+        partly_hidden=bool(offer.passed_through or (spec and spec.is_restricted)),
+    )
     if settings.expect_gpus:
         return replace(node, expected=settings.expect_gpus, expected_from="--expect-gpus")
     best = claims[0] if claims else None
-    spec = stack.exporter and stack.exporter.spec
     if spec and spec.is_restricted and counts.STATED not in stack.node.labels:
-        chosen = [index for index in spec.chosen_gpus or () if not best or index < best.count]
-        source = f"the exporter's --devices {spec.devices}"
-        return replace(node, expected=len(chosen), expected_from=source) if chosen else node
+        return _restricted(node, spec, best, counts.higher_claim(stack.node, claims, usual))
     return replace(
         node,
         expected=best and best.count,
@@ -111,6 +127,22 @@ def _counted(
         if offer.passed_through
         else counts.higher_claim(stack.node, claims, usual),
         known_gpus=() if counts.STATED in stack.node.labels else offer.gpus,
+    )
+
+
+def _restricted(node: Node, spec: ExporterSpec, best: Claim | None, higher: Claim | None) -> Node:
+    """One `-d` serves nodes of all sizes, so an index that a node does not have is not owed."""
+
+    def among(claim: Claim | None) -> int:
+        return sum(not claim or index < claim.count for index in spec.chosen_gpus or ())
+
+    if not among(best):
+        return node
+    return replace(
+        node,
+        expected=among(best),
+        expected_from=f"the exporter's --devices {spec.devices}",
+        higher_claim=Claim(among(higher), higher.source) if higher else None,
     )
 
 
@@ -126,7 +158,7 @@ def _with_status(
     overlong = status.overlong_pause(stack, kubectl, now)
     if absence := _absence(stack, offer, overlong is not None):
         if absence.state is State.EXCLUDED:
-            return Node(node.name, absence=absence)
+            return Node(node.name, absence=absence, machine=node.machine, partly_hidden=True)
         return replace(node, absence=absence)
     if pods_unlisted:
         return replace(node, findings=(*node.findings, pods_unlisted))
@@ -141,6 +173,7 @@ def _with_status(
         source=_source(stack, settings.scheme),
         findings=(*node.findings, *status.exporter_findings(stack, kubectl, now)),
         suspects=tuple(filter(None, suspects)),
+        controls=controls_of(stack, settings.host_engine, settings.grace, now),
         starting=status.starting(stack, settings.grace, now),
     )
 

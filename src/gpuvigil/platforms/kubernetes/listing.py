@@ -7,13 +7,14 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
+from gpuvigil.core.controls import Role
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.findings import Finding
 from gpuvigil.platforms.kubernetes.api import Api, ApiError, Permission
 from gpuvigil.platforms.kubernetes.inventory import Facts
 from gpuvigil.platforms.kubernetes.nodes import NodeFacts, node_facts
 from gpuvigil.platforms.kubernetes.objects import NodeObject, PodObject, SliceObject
-from gpuvigil.platforms.kubernetes.pods import PodFacts, Role, pod_facts, selectors
+from gpuvigil.platforms.kubernetes.pods import PodFacts, pod_facts, selectors
 from gpuvigil.platforms.kubernetes.slices import DRIVER, SliceFacts, slice_facts
 
 Kept = TypeVar("Kept")
@@ -31,12 +32,29 @@ class Collection(Generic[Kept]):
     keep: Callable[[Any], Kept | None]
     query: Mapping[str, str] = field(default_factory=dict)
 
-    async def list(self, api: Api) -> list[Kept]:
-        kept, _ = await api.list(self.path, self.permission, self.shape, self.keep, self.query)
-        return kept
+    node_field: str = "spec.nodeName"
+
+    async def by_uid(self, api: Api, node: str | None = None) -> tuple[dict[str, Kept], str]:
+        """And the list's version. With a node, only what belongs to it."""
+
+        def keyed(item: Any) -> tuple[str, Kept] | None:
+            kept = self.keep(item)
+            return None if kept is None else (item.metadata.uid, kept)
+
+        query = dict(self.query)
+        if node:
+            fields = (query.get("fieldSelector"), f"{self.node_field}={node}")
+            query["fieldSelector"] = ",".join(filter(None, fields))
+        pairs, version = await api.list(self.path, self.permission, self.shape, keyed, query)
+        return dict(pairs), version
+
+    async def list(self, api: Api, node: str | None = None) -> list[Kept]:
+        return [*(await self.by_uid(api, node))[0].values()]
 
 
-NODES = Collection[NodeFacts]("/api/v1/nodes", Permission("list", "nodes"), NodeObject, node_facts)
+NODES = Collection[NodeFacts](
+    "/api/v1/nodes", Permission("list", "nodes"), NodeObject, node_facts, node_field="metadata.name"
+)
 
 
 def pod_collections(exporter_selector: str | None) -> list[Collection[PodFacts]]:
@@ -90,19 +108,21 @@ def distinct(pods: Iterable[PodFacts]) -> list[PodFacts]:
     return list({pod.uid: pod for pod in pods}.values())
 
 
-async def list_facts(api: Api, exporter_selector: str | None) -> Facts:
+async def list_facts(api: Api, exporter_selector: str | None, node: str | None = None) -> Facts:
     """A missing permission leaves a gap. A server that is not there ends the listing."""
     nodes: list[NodeFacts] | Finding
     pods: list[PodFacts] | Finding
     slices: list[SliceFacts] | Finding
     try:
-        nodes = await NODES.list(api)
+        nodes = await NODES.list(api, node)
     except ApiError as error:
         nodes = error.finding
         if error.status != 403:
             return Facts(nodes)
     try:
-        lists = [await collection.list(api) for collection in pod_collections(exporter_selector)]
+        lists = [
+            await collection.list(api, node) for collection in pod_collections(exporter_selector)
+        ]
         pods = distinct(pod for each in lists for pod in each)
     except ApiError as error:
         if error.status == 400 and exporter_selector:
@@ -110,7 +130,7 @@ async def list_facts(api: Api, exporter_selector: str | None) -> Facts:
         pods = error.finding
     try:
         collection = await slice_collection(api)
-        slices = await collection.list(api) if collection else []
+        slices = await collection.list(api, node) if collection else []
     except ApiError as error:
         # From 1.33, v1alpha3 can be served without slices.
         slices = [] if error.status == 404 else error.finding

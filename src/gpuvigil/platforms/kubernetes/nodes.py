@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from gpuvigil.formats.quantity import parse_quantity
 from gpuvigil.platforms.kubernetes.objects import NodeObject
 
 NVIDIA = "nvidia.com/"
@@ -54,8 +55,16 @@ class NodeFacts(Struct, frozen=True):
     pause: Pause | None = None
 
     @property
+    def denies_gpus(self) -> bool:
+        absent = self.labels.get("nvidia.com/gpu.present") == "false"
+        return absent and not any(self.resources.values())
+
+    @property
     def claims_gpus(self) -> bool:
-        return any(self.resources.values()) or any(
+        """A resource at 0 counts: that is what a dead driver leaves behind."""
+        if self.denies_gpus:
+            return False
+        return bool(self.resources) or any(
             value.startswith(_GPU_LABELS[key])
             if key in _GPU_LABELS
             else key.startswith(DEPLOY) and value not in ("", "false")
@@ -66,6 +75,9 @@ class NodeFacts(Struct, frozen=True):
     def opted_out(self) -> str | None:
         """Why the GPU Operator puts no exporter here."""
         workload = self.labels.get("nvidia.com/gpu.workload.config", "")
+        # With a cluster-wide default workload, only the operands tell.
+        if any(self.labels.get(DEPLOY + it) == "true" for it in ("vfio-manager", "vgpu-manager")):
+            workload = workload or "vm-passthrough or vm-vgpu"
         if workload.startswith("vm-"):
             return f"its GPUs go to virtual machines ({workload}), where the host cannot see them"
         for operand in ("operands", "dcgm-exporter", "dcgm-exporter-dra"):
@@ -82,7 +94,7 @@ def node_facts(node: NodeObject) -> NodeFacts:
         if not key.startswith("nvidia.com/cuda") and any(part in key for part in _KEPT_LABELS)
     }
     resources = {
-        name: _quantity(amount)
+        name: int(parse_quantity(amount) or 0)
         for name, amount in (status.allocatable | status.capacity).items()
         if name.startswith(("nvidia.com/gpu", "nvidia.com/mig-"))
     }
@@ -95,12 +107,6 @@ def node_facts(node: NodeObject) -> NodeFacts:
     return NodeFacts(
         node.metadata.name, node.metadata.uid, labels, resources, address, not_ready, pause
     )
-
-
-def _quantity(text: str) -> int:
-    # The API server writes a round thousand as "1k".
-    digits = text.replace("k", "000")
-    return int(digits) if digits.isdecimal() else 0
 
 
 class _Manager(Struct):

@@ -31,7 +31,7 @@ class Condition(Wire, frozen=True):
     type: str
     status: str
     reason: str = ""
-    message: str = ""
+    last_transition_time: datetime | None = None
 
 
 class Address(Wire, frozen=True):
@@ -71,6 +71,10 @@ class Probe(Wire, frozen=True):
     tcp_socket: Endpoint | None = None
 
 
+class Resources(Wire, frozen=True):
+    limits: dict[str, str] = {}
+
+
 class Container(Wire, frozen=True):
     name: str
     image: str = ""
@@ -80,6 +84,7 @@ class Container(Wire, frozen=True):
     ports: tuple[Port, ...] = ()
     readiness_probe: Probe = Probe()
     liveness_probe: Probe = Probe()
+    resources: Resources = Resources()
 
 
 class PodSpec(Wire, frozen=True):

@@ -1,12 +1,13 @@
 """Which pods matter, and what their status says."""
 
 from datetime import datetime, timedelta
-from enum import StrEnum
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from gpuvigil.core.controls import Role
+from gpuvigil.formats.quantity import parse_quantity
 from gpuvigil.platforms.kubernetes.exporter_spec import ExporterSpec, exporter_spec
 from gpuvigil.platforms.kubernetes.objects import (
     Container,
@@ -15,13 +16,6 @@ from gpuvigil.platforms.kubernetes.objects import (
     PodObject,
     Running,
 )
-
-
-class Role(StrEnum):
-    EXPORTER = "exporter"
-    HOSTENGINE = "hostengine"
-    DRIVER = "driver"
-
 
 _NAME, _COMPONENT = "app.kubernetes.io/name", "app.kubernetes.io/component"
 LABELS = {
@@ -70,6 +64,10 @@ class PodFacts(Struct, frozen=True):
     leaving: bool = False
     cloud: str | None = None
     spec: ExporterSpec = ExporterSpec()
+    from_daemon_set: bool = False
+    ready_since: datetime | None = None
+    version: str = ""
+    memory_limit: float | None = None
 
     @property
     def title(self) -> str:
@@ -151,6 +149,15 @@ def pod_facts(pod: PodObject, exporter_selector: str | None = None) -> PodFacts 
         leaving=meta.deletion_timestamp is not None,
         cloud=_CLOUD_NAMESPACES.get(meta.namespace),
         spec=exporter_spec(container) if role is Role.EXPORTER else ExporterSpec(),
+        from_daemon_set=any(
+            it.kind == "DaemonSet" and it.controller for it in meta.owner_references
+        ),
+        ready_since=next(
+            (it.last_transition_time for it in pod.status.conditions if it.type == "Ready"), None
+        ),
+        # The hash is of the whole template, so it covers the image, the flags and the mounts.
+        version=meta.labels.get("controller-revision-hash") or container.image,
+        memory_limit=parse_quantity(container.resources.limits.get("memory", "")),
     )
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+import msgspec
+
 from gpuvigil.clients import exporter
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.hostengine import ask_hostengine
@@ -18,6 +20,7 @@ from gpuvigil.platforms.kubernetes.stack import Stack, Topology
 
 _READ_LOGS = Permission("get", "pods/log")
 _LOG_TAIL = {"tailLines": 200, "limitBytes": 256 * 1024}
+_GONE = Failure(Code.NO_ACCESS, "the pod went away while we looked", "Look again.")
 _TRY_DIRECT = "Audit from inside the cluster, with `--via direct`."
 
 
@@ -36,7 +39,11 @@ class Reach:
             result = await self._scrape_by_proxy(stack, url)
         pod = stack.exporter
         probe_passes = pod and pod.spec.port_is_probed and pod.status.ready
-        if isinstance(result, Failure) and result.reason == REFUSED and probe_passes:
+        refused = isinstance(result, Failure) and result.reason == REFUSED
+        if refused and pod and pod.spec.loopback_only:
+            remedy = "Audit the address of the proxy in front of it, as a target."
+            return Failure(Code.NO_ACCESS, "it listens on its pod's loopback only", remedy)
+        if refused and probe_passes:
             return Failure(
                 Code.NO_ACCESS,
                 "its port refuses us, while the kubelet's probe of it passes",
@@ -51,8 +58,7 @@ class Reach:
         try:
             return Testimony(engine, await self._clue(stack))
         except ApiError as error:
-            rule = f" (the rule is {error.permission.rule})" if error.status == 403 else ""
-            return Testimony(EngineAnswer(None, f"{engine.detail}; as for logs, {error}{rule}"))
+            return Testimony(EngineAnswer(None, f"{engine.detail}; as for logs, {error.with_rule}"))
 
     async def ask_engine(self, stack: Stack) -> EngineAnswer:
         if stack.topology is Topology.EMBEDDED:
@@ -64,6 +70,22 @@ class Reach:
         if not self.direct:
             return EngineAnswer(None, "the API server's proxy carries only HTTP")
         return await ask_hostengine(*stack.engine_address, self.http.timeout)
+
+    async def evidence(self, stack: Stack, url: str | None) -> dict[str, str]:
+        texts = {}
+        if url and self.direct:
+            texts = await exporter.page_evidence(self.http.request(url, self.access))
+        elif url:
+            texts = await exporter.page_evidence(
+                self.api.send(f"{_proxy_path(stack, url)}/metrics")
+            )
+        for pod in filter(None, (stack.exporter, stack.hostengine, stack.driver)):
+            texts[f"{pod.role} status"] = f"{pod.title} {msgspec.json.encode(pod.status).decode()}"
+            try:
+                texts[f"{pod.role} log"] = await self.log_tail(pod)
+            except ApiError as error:
+                texts[f"{pod.role} log"] = f"({error})"
+        return texts
 
     async def log_tail(self, pod: PodFacts) -> str:
         """Raises ApiError."""
@@ -81,11 +103,10 @@ class Reach:
         return dcgm_log.exporter_clue(await self.log_tail(pod), pod.title, same_engine)
 
     async def _scrape_by_proxy(self, stack: Stack, url: str) -> Page | Failure:
-        parts, pod = urlsplit(url), stack.exporter
-        owner = f"namespaces/{pod.namespace}/pods" if pod else "nodes"
-        name = pod.name if pod else stack.node.name
-        base = f"/api/v1/{owner}/{parts.scheme}:{name}:{parts.port}/proxy"
-        permission = Permission("get", "pods/proxy" if pod else "nodes/proxy")
+        if not stack.exporter and not stack.has_aks_exporter:
+            return _GONE
+        base = _proxy_path(stack, url)
+        permission = Permission("get", "pods/proxy" if stack.exporter else "nodes/proxy")
         try:
             return self._result_of(await self.api.send(f"{base}/metrics"), permission)
         except RequestError as error:
@@ -116,9 +137,16 @@ class Reach:
         if said.endswith(f"connect: {REFUSED}"):
             return Failure(Code.EXPORTER_DOWN, REFUSED)
         if reply.status == 404:
-            return Failure(Code.NO_ACCESS, "the pod went away during the audit", "Audit again.")
+            return _GONE
         reason = f"the API server's proxy cannot reach it: {clipped(said, 160)}"
         return Failure(Code.NO_ACCESS, reason, _TRY_DIRECT)
+
+
+def _proxy_path(stack: Stack, url: str) -> str:
+    parts, pod = urlsplit(url), stack.exporter
+    owner = f"namespaces/{pod.namespace}/pods" if pod else "nodes"
+    name = pod.name if pod else stack.node.name
+    return f"/api/v1/{owner}/{parts.scheme}:{name}:{parts.port}/proxy"
 
 
 def _no_access(error: ApiError) -> Failure:

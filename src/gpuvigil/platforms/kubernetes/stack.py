@@ -8,10 +8,11 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from gpuvigil.clients.hostengine import DEFAULT_PORT
+from gpuvigil.core.controls import Role
 from gpuvigil.core.inventory import Runbook
 from gpuvigil.platforms.kubernetes.counts import STATED
 from gpuvigil.platforms.kubernetes.nodes import AKS_EXPORTER, NodeFacts
-from gpuvigil.platforms.kubernetes.pods import PodFacts, Role
+from gpuvigil.platforms.kubernetes.pods import PodFacts
 
 AKS_PORT = 19400
 _THIS_HOST = re.compile(r"(tcp://)?(localhost|127\.0\.0\.1|\[::1\])\b|unix://")

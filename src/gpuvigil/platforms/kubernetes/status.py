@@ -63,7 +63,7 @@ def driver_finding(
         return Finding(Code.DRIVER_NOT_READY, evidence, f"{wait} See why it does not: `{log}`")
     if exporter and exporter.waits_in == "toolkit-validation":
         evidence = "the GPU Operator has not validated the driver and the toolkit here"
-    elif stack.node.labels.get(f"{DEPLOY}driver") == "true" and not driver_shows:
+    elif stack.node.labels.get(f"{DEPLOY}driver") == "true" and not (driver_shows or exporter):
         evidence = "the node has no driver pod, and nothing on it has counted a GPU"
     else:
         return None

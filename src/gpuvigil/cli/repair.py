@@ -1,0 +1,95 @@
+"""`gpuvigil repair`."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from gpuvigil.cli import terminal
+from gpuvigil.cli.fleet import Options, is_kubernetes, open_fleet, reach_options
+from gpuvigil.cli.state import ledger_options, restart_options, services_from, state_dir_from
+from gpuvigil.control.attempts import Attempts
+from gpuvigil.control.by_hand import repair_by_hand
+from gpuvigil.control.keeper import Keeper
+from gpuvigil.core.errors import InputError
+from gpuvigil.core.events import Event, Happening
+from gpuvigil.core.ledger import Outcome
+from gpuvigil.core.platform import Store
+from gpuvigil.core.policy import Policy
+from gpuvigil.core.repair import End, Pace
+from gpuvigil.fleet.watch import Settings, Watch
+from gpuvigil.formats.text import printable
+from gpuvigil.platforms.kubernetes.api import ApiError
+from gpuvigil.platforms.kubernetes.cluster import Cluster
+from gpuvigil.platforms.kubernetes.events import NodeEvents
+from gpuvigil.platforms.kubernetes.store import ConfigMapStore, ledger_namespace
+
+_PAUSE = 1.0
+
+
+@click.command(short_help="Run one ordered cure on a node, now.")
+@click.argument("node")
+@click.option("--force", is_flag=True, help="Also when only some of its GPUs are dark.")
+@restart_options
+@ledger_options
+@reach_options
+def repair(node: str, **options: Any) -> None:
+    """Look at NODE, save the evidence, and run one ordered cure, whatever the budgets say.
+
+    It waits for a watch's repairs to end, and holds new ones off. It leaves a paused, faulty or
+    hands-off node alone. With --restart-command and no cluster named, NODE is a target.
+
+    Exits 0 if the node is well afterwards, else 1.
+    """
+    as_target = options["restart_command"] and options["platform"] == "auto"
+    named_cluster = any(options[name] for name in ("kubeconfig", "context", "namespace"))
+    options["targets"] = (node,) if as_target and not named_cluster else ()
+    ends = [End(Outcome.STOPPED, "interrupted")]
+
+    async def run() -> None:
+        ends.append(await _repair(node, options))
+
+    asyncio.run(terminal.until_interrupted(run()))
+    click.echo(printable(f"{node}: {ends[-1].outcome}: {ends[-1].result}"))
+    click.get_current_context().exit(ends[-1].outcome is not Outcome.CURED)
+
+
+async def _repair(name: str, options: Options) -> End:
+    policy = Policy(options["collect_interval"], options["timeout"])
+    last_said, acts = "", list[Event]()
+
+    def say(news: str) -> None:
+        nonlocal last_said
+        if news != last_said:
+            click.echo(f"{time.strftime('%H:%M:%S')} {printable(last_said := news)}", err=True)
+
+    def emit(event: Event) -> None:
+        if event.event is Happening.ACTED:
+            acts.append(event)
+            if event.action not in tuple(Outcome):
+                say(event.detail)
+
+    async with open_fleet(options, policy, services_from(options)) as (platform, _):
+        store: Store = state_dir_from(options)
+        if isinstance(platform, Cluster):
+            namespace = options["namespace"] or await ledger_namespace(platform.api)
+            store = ConfigMapStore(platform.api, namespace or platform.home)
+        keeper = Keeper(store, time.time)
+        sight = Watch(platform, policy, Settings(only=[name]), emit, time.time)
+        sight.adopt(await keeper.read())
+        inventory = await sight.take_inventory()
+        if all(node.name != name for node in inventory.nodes):
+            where = "the cluster" if is_kubernetes(options) else "this host"
+            gap = inventory.findings[0].evidence if inventory.findings else None
+            raise InputError(gap or f"{where} has no GPU node named {name}")
+
+        pace = Pace(options["step_timeout"], options["grace"])
+        attempts = Attempts(sight, platform, keeper, emit, pace, force=options["force"])
+        end = await repair_by_hand(attempts, name, _PAUSE, say)
+        if isinstance(platform, Cluster):
+            with suppress(ApiError):
+                for event in acts:
+                    await NodeEvents(platform.api, platform.uid_of).post(event)
+        return end

@@ -1,0 +1,46 @@
+"""Run a program with no shell, under a deadline."""
+
+import asyncio
+import os
+import signal
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from gpuvigil.core.errors import PlatformError
+from gpuvigil.core.words import clipped, span
+
+_MOST_OUTPUT = 1 << 20
+
+
+async def run_program(
+    words: Sequence[str], timeout: float, variables: Mapping[str, str] = {}
+) -> str:
+    """What it printed. Raises PlatformError unless it exits 0 in time."""
+    # A file, not a pipe: a daemon that the program leaves behind would hold a pipe open.
+    with tempfile.TemporaryFile() as output:
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *words,
+                env={**os.environ, **variables},
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise PlatformError(f"cannot run {words[0]}: {error.strerror}") from None
+        try:
+            await asyncio.wait_for(process.wait(), timeout)
+        except TimeoutError:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            raise PlatformError(f"{words[0]} did not end within {span(timeout)}") from None
+        output.seek(0)
+        text = output.read(_MOST_OUTPUT).decode(errors="replace")
+    if process.returncode:
+        said = clipped(" ".join(text.split()), 200)
+        raise PlatformError(
+            f"{words[0]} exited with {process.returncode}: {said}".removesuffix(": ")
+        )
+    return text

@@ -1,0 +1,49 @@
+"""The user's own program for restarting what we cannot."""
+
+import re
+import shlex
+import shutil
+from dataclasses import dataclass
+from typing import Self
+from urllib.parse import urlsplit
+
+from gpuvigil.clients.command import run_program
+from gpuvigil.core.controls import Controls, Role, Unit
+from gpuvigil.core.errors import InputError
+from gpuvigil.core.inventory import Exporter, Node
+
+
+@dataclass(frozen=True)
+class RestartCommand:
+    words: tuple[str, ...]
+    timeout: float
+
+    @classmethod
+    def parse(cls, text: str, timeout: float) -> Self:
+        try:
+            words = tuple(shlex.split(text))
+        except ValueError as error:
+            raise InputError(f"--restart-command: {str(error).lower()}") from None
+        if not words or not shutil.which(words[0]):
+            raise InputError(f"--restart-command: {text!r} names no program that can be run")
+        return cls(words, timeout)
+
+    def unit(self, role: Role) -> Unit:
+        return Unit(role, f"(through {self.words[0]})")
+
+    def controls(self) -> Controls:
+        """Only a command that is told the component can restart a hostengine."""
+        both = any("{component}" in word for word in self.words)
+        roles = (Role.HOSTENGINE, Role.EXPORTER) if both else (Role.EXPORTER,)
+        return Controls(tuple(map(self.unit, roles)), frozenset(roles))
+
+    async def restart(self, node: Node, role: Role) -> None:
+        """Each value stays within its one argument. Raises PlatformError."""
+        url = node.source.url if isinstance(node.source, Exporter) else ""
+        values = {"node": node.name, "host": urlsplit(url).hostname or node.name, "component": role}
+        words = [
+            re.sub(r"\{(node|host|component)\}", lambda it: values[it[1]], word)
+            for word in self.words
+        ]
+        variables = {f"GPUVIGIL_{name.upper()}": value for name, value in values.items()}
+        await run_program(words, self.timeout, variables)

@@ -1,0 +1,27 @@
+"""What the code that repairs needs from the code that watches."""
+
+from typing import Protocol
+
+from gpuvigil.core.budget import Census
+from gpuvigil.core.ledger import Ledger
+from gpuvigil.core.repair import Situation
+
+
+class Sight(Protocol):
+    def census(self) -> Census:
+        """Failing are the nodes with a standing finding that restarts can cure."""
+
+    def situation(self, name: str) -> Situation | None:
+        """As of the last look."""
+
+    async def look_now(self, name: str) -> Situation | None:
+        """Past every cache. None if the node is gone. Raises PlatformError."""
+
+    def restarted(self, name: str) -> None:
+        """The exporter has restarted, in a way that the platform cannot show."""
+
+    def adopt(self, ledger: Ledger) -> None:
+        """Take note of remembered counts and of releases."""
+
+    def with_counts(self, ledger: Ledger) -> Ledger | None:
+        """The ledger with what was counted since. None if there is nothing new."""

@@ -1,0 +1,65 @@
+"""How much repairing is allowed. It is worked out from the ledger, so it survives a crash."""
+
+import math
+from collections.abc import Set
+
+from msgspec import Struct
+
+from gpuvigil.core.controls import Refusal, Why
+from gpuvigil.core.ledger import DAY, HOUR, Actor, Ledger, Outcome
+from gpuvigil.core.words import counted
+
+
+class Budget(Struct, frozen=True):
+    concurrent_percent: float = 1.0
+    per_node_per_day: int = 2
+    per_hour: int = 20
+    outage_percent: float = 25.0
+
+
+class Census(Struct, frozen=True):
+    nodes: int
+    failing: Set[str]
+
+    def is_outage(self, budget: Budget) -> bool:
+        failing = len(self.failing)
+        return failing > 1 and 100 * failing >= budget.outage_percent * self.nodes
+
+
+def over_budget(
+    node: str, ledger: Ledger, census: Census, budget: Budget, now: float
+) -> Refusal | None:
+    running = ledger.open_attempts
+    if len(ledger.attempts_on(node, now)) >= budget.per_node_per_day:
+        spent = f"it has had {counted(budget.per_node_per_day, 'attempt')} in a day"
+        return Refusal(Why.NODE_BUDGET, f"{spent}, and needs a person")
+    if any(attempt.by is Actor.PERSON or attempt.node == node for attempt in running):
+        return Refusal(Why.BUSY, "another repair is under way")
+    if census.is_outage(budget) and (refusal := _during_outage(node, ledger, census, now)):
+        return refusal
+    if sum(attempt.started > now - HOUR for attempt in ledger.attempts) >= budget.per_hour:
+        return Refusal(Why.HOURLY_BUDGET, f"{counted(budget.per_hour, 'repair')} began this hour")
+    at_a_time = max(1, math.ceil(census.nodes * budget.concurrent_percent / 100))
+    if len(running) >= at_a_time:
+        return Refusal(Why.BUSY, f"only {counted(at_a_time, 'node')} may be repaired at a time")
+    return None
+
+
+def _during_outage(node: str, ledger: Ledger, census: Census, now: float) -> Refusal | None:
+    """The cause is likely shared, and restarts may not touch it. One node shows whether they do."""
+    telling = [
+        attempt
+        for attempt in ledger.attempts
+        if attempt.in_outage
+        and attempt.outcome in (Outcome.CURED, Outcome.FAILED)
+        and attempt.started > max(now - DAY, ledger.released.get(attempt.node, -DAY))
+    ]
+    last = max(telling, key=lambda attempt: attempt.ended or 0, default=None)
+    many = "much of the fleet is failing"
+    if last and last.outcome is Outcome.CURED and (last.ended or 0) > now - HOUR:
+        return None
+    if last and last.outcome is Outcome.FAILED and last.node in census.failing - {node}:
+        return Refusal(Why.OUTAGE, f"{many}, and a repair of {last.node} did not help")
+    if ledger.open_attempts:
+        return Refusal(Why.BUSY, f"{many}, so one node is tried first")
+    return None

@@ -1,0 +1,220 @@
+"""Whether restarts can help a node, which ones, and what comes next in an attempt."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from gpuvigil.core.causes import EngineAnswer
+from gpuvigil.core.controls import Refusal, Role, Unit, Why
+from gpuvigil.core.diagnosis import Diagnosis
+from gpuvigil.core.findings import Code, Finding, Kind
+from gpuvigil.core.ledger import Attempt, Outcome
+from gpuvigil.core.words import listed, span
+
+_WORTH_ONE_TRY = (Code.FIELD_MISSING, Code.VALUE_WRONG)
+CURABLE = frozenset(
+    {
+        Code.HOSTENGINE_BLIND,
+        Code.EXPORTER_DOWN,
+        Code.EXPORTER_HUNG,
+        Code.EXPORTER_EMPTY,
+        Code.EXPORTER_FROZEN,
+        Code.GPU_MISSING,
+        Code.EXPORTER_LEAKING,
+        *_WORTH_ONE_TRY,
+    }
+)
+# A hostengine that cannot be asked is taken to be up after this long.
+_UNASKED_START = 30.0
+
+
+class Situation(Struct, frozen=True):
+    """One node, as last looked at."""
+
+    diagnosis: Diagnosis
+    engine: EngineAnswer | None = None
+
+    @property
+    def engine_gpus(self) -> int | None:
+        return self.engine.gpus if self.engine else None
+
+
+class Plan(Struct, frozen=True):
+    finding: Finding
+    steps: tuple[Unit, ...]
+
+    def __str__(self) -> str:
+        return "restart " + ", then ".join(f"the {it.role} {it.name}" for it in self.steps)
+
+
+def curable_finding(diagnosis: Diagnosis) -> Finding | None:
+    """The gravest one."""
+    problems = diagnosis.problems
+    # Only a blind hostengine explains a crash loop in a way that a restart can mend.
+    if Code.EXPORTER_RESTARTING in problems and Code.HOSTENGINE_BLIND not in problems:
+        return None
+    curable = (finding for finding in diagnosis.findings if finding.code in CURABLE)
+    return min(curable, key=Finding.sort_key, default=None)
+
+
+def plan(
+    situation: Situation, past: Sequence[Attempt], person: bool = False, force: bool = False
+) -> Plan | Refusal | None:
+    """`past` is the node's attempts of the last day. None if there is nothing to cure."""
+    diagnosis = situation.diagnosis
+    controls = diagnosis.node.controls
+    finding = curable_finding(diagnosis)
+    if not finding:
+        return None
+    if refusal := obstacle(situation, force):
+        return refusal
+    failed = [attempt for attempt in past if attempt.outcome is Outcome.FAILED]
+    if (
+        finding.code in _WORTH_ONE_TRY
+        and not person
+        and any(it.code == finding.code for it in failed)
+    ):
+        return Refusal(Why.TRIED_ONCE, "a restart did not help, and another will not either")
+
+    exporter, engine = controls.unit(Role.EXPORTER), controls.unit(Role.HOSTENGINE)
+    blind = finding.code is Code.HOSTENGINE_BLIND
+    if not exporter or (blind and controls.engine_is_apart and not engine):
+        role = Role.HOSTENGINE if exporter else Role.EXPORTER
+        return Refusal(Why.NOT_OURS, f"we have no way to restart its {role}")
+    unasked = finding.code is Code.EXPORTER_EMPTY and situation.engine_gpus is None
+    # A hostengine lists its GPUs from a cache, so it can be frozen and still look well.
+    exporter_was_not_it = bool(past) and past[-1].outcome is Outcome.FAILED
+    both = engine and (blind or unasked or exporter_was_not_it)
+    return Plan(finding, (engine, exporter) if engine and both else (exporter,))
+
+
+def obstacle(situation: Situation, force: bool = False) -> Refusal | None:
+    """What forbids any restart on the node just now."""
+    diagnosis = situation.diagnosis
+    node, problems = diagnosis.node, diagnosis.problems
+    if faults := sorted(code for code in problems if code.kind is Kind.GPU):
+        return Refusal(Why.FAULTY, f"it has {listed(faults)}, and a new exporter may not start")
+    if node.absence:
+        return Refusal(Why.PAUSED, f"it is {node.absence.state}: {node.absence.reason}")
+    if node.controls.veto:
+        return node.controls.veto
+    if Code.DRIVER_NOT_READY in problems:
+        return Refusal(Why.DRIVER, "its driver is not ready")
+    if not force and _may_have_a_dead_gpu(situation):
+        return Refusal(
+            Why.NO_WITNESS,
+            "only some of its GPUs are dark, so one may be dead and a new exporter may not start; "
+            "if `nvidia-smi -L` lists them all, run `gpuvigil repair --force`",
+        )
+    return None
+
+
+def _may_have_a_dead_gpu(situation: Situation) -> bool:
+    diagnosis = situation.diagnosis
+    # The hostengine's cached list still has a GPU that froze, so it is no witness for that.
+    frozen = {device.fresh is False for device in diagnosis.devices if device.exported}
+    if frozen == {True, False} or Code.COUNT_SUSPECT in diagnosis.problems:
+        return True
+    due = max(diagnosis.node.expected or 0, len(diagnosis.devices))
+    return Code.GPU_MISSING in diagnosis.problems and (situation.engine_gpus or 0) < due
+
+
+class Restart(Struct, frozen=True):
+    unit: Unit
+
+
+class Restarted(Struct, frozen=True):
+    """The unit was replaced already: by us before a crash, or by someone else."""
+
+
+class Wait(Struct, frozen=True):
+    awaited: str
+
+
+class NextStep(Struct, frozen=True):
+    seen: str
+
+
+class End(Struct, frozen=True):
+    outcome: Outcome
+    result: str
+
+
+Move = Restart | Restarted | Wait | NextStep | End
+
+
+class Pace(Struct, frozen=True):
+    step_timeout: float = 300.0
+    grace: float = 120.0
+
+
+def next_move(
+    attempt: Attempt, situation: Situation, waited: float, pace: Pace, force: bool = False
+) -> Move:
+    """`waited` is how long the current step has taken."""
+    unit = attempt.steps[attempt.step]
+    current = situation.diagnosis.node.controls.unit(unit.role)
+    replaced = unit.identity is None or current is None or current.identity != unit.identity
+    if not attempt.issued:
+        move = Restarted() if unit.identity and replaced else _before(attempt, situation, force)
+    elif not replaced:
+        move = Wait(f"the old {unit.role} to stop")
+    elif unit.role is Role.HOSTENGINE:
+        move = _after_hostengine(attempt, situation, waited, pace)
+    else:
+        move = _after_exporter(situation.diagnosis, waited, pace)
+    return overdue(move, waited, pace)
+
+
+def overdue(move: Move, waited: float, pace: Pace) -> Move:
+    if isinstance(move, Wait) and waited > pace.step_timeout:
+        return End(Outcome.FAILED, f"waited {span(pace.step_timeout)} in vain for {move.awaited}")
+    return move
+
+
+def _before(attempt: Attempt, situation: Situation, force: bool) -> Move:
+    diagnosis = situation.diagnosis
+    refusal = obstacle(situation, force)
+    if refusal and refusal.why is Why.DRIVER:
+        return Wait(f"the driver ({refusal.detail})")
+    if refusal:
+        return End(Outcome.STOPPED, refusal.detail)
+    if Code.UNDECIDED in diagnosis.problems:
+        return Wait("a clear look at the exporter")
+    # A leak is gone from a process that has only just begun to watch, but not from the exporter.
+    if _is_well(diagnosis) and attempt.code != Code.EXPORTER_LEAKING:
+        return End(Outcome.CURED, "it is well without a restart of the exporter")
+    if any(code.kind is Kind.SIGHT for code in diagnosis.problems) and not force:
+        return Wait("access to the exporter")
+    if attempt.step and situation.engine_gpus == 0:
+        return Wait("the hostengine to list its GPUs")
+    return Restart(attempt.steps[attempt.step])
+
+
+def _after_hostengine(attempt: Attempt, situation: Situation, waited: float, pace: Pace) -> Move:
+    diagnosis = situation.diagnosis
+    if Role.HOSTENGINE not in diagnosis.node.controls.running:
+        return Wait("the new hostengine to start")
+    if situation.engine and situation.engine.gpus:
+        return NextStep(situation.engine.detail)
+    unaskable = situation.engine_gpus is None and not attempt.engine_answers
+    started = waited >= min(_UNASKED_START, pace.step_timeout / 2)
+    if unaskable and started and Code.HOSTENGINE_BLIND not in diagnosis.problems:
+        return NextStep("the hostengine runs again, though it cannot be asked from here")
+    said = f" ({situation.engine.detail})" if situation.engine else ""
+    return Wait(f"the hostengine to list its GPUs{said}")
+
+
+def _after_exporter(diagnosis: Diagnosis, waited: float, pace: Pace) -> Move:
+    if _is_well(diagnosis):
+        fresh = sum(bool(device.fresh) for device in diagnosis.devices)
+        return End(Outcome.CURED, f"{fresh} of {len(diagnosis.devices)} GPUs are proven fresh")
+    finding = curable_finding(diagnosis)
+    if finding and waited >= pace.grace and not diagnosis.node.starting:
+        return End(Outcome.FAILED, f"it is still {finding.code}: {finding.evidence}")
+    return Wait(f"fresh, complete data ({listed(sorted(diagnosis.problems)) or 'none yet'})")
+
+
+def _is_well(diagnosis: Diagnosis) -> bool:
+    exported = any(device.exported for device in diagnosis.devices)
+    return exported and diagnosis.problems <= {Code.NOT_SCRAPED}

@@ -1,0 +1,47 @@
+"""Which of a node's pods we may delete, and what forbids it."""
+
+from datetime import datetime
+
+from gpuvigil.core.controls import Controls, Refusal, Role, Unit, Why
+from gpuvigil.core.words import span
+from gpuvigil.platforms.kubernetes.stack import Stack, Topology
+
+HANDS_OFF = "gpuvigil/hands-off"
+
+
+def controls_of(stack: Stack, host_engine: Unit | None, grace: float, now: datetime) -> Controls:
+    """`host_engine` restarts a hostengine that is a service of the host, if the user can."""
+    pods = [pod for pod in (stack.hostengine, stack.exporter) if pod and not pod.leaving]
+    units = [Unit(pod.role, pod.title, pod.uid) for pod in pods if pod.from_daemon_set]
+    running = {pod.role for pod in pods if not pod.trouble}
+    if stack.topology is Topology.HOST and host_engine:
+        units.append(host_engine)
+        running.add(Role.HOSTENGINE)
+    exporter = stack.exporter
+    return Controls(
+        tuple(units),
+        frozenset(running),
+        engine_is_apart=stack.topology is not Topology.EMBEDDED,
+        veto=_veto(stack, grace, now),
+        run=f"{exporter.uid}/{exporter.status.restart_count}" if exporter else "",
+        version=exporter.version if exporter else "",
+        memory_limit=exporter.memory_limit if exporter else None,
+    )
+
+
+def _veto(stack: Stack, grace: float, now: datetime) -> Refusal | None:
+    node, driver, exporter = stack.node, stack.driver, stack.exporter
+    if node.labels.get(HANDS_OFF) == "true":
+        return Refusal(Why.HANDS_OFF, f"it is labelled {HANDS_OFF}=true")
+    if node.pause:
+        return Refusal(Why.PAUSED, f"it is in maintenance ({node.pause.label})")
+    if stack.cloud:
+        return Refusal(Why.MANAGED, f"{stack.cloud} manages its exporter")
+    if exporter and not exporter.from_daemon_set:
+        return Refusal(Why.NOT_OURS, f"no DaemonSet would replace {exporter.title}")
+    if driver:
+        since = max(filter(None, (driver.ready_since, driver.since)), default=now)
+        settled = not grace or (now - since).total_seconds() >= grace
+        if driver.trouble or not driver.status.ready or not settled:
+            return Refusal(Why.DRIVER, f"{driver.title} has not been Ready for {span(grace)}")
+    return None

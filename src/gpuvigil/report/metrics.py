@@ -1,0 +1,105 @@
+"""The watch's own metrics. No label holds a UUID, a pod or free text."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import asdict
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from gpuvigil.core.controls import Why
+from gpuvigil.core.events import Event, Happening
+from gpuvigil.core.findings import Code, Kind
+from gpuvigil.core.inventory import State
+from gpuvigil.core.ledger import Ledger, Outcome
+from gpuvigil.core.report import Report
+
+
+class Totals:
+    """Of this process."""
+
+    def __init__(self) -> None:
+        self.actions = Counter[str]()
+        self.refusals = Counter[str]()
+
+    def count(self, event: Event) -> None:
+        if event.event is Happening.ACTED and event.action:
+            self.actions[event.action] += 1
+        elif event.reason:
+            self.refusals[event.reason] += 1
+
+
+@dataclass(frozen=True)
+class Readings:
+    """A collector for prometheus-client."""
+
+    report: Report
+    totals: Totals
+    ledger: Ledger
+    ledger_works: bool
+    refusals: Mapping[str, Why]
+    acts: bool
+    sweeps: int
+    last_sweep: float | None
+
+    def collect(self) -> Iterator[Metric]:
+        report, totals = self.report, self.totals
+        states = Counter(node.state for node in report.nodes)
+        standing = {(node.name, it.code) for node in report.nodes for it in node.findings}
+        standing |= {("", finding.code) for finding in report.findings}
+        codes = Counter(code for _, code in standing)
+        links: dict[tuple[str, ...], float] = {
+            (link,): count for link, count in asdict(report.gpus).items() if count is not None
+        }
+        yield _gauge("gpus", "GPUs at each link; absent where not known.", ["link"], links)
+        yield _gauge(
+            "nodes", "Nodes in each state.", ["state"], {(it,): states[it] for it in State}
+        )
+        yield _gauge(
+            "findings",
+            "Nodes with each finding.",
+            ["code", "kind"],
+            {(code, code.kind): codes[code] for code in Code},
+        )
+        yield _gauge(
+            "node_finding",
+            "1 for each standing finding but notes. The node is empty for the whole fleet.",
+            ["node", "code", "kind"],
+            {(node, code, code.kind): 1 for node, code in standing if code.kind is not Kind.NOTE},
+        )
+        yield _gauge(
+            "node_refused",
+            "1 for each failing node that is being left as it is.",
+            ["node", "reason"],
+            dict.fromkeys(self.refusals.items(), 1),
+        )
+        restarts = {role: totals.actions[f"restart-{role}"] for role in ("hostengine", "exporter")}
+        yield _counter("restarts", "Restarts carried out.", "component", restarts)
+        outcomes = {str(outcome): totals.actions[outcome] for outcome in Outcome}
+        yield _counter("repairs", "Repair attempts that ended.", "outcome", outcomes)
+        refusals = {str(why): totals.refusals[why] for why in Why}
+        yield _counter("refusals", "Decisions to leave a node as it is.", "reason", refusals)
+        yield CounterMetricFamily("gpuvigil_sweeps", "Whole sweeps.", self.sweeps)
+        for name, about, value in (
+            ("repairs_in_progress", "Open attempts in the ledger.", len(self.ledger.open_attempts)),
+            ("ledger_ok", "Whether the ledger can be read and written.", self.ledger_works),
+            ("acting", "Whether this replica has --repair and leads.", self.acts),
+            ("last_sweep_timestamp_seconds", "When the last whole sweep ended.", self.last_sweep),
+        ):
+            yield GaugeMetricFamily(f"gpuvigil_{name}", about, value or 0)
+
+
+def _gauge(
+    name: str, about: str, labels: list[str], values: Mapping[tuple[str, ...], float]
+) -> Metric:
+    family = GaugeMetricFamily(f"gpuvigil_{name}", about, labels=labels)
+    for key, value in sorted(values.items()):
+        family.add_metric(key, value)
+    return family
+
+
+def _counter(name: str, about: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = CounterMetricFamily(f"gpuvigil_{name}", about, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

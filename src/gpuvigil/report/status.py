@@ -1,0 +1,93 @@
+"""The ledger, for the person on call."""
+
+import json
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from gpuvigil.core.ledger import Attempt, Ledger
+from gpuvigil.core.words import counted
+from gpuvigil.formats.ledger import unpack_evidence
+from gpuvigil.formats.text import printable
+
+_TAIL = 12
+
+
+def stamp(time: float) -> str:
+    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def status_table(ledger: Ledger, switched_off: str | None, node: str | None, whole: bool) -> str:
+    return "".join(f"{printable(line)}\n" for line in _lines(ledger, switched_off, node, whole))
+
+
+def status_json(ledger: Ledger, switched_off: str | None, node: str | None) -> str:
+    document = {
+        "schema": 1,
+        "switched_off": switched_off,
+        "gpus": {name: it.gpus for name, it in ledger.counts.items() if node in (None, name)},
+        "attempts": [
+            {
+                "node": attempt.node,
+                "by": attempt.by,
+                "code": attempt.code,
+                "finding": attempt.finding,
+                "started": stamp(attempt.started),
+                "ended": None if attempt.ended is None else stamp(attempt.ended),
+                "steps": [
+                    {"component": unit.role, "name": unit.name, "done": done}
+                    for unit, done in zip(attempt.steps, _done(attempt), strict=True)
+                ],
+                "outcome": attempt.outcome,
+                "result": attempt.result or None,
+                "evidence": unpack_evidence(attempt.evidence),
+            }
+            for attempt in _attempts(ledger, node)
+        ],
+    }
+    return json.dumps(document, indent=2) + "\n"
+
+
+def _attempts(ledger: Ledger, node: str | None) -> list[Attempt]:
+    return [attempt for attempt in ledger.attempts if node in (None, attempt.node)]
+
+
+def _done(attempt: Attempt) -> list[bool]:
+    return [step < attempt.step + attempt.issued for step in range(len(attempt.steps))]
+
+
+def _lines(
+    ledger: Ledger, switched_off: str | None, node: str | None, whole: bool
+) -> Iterator[str]:
+    attempts = _attempts(ledger, node)
+    if switched_off:
+        yield f"All repairs are off: {switched_off}."
+    counts = [count.gpus for name, count in ledger.counts.items() if node in (None, name)]
+    where = node or counted(len(counts), "node")
+    tried = counted(len(attempts), "repair attempt")
+    yield f"{counted(sum(counts), 'GPU')} remembered on {where}; {tried}."
+    for attempt in attempts:
+        outcome = attempt.outcome or "in progress"
+        yield ""
+        yield f"{stamp(attempt.started)}  {attempt.node}  {outcome}  (by {attempt.by})"
+        yield f"  {attempt.code}: {attempt.finding}"
+        for unit, done in zip(attempt.steps, _done(attempt), strict=True):
+            yield f"  [{'x' if done else ' '}] restart the {unit.role} {unit.name}"
+        if attempt.result:
+            yield f"  {attempt.result}"
+        if node:
+            yield from _evidence(attempt, whole)
+    if attempts and not node:
+        yield ""
+        yield "`gpuvigil status NODE` shows the saved evidence."
+
+
+def _evidence(attempt: Attempt, whole: bool) -> Iterator[str]:
+    texts = unpack_evidence(attempt.evidence)
+    if not texts:
+        yield "  Its evidence has made room for newer attempts."
+    for title, text in texts.items():
+        lines = text.splitlines() or ["(empty)"]
+        shown = lines if whole else lines[-_TAIL:]
+        part = f" (last {_TAIL} of {len(lines)} lines; see --full)" if shown != lines else ""
+        yield f"  --- {title}{part}"
+        yield from (f"  {line.expandtabs()}" for line in shown)
