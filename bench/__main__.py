@@ -1,8 +1,14 @@
 import sys
 
-from bench import cluster, reader, targets
+from bench import cluster, reader, targets, watch
 
-BENCHMARKS = {"reader": reader.run, "targets": targets.run, "cluster": cluster.run}
+BENCHMARKS = {
+    "reader": reader.run,
+    "targets": targets.run,
+    "cluster": cluster.run,
+    "sweep": watch.sweep,
+    "churn": watch.churn,
+}
 
 
 def main():

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 from bench.fleet import simulated_fleet
@@ -38,7 +39,9 @@ def add_node(plane, number, address):
         plane.call("PATCH", f"{PODS}/{pod_name}/status", {"status": status})
 
 
-def run():
+@contextmanager
+def large_cluster():
+    """The control plane, and the addresses of its nodes' exporters."""
     with (
         simulated_fleet(NODES) as addresses,
         tempfile.TemporaryDirectory() as folder,
@@ -48,6 +51,11 @@ def run():
         plane.kubectl("-n", manifests.NAMESPACE, "create", "serviceaccount", "default")
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(add_node, [plane] * NODES, range(NODES), addresses))
+        yield plane, addresses
+
+
+def run():
+    with large_cluster() as (plane, _):
         before = plane.requests_served(["LIST"])
         cost = audit("--kubeconfig", plane.kubeconfig, "--via=direct")
         after = plane.requests_served(["LIST"])

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.servers import raw_server
+from tests.support.watcher import Watcher
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
@@ -31,6 +32,13 @@ def samples():
     if not SAMPLES.is_dir():
         pytest.skip("the real samples are not beside this checkout")
     return SAMPLES
+
+
+@pytest.fixture
+def watch():
+    """Start `gpuvigil watch` with these arguments."""
+    with ExitStack() as watchers:
+        yield lambda *args, **options: watchers.enter_context(Watcher(*args, **options))
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import re
 import shlex
 import signal
 import subprocess
@@ -11,6 +12,12 @@ def test_the_demo_finds_what_it_planted():
     assert result.code == 0
     assert "FAILING  126 of 144 GPUs proven" in result.out
     assert "Found 4 of 4 planted faults, with 0 other findings." in result.out
+    assert re.findall(r"^  (restart-\w+|cured) ", result.out, re.MULTILINE) == [
+        "restart-hostengine",
+        "restart-exporter",
+        "cured",
+    ]
+    assert "8 of 8 GPUs are proven fresh" in result.out
     assert "126 of 144 GPUs proven" in Path("gpuvigil-demo.html").read_text()
 
 
@@ -21,5 +28,5 @@ def test_serve_leaves_a_fleet_that_its_suggested_command_audits():
             result = gpuvigil(*shlex.split(suggestion)[1:])
         finally:
             demo.send_signal(signal.SIGINT)
-    assert result.out.startswith("FAILING  126 of 144 GPUs proven")
+    assert result.out.startswith("FAILING  134 of 144 GPUs proven")
     assert demo.returncode == 0

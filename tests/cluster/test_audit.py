@@ -111,7 +111,7 @@ def test_each_node_of_a_mixed_fleet_gets_its_state(plane, kubelet):
         "no-exporter": ("blind", 8, "exporter-missing"),
         "bare": ("blind", None, "exporter-missing"),
         "crash-loop": ("blind", 8, "exporter-restarting"),
-        "no-driver": ("blind", 8, "driver-not-ready", "exporter-empty"),
+        "no-driver": ("blind", 8, "driver-not-ready", "hostengine-blind", "exporter-empty"),
         "starting": ("paused", 8),
         "seven": ("blind", 8, "gpu-missing"),
         "shrunk": ("unknown", 7, "count-suspect"),

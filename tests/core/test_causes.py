@@ -58,9 +58,17 @@ def test_a_healthy_log_is_no_clue():
 
 def test_no_restart_is_advised_beside_a_faulty_gpu():
     gpus = [replace(GPUS[0], overrides=((ROW_REMAP_FAILURE, 1),)), *GPUS[1:7]]
-    failed, missing = run(exporter(gpus)).node.findings
-    assert (failed.code, missing.code) == (Code.MEMORY_FAILED, Code.GPU_MISSING)
-    assert missing.remedy.startswith("Deal with memory-failed first")
+    silent = causes.Testimony(EngineAnswer(0, "it is silent"))
+    failed, *rest = run(exporter(gpus), testimony=silent).node.findings
+    assert failed.code == Code.MEMORY_FAILED
+    assert [it.code for it in rest] == [Code.HOSTENGINE_BLIND, Code.GPU_MISSING]
+    assert all(it.remedy.startswith("Deal with memory-failed first") for it in rest)
+
+
+def test_live_data_beats_an_old_log_line():
+    old = causes.Testimony(UNREACHED, engine_clue("Cannot init NVML library", "e"))
+    (finding,) = run(exporter(GPUS[:7]), testimony=old).node.findings
+    assert finding.remedy.startswith("A GPU may be dead")
 
 
 @pytest.mark.parametrize(

@@ -138,6 +138,7 @@ def test_a_slow_job_can_be_allowed_for(fleet):
         (always(b"<html>Grafana</html>"), "not from the Prometheus query API"),
         (always(b'{"status":"error","error":"too many samples"}', 422), "too many samples"),
         (always(b'{"data":{"result":[]},"warnings":["store down"]}'), "incomplete: store down"),
+        (always(b'{"data":{"result":[]},"isPartial":true}'), "incomplete"),
     ],
 )
 def test_a_prometheus_that_cannot_be_asked_is_no_access(serve, handler, cause):

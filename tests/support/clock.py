@@ -1,6 +1,7 @@
 """An event loop on which time passes only when everything waits, and then at once."""
 
 import asyncio
+import functools
 import selectors
 
 
@@ -26,3 +27,13 @@ def on_virtual_clock(coroutine):
     """Its result, and how many seconds it took."""
     with asyncio.Runner(loop_factory=_VirtualLoop) as runner:
         return runner.run(coroutine), runner.get_loop().time()
+
+
+def virtual(test):
+    """Run an async test on the virtual clock."""
+
+    @functools.wraps(test)
+    def run(*args, **kwargs):
+        on_virtual_clock(test(*args, **kwargs))
+
+    return run

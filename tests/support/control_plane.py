@@ -92,15 +92,26 @@ class ControlPlane:
                 self.call("DELETE", f"{root}/namespaces/{namespace}/{kind}", at_once)
         self.call("DELETE", "/api/v1/nodes")
         self.call("DELETE", SLICES)
+        ours = "?labelSelector=app.kubernetes.io/managed-by=gpuvigil"
+        self.call("DELETE", f"/api/v1/namespaces/default/configmaps{ours}")
+        self.call("DELETE", f"/api/v1/namespaces/default/events{ours}")
+        self.call("DELETE", f"/apis/coordination.k8s.io/v1/namespaces/default/leases{ours}")
+
+    def restart_api_server(self):
+        _script("bounce", self.folder)
+
+
+def _script(verb, folder, **variables):
+    env = os.environ | {"PATH": f"{TOOLS}:{os.environ['PATH']}", **variables}
+    command = [ROOT / "scripts/cluster.sh", verb, folder]
+    subprocess.run(command, env=env, check=True, stdout=subprocess.DEVNULL)
 
 
 @contextmanager
 def control_plane(folder, api_only=False):
     assert TOOLS.is_dir(), "run `make test` once: it installs the control plane"
-    env = os.environ | {"PATH": f"{TOOLS}:{os.environ['PATH']}", "API_ONLY": str(int(api_only))}
-    script = ROOT / "scripts/cluster.sh"
-    subprocess.run([script, "start", folder], env=env, check=True, stdout=subprocess.DEVNULL)
+    _script("start", folder, API_ONLY=str(int(api_only)))
     try:
         yield ControlPlane(folder)
     finally:
-        subprocess.run([script, "stop", folder], env=env, check=True)
+        _script("stop", folder)

@@ -33,10 +33,13 @@ class Kubelet:
         self.hosts = {}
         self.statuses = {}
         """By node and role: a container status to report in place of running the container."""
-        self.on_start = {}
-        """By node and role: called once, just before such a container starts."""
+        self.deletions = []
+        """The node and role of each pod that was asked to stop, in order."""
+        self.held = set()
+        """Roles whose pods neither stop nor start for now."""
         self.backdate = timedelta(hours=1)
         self._running = {}
+        self._stopping = set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
 
@@ -101,6 +104,12 @@ class Kubelet:
         await self._logs.cleanup()
         await self._loop.shutdown_default_executor()
 
+    def set_status(self, node, role, status):
+        pod = self.pod(node, role)
+        path = f"/api/v1/namespaces/{pod['metadata']['namespace']}/pods/{pod['metadata']['name']}"
+        body = _pod_status(pod, pod["status"]["podIP"], status, datetime.now(UTC))
+        self.plane.call("PATCH", f"{path}/status", body)
+
     async def _serve_log(self, request):
         name = request.path.split("/")[3]
         pod = next(pod for pod, _ in self._running.values() if pod["metadata"]["name"] == name)
@@ -118,6 +127,12 @@ class Kubelet:
     async def _sync(self, pod):
         meta, host = pod["metadata"], self.hosts.get(pod["spec"].get("nodeName"))
         path = f"/api/v1/namespaces/{meta['namespace']}/pods/{meta['name']}"
+        if "deletionTimestamp" in meta and meta["uid"] not in self._stopping:
+            assert meta["deletionGracePeriodSeconds"] == 30, "a pod was deleted by force"
+            self._stopping.add(meta["uid"])
+            self.deletions.append((pod["spec"].get("nodeName"), role_of(pod)))
+        if role_of(pod) in self.held:
+            return
         if "deletionTimestamp" in meta:
             if meta["uid"] in self._running:
                 await self._running.pop(meta["uid"])[1].aclose()
@@ -143,10 +158,10 @@ class Kubelet:
 
     async def _run(self, pod, host, ip, servers):
         role = role_of(pod)
-        self.on_start.pop((host.name, role), lambda: None)()
         if role == "hostengine":
             host.start_hostengine()
-            servers.callback((await asyncio.start_server(host.hostengine.answer, ip, 5555)).close)
+            host.hostengine.address = ip, 5555
+            servers.callback((await host.hostengine.listen()).close)
         elif role == "exporter":
             if not _is_remote(pod):
                 host.start_hostengine()

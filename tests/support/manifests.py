@@ -16,7 +16,11 @@ def node(name, labels=None, capacity=None, ready="True", address="127.0.0.1"):
     return {
         "apiVersion": "v1",
         "kind": "Node",
-        "metadata": {"name": name, "labels": operator_labels() if labels is None else labels},
+        "metadata": {
+            "name": name,
+            "uid": name,
+            "labels": operator_labels() if labels is None else labels,
+        },
         "status": {
             "capacity": resources,
             "allocatable": resources,

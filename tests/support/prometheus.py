@@ -43,7 +43,7 @@ def prometheus(folder, jobs, prefix="", interval="1s"):
     ]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
-            eventually(lambda: query(url, "min(count_over_time(up[5m])) > 2"), 120)
+            eventually(lambda: query(url, "min(count_over_time(up[5m])) > 2"), 180)
             yield url, process
         finally:
             process.kill()

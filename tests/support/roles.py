@@ -17,6 +17,8 @@ def account_with(plane, name, role):
     plane.kubectl("create", "serviceaccount", name)
     account = f"--serviceaccount=default:{name}"
     plane.kubectl("create", "clusterrolebinding", name, f"--clusterrole={name}", account)
+    if "kind: Role\n" in role:
+        plane.kubectl("create", "rolebinding", name, f"--role={name}", account)
     user = f"--as=system:serviceaccount:default:{name}"
     eventually(lambda: re.search("pods|nodes", plane.kubectl("auth", "can-i", "--list", user)))
     return plane.kubeconfig_for({"token": plane.kubectl("create", "token", name).strip()}, name)

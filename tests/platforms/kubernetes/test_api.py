@@ -24,7 +24,7 @@ class ScriptedHttp:
     def __init__(self, *replies):
         self.replies, self.urls = iter(replies), []
 
-    async def get(self, url, _access):
+    async def request(self, url, *_):
         self.urls.append(url)
         return next(self.replies)
 

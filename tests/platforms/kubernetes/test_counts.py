@@ -47,7 +47,18 @@ def test_the_count_and_its_source(labels, capacity, expected, source):
     [{}, {"karpenter.k8s.aws/instance-gpu-manufacturer": "amd"}, {f"{GPU}.present": "false"}],
 )
 def test_what_is_no_gpu_node(labels):
-    assert node_of(node("a", labels, {GPU: "0"})) is None
+    assert node_of(node("a", labels)) is None
+
+
+def test_a_resource_at_zero_is_a_gpu_node_without_a_count():
+    assert node_of(node("a", {}, {GPU: "0"})).expected is None
+    assert node_of(node("a", {f"{GPU}.present": "false"}, {GPU: "0"}), pod()) is None
+
+
+def test_a_restriction_hides_no_shrunken_count():
+    restricted = pod(container=exporter_container(args=["-d", "g:0-7"]))
+    found = node_of(node("a", {COUNT: "7"}, {GPU: "8"}), restricted)
+    assert (found.expected, found.higher_claim.count) == (7, 8)
 
 
 def test_slices_come_first_and_only_their_newest_whole_generation():
@@ -90,6 +101,7 @@ def test_the_usual_count_of_a_machine_type_casts_doubt():
         ([typed("a", 7), typed("b", 8)], 6, [Code.GPU_MISSING]),
         ([node("a", {}, {GPU: "8"})], 7, [Code.GPU_MISSING]),
         ([node("a", {}, {GPU: "8"})], 2, [Code.COUNT_SUSPECT]),
+        ([node("a", {COUNT: "4"}, {GPU: "8"})], 4, [Code.COUNT_SUSPECT]),
     ],
 )
 def test_the_exporter_settles_a_doubt(objects, exported, codes):

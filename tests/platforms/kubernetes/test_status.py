@@ -144,6 +144,7 @@ def test_a_driver_that_was_never_deployed():
     ("labels", "pods", "state"),
     [
         ({"gpuvigil/exclude": "true"}, [pod()], "excluded"),
+        ({f"{DEPLOY}vfio-manager": "true"}, [], "excluded"),
         ({f"{DEPLOY}operands": "false"}, [], "excluded"),
         ({f"{DEPLOY}dcgm-exporter": "false"}, [], "excluded"),
         ({f"{DEPLOY}dcgm-exporter": "false"}, [pod({NAME: "dcgm-exporter"})], None),

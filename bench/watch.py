@@ -1,0 +1,79 @@
+"""What a sweep costs beside Prometheus, and whether a watch's memory stays flat."""
+
+import os
+import re
+import tempfile
+import time
+from pathlib import Path
+
+from bench.cluster import NODES, large_cluster
+from bench.measure import Goal
+from tests.support import manifests
+from tests.support.control_plane import control_plane, eventually
+from tests.support.kubelet import Kubelet
+from tests.support.prometheus import job, prometheus, query
+from tests.support.watcher import Watcher
+
+INTERVAL = 15
+SWEEPS = 6
+
+
+def cpu(process):
+    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def mib(process, measure):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(rf"{measure}:\s*(\d+)", status)[1]) / 1024
+
+
+def sweep():
+    """Both scrape the same exporters during the same seconds."""
+    with large_cluster() as (plane, addresses), tempfile.TemporaryDirectory() as folder:
+        jobs = [job("dcgm", *(f"{host}:{port}" for host, port in addresses))]
+        cluster = ["--kubeconfig", plane.kubeconfig, "--via=direct", "--repair"]
+        with (
+            Watcher(*cluster, f"--interval={INTERVAL}s") as watcher,
+            prometheus(folder, jobs, interval=f"{INTERVAL}s") as (url, peer),
+        ):
+            swept, before = watcher.metric("sweeps_total"), (cpu(watcher.process), cpu(peer))
+            time.sleep(SWEEPS * INTERVAL)
+            ours, theirs = cpu(watcher.process) - before[0], cpu(peer) - before[1]
+            assert watcher.metric("sweeps_total") - swept >= SWEEPS - 1
+            assert watcher.metric("gpus", link="fresh") == 8 * NODES
+            assert query(url, f"sum(up) == {NODES}")
+            watcher.get("/")
+            watcher.get("/report")
+            peak = mib(watcher.process, "VmHWM")
+    print(f"  CPU s a sweep: {ours / SWEEPS:.2f}; Prometheus {theirs / SWEEPS:.2f}")
+    yield Goal("percent of Prometheus's CPU", 100 * ours / theirs, at_most=100)
+    yield Goal("MiB at its peak", peak, at_most=250)
+
+
+def churn():
+    """An exporter pod is deleted all the time, and the DaemonSet brings a new one."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        control_plane(folder) as plane,
+        Kubelet(plane) as kubelet,
+    ):
+        plane.call("POST", "/api/v1/namespaces", {"metadata": {"name": manifests.NAMESPACE}})
+        eventually(lambda: plane.items(f"/api/v1/namespaces/{manifests.NAMESPACE}/serviceaccounts"))
+        names = [kubelet.add_node(f"node-{number}").name for number in range(10)]
+        kubelet.install(manifests.operator_daemon_sets())
+        with Watcher(
+            "--kubeconfig", plane.kubeconfig, "--via=direct", "--interval=100ms"
+        ) as watcher:
+
+            def mib_after(sweeps):
+                while watcher.metric("sweeps_total") < sweeps:
+                    if pod := kubelet.pod(names[len(kubelet.deletions) % len(names)], "exporter"):
+                        path = f"/api/v1/namespaces/{manifests.NAMESPACE}/pods"
+                        plane.call("DELETE", f"{path}/{pod['metadata']['name']}")
+                    time.sleep(0.3)
+                return mib(watcher.process, "VmRSS")
+
+            early, late = mib_after(200), mib_after(1200)
+    print(f"  {early:.1f} MiB, then {late:.1f} MiB; {len(kubelet.deletions)} pods replaced")
+    yield Goal("MiB of growth over 1,000 sweeps", late - early, at_most=2)

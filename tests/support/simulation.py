@@ -1,0 +1,170 @@
+"""The real watch and repairer over simulated hosts, on a virtual clock, with default settings."""
+
+import asyncio
+import random
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from gpuvigil.control.attempts import Attempts
+from gpuvigil.control.keeper import Keeper
+from gpuvigil.control.repairer import Repairer
+from gpuvigil.core.budget import Budget
+from gpuvigil.core.causes import EngineAnswer, Testimony
+from gpuvigil.core.controls import Refusal, Role, Why
+from gpuvigil.core.errors import PlatformError
+from gpuvigil.core.findings import Code
+from gpuvigil.core.inventory import Absence, State
+from gpuvigil.core.policy import Policy
+from gpuvigil.core.repair import Pace
+from gpuvigil.core.scrape import Gpu, Page
+from gpuvigil.fleet.watch import Settings, Watch
+from gpuvigil.formats.ledger import read_ledger
+from gpuvigil.sim.gpu import gpus_of
+from gpuvigil.sim.host import SimHost
+from gpuvigil.sim.platform import MemoryStore, SimPlatform
+
+GPUS = 2
+
+
+def now():
+    return asyncio.get_running_loop().time()
+
+
+@dataclass
+class Deletion:
+    time: float
+    node: str
+    role: Role
+
+
+class Fleet(SimPlatform):
+    """Pods take 30 s to stop and 30 s to start. Each call to the platform or the store takes a
+    moment before and after its effect, so that a crash can fall on either side, and may fail."""
+
+    def __init__(self, size=1, seed=0, error_rate=0.0):
+        names = [f"n{number}" for number in range(size)]
+        hosts = [SimHost(name, gpus_of(name, GPUS), 30) for name in names]
+        super().__init__(hosts, None, GPUS, stop_time=30, start_time=30, grace=120)
+        for host in hosts:
+            host.boot()
+        self.random, self.error_rate = random.Random(seed), error_rate
+        self.store, self.events, self.deletions = MemoryStore(), [], []
+        self.answers, self.used, self.changes = {}, {}, {}
+        """By node: a failure in place of the page; memory as a function of age; Node fields."""
+        self.hands_off, self.paused = set(), set()
+        self.before_deletion = lambda node, role: None
+
+    @property
+    def ledger(self):
+        return read_ledger(self.store.text)
+
+    def deleted(self, node=None):
+        return [str(it.role) for it in self.deletions if node in (None, it.node)]
+
+    def said(self, kind):
+        return [event for event in self.events if event.event == kind]
+
+    def node(self, host):
+        node = replace(super().node(host), **self.changes.get(host.name, {}))
+        veto = None if host.driver_up else Refusal(Why.DRIVER, "the driver is down")
+        if host.name in self.hands_off:
+            veto = Refusal(Why.HANDS_OFF, "hands off")
+        if host.name in self.paused:
+            node = replace(node, source=None, absence=Absence(State.PAUSED, "an upgrade"))
+        version = getattr(host, "version", "1")
+        controls = replace(node.controls, veto=veto, memory_limit=512 << 20, version=version)
+        return replace(node, controls=controls)
+
+    async def scrape(self, node):
+        if failure := self.answers.get(node.name):
+            return failure
+        return Page(
+            {
+                gpu.uuid: Gpu(
+                    gpu.uuid, str(gpu.index), gpu.model, "", gpu.read(int(now() / 30)), {}
+                )
+                for gpu in self.by_name[node.name].exporter.gpus
+            }
+        )
+
+    async def inquire(self, node):
+        if not self.processes[node.name, Role.HOSTENGINE].running:
+            return Testimony(EngineAnswer(None, "it is not running"))
+        gpus = len(self.by_name[node.name].hostengine.gpus or ())
+        return Testimony(EngineAnswer(gpus, f"the hostengine lists {gpus}"))
+
+    async def memory(self):
+        starts = {name: max(0, self.processes[name, Role.EXPORTER].since) for name in self.used}
+        return {name: used(now() - starts[name]) for name, used in self.used.items()}
+
+    async def recheck(self, node):
+        async with self._call():
+            return await super().recheck(node)
+
+    async def restart(self, node, unit):
+        async with self._call():
+            done = await super().restart(node, unit)
+            if done:
+                self.before_deletion(node.name, unit.role)
+                self.deletions.append(Deletion(now(), node.name, unit.role))
+            return done
+
+    async def load(self):
+        async with self._call():
+            return await self.store.load()
+
+    async def save(self, text, revision):
+        async with self._call():
+            return await self.store.save(text, revision)
+
+    @asynccontextmanager
+    async def _call(self):
+        await self._hop()
+        yield
+        await self._hop()
+
+    async def _hop(self):
+        await asyncio.sleep(0.02)
+        if self.random.random() < self.error_rate:
+            raise PlatformError("the API server is away")
+
+    def attempts(self, **options):
+        self.watch = Watch(self, Policy(), Settings(), self.events.append, now)
+        return Attempts(self.watch, self, Keeper(self, now), self.events.append, Pace(), **options)
+
+    async def process(self, repair=True, budget=None):
+        """One life of `gpuvigil watch`. It keeps nothing but the store."""
+        attempts = self.attempts()
+        self.repairer = Repairer(attempts, budget or Budget(), self.store if repair else None)
+        with suppress(PlatformError):
+            attempts.sight.adopt(await attempts.keeper.read())
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.repairer.run(15))
+            await attempts.sight.run()
+
+    @asynccontextmanager
+    async def watched(self, **options):
+        task = asyncio.create_task(self.process(**options))
+        try:
+            yield
+        finally:
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+
+    def codes(self, name="n0"):
+        (node,) = (node for node in self.watch.report().nodes if node.name == name)
+        return [it.code for it in node.findings if it.code is not Code.MEMORY_UNKNOWN]
+
+
+def freeze(gpus):
+    for gpu in gpus:
+        gpu.frozen = True
+
+
+def deafen(host):
+    host.driver_up = False
+    host.boot()
+    host.driver_up = True
