@@ -81,6 +81,28 @@ def test_a_connection_that_never_opens_is_no_hang():
     assert (failure.code, failure.reason) == ("no-access", "no connection within 500ms")
 
 
+@pytest.mark.parametrize("case", [*BAD_ANSWERS, "silent", "large", "chunked"])
+def test_the_fast_way_after_a_good_answer_gives_the_same(serve, case):
+    chunked = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n"
+    others = {
+        "silent": servers.silent,
+        "large": always(PAGE * 9),
+        "chunked": lambda *_: chunked % (len(PAGE), PAGE),
+    }
+    handler = others.get(case) or BAD_ANSWERS[case][0]
+    server = serve(lambda *args: response(PAGE) if len(server.requests) < 3 else handler(*args))
+
+    async def main():
+        async with open_http(1 if case == "silent" else 20) as http:
+            return [await scrape(http, server.url, TOKEN) for _ in range(4)]
+
+    first, fast, changed, slow = asyncio.run(main())
+    assert first == fast
+    assert server.requests[1].splitlines()[2] == "Connection: close"
+    assert "Bearer s3cret" in server.requests[1]
+    assert getattr(changed, "code", changed) == getattr(slow, "code", slow)
+
+
 def test_gzip(serve):
     server = serve(always(gzip.compress(PAGE), headers="Content-Encoding: gzip\r\n"))
     assert len(scrape_one(server.url).gpus) == 8

@@ -1,6 +1,7 @@
 """`gpuvigil watch`."""
 
 import asyncio
+import gc
 import json
 import logging
 import re
@@ -106,6 +107,8 @@ def watch(**options: Any) -> None:
     Each event is one line of JSON on standard output. TARGETs are as for `gpuvigil audit`.
     """
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    # A sweep replaces many small values and makes no cycles, so collecting often finds nothing.
+    gc.set_threshold(50_000)
     asyncio.run(terminal.until_interrupted(_watch(options)))
 
 

@@ -35,7 +35,7 @@ _TLS_REMEDY = (
 async def scrape(http: Http, url: str, access: Access) -> Page | Failure:
     for _ in range(MAX_REDIRECTS + 1):
         try:
-            reply = await http.request(url, access)
+            reply = await http.poll(url, access)
         except RequestError as error:
             return failure_of(error)
         if reply.status not in (301, 302, 303, 307, 308) or "Location" not in reply.headers:

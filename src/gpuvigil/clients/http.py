@@ -16,10 +16,13 @@ import aiohttp
 
 from gpuvigil import __version__
 from gpuvigil.clients.access import Access
+from gpuvigil.clients.plain_get import LARGEST, PlainGet
 from gpuvigil.core.scrape import REFUSED
 from gpuvigil.core.words import span
 from gpuvigil.formats.text import MAX_BYTES
 
+_HEADERS = {"User-Agent": f"gpuvigil/{__version__}", "Accept-Encoding": "gzip"}
+_MOST_PLAIN = 20_000
 _SMALL_BODY = 256 * 1024
 _SHARED_BUFFER = MAX_BYTES
 
@@ -45,7 +48,7 @@ class RequestError(Exception):
 class Reply:
     status: int
     headers: Mapping[str, str]
-    body: bytearray
+    body: bytes | bytearray
     """As it was sent: `formats.text.decode` unpacks gzip, under the same cap."""
 
 
@@ -66,6 +69,7 @@ class Http:
     def __init__(self, session: aiohttp.ClientSession, timeout: float) -> None:
         self.timeout = timeout
         self._session = session
+        self._plain: dict[str, PlainGet] = {}
         self._buffered = 0
         self._overdraft = asyncio.Lock()
 
@@ -75,6 +79,30 @@ class Http:
         """Raises RequestError."""
         async with self._open(url, access, method, payload, self.timeout) as (response, progress):
             return Reply(response.status, response.headers, await self._read(response, progress))
+
+    async def poll(self, url: str, access: Access) -> Reply:
+        """A GET that is made again and again. After a plain, good answer it takes the fast way."""
+        if plain := self._plain.pop(url, None):
+            try:
+                body = await plain.fetch(self.timeout)
+            except TimeoutError:
+                reason = f"connected, but got no whole answer within {span(self.timeout)}"
+                raise RequestError(Fault.STALLED, reason) from None
+            if body is not None:
+                self._plain[url] = plain
+                return Reply(200, {}, body)
+        reply = await self.request(url, access)
+        framed = "Content-Length" in reply.headers or "Transfer-Encoding" in reply.headers
+        if reply.status == 200 and framed and len(reply.body) < LARGEST and not access.proxies:
+            self._remember(url, PlainGet.prepare(url, {**_HEADERS, **access.headers}))
+        return reply
+
+    def _remember(self, url: str, plain: PlainGet | None) -> None:
+        if plain:
+            self._plain[url] = plain
+        # Pods come and go. The first address is the one that was used longest ago.
+        if len(self._plain) > _MOST_PLAIN:
+            del self._plain[next(iter(self._plain))]
 
     async def follow(
         self, url: str, access: Access, seconds: float, on_line: Callable[[bytes], None]
@@ -154,7 +182,7 @@ async def open_http(timeout: float, keep_alive: bool = False) -> AsyncIterator[H
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=not keep_alive),
         timeout=aiohttp.ClientTimeout(total=None),
-        headers={"User-Agent": f"gpuvigil/{__version__}", "Accept-Encoding": "gzip"},
+        headers=_HEADERS,
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
         read_bufsize=64 * 1024,

@@ -155,7 +155,8 @@ def _follow(track: Track | None, gpu: Gpu, scrape: Scrape, reloaded: bool) -> Tr
 
 def _lost_fields(track: Track, gpu: Gpu, reloaded: bool) -> frozenset[str]:
     before, now = track.gpu.values.keys(), gpu.values.keys()
-    if not track.lost_fields and before == now:
+    # Both come in the page's order, so lists compare without hashing.
+    if not track.lost_fields and [*before] == [*now]:
         return _NOTHING
     if bool(track.gpu.instances) != bool(gpu.instances):
         return _NOTHING  # MIG changes what a GPU can report.

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from functools import lru_cache
 from itertools import islice
 
 
@@ -30,6 +31,7 @@ def clipped(text: str, most: int = 80) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."
 
 
+@lru_cache(maxsize=256)
 def natural_order(name: str) -> tuple[str, str]:
     """A sort key that puts gpu-2 before gpu-10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(12), name), name

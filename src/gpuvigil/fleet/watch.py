@@ -27,7 +27,8 @@ from gpuvigil.fleet.audit import DEFAULT_CONCURRENCY, Storage, request_slots
 
 # Memory and Prometheus are asked once in this many sweeps: by default once a minute.
 _SLOW_SWEEPS = 4
-_SHORTEST_SLEEP = 0.05
+# Waking up costs more than a look does, so nodes are started a few at a time.
+_BATCHES = 50
 _STARTING = Finding(Code.UNDECIDED, "the watch has only just started", "Wait for a sweep.")
 
 
@@ -172,7 +173,7 @@ class Watch:
         looks, fleet = [], list(self._followed.values())
         for position, followed in enumerate(fleet):
             early = began + interval * position / len(fleet) - self._now()
-            if early > _SHORTEST_SLEEP:
+            if early > interval / _BATCHES:
                 await asyncio.sleep(early)
             # A node that hangs holds up neither the others nor the next sweep.
             if followed.look is None or followed.look.done():

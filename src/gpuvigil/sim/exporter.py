@@ -48,7 +48,9 @@ async def serving(exporters: Sequence[SimExporter]) -> AsyncIterator[None]:
         page = exporter.page(asyncio.get_running_loop().time())
         return web.Response(body=page, content_type="text/plain", charset="utf-8")
 
-    runner = web.ServerRunner(web.Server(answer, access_log=None), shutdown_timeout=0.1)
+    # The real one closes an idle connection after its read timeout.
+    server = web.Server(answer, access_log=None, keepalive_timeout=10)
+    runner = web.ServerRunner(server, shutdown_timeout=0.1)
     await runner.setup()
     try:
         for exporter in exporters:

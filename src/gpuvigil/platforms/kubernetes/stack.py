@@ -15,6 +15,7 @@ from gpuvigil.platforms.kubernetes.nodes import AKS_EXPORTER, NodeFacts
 from gpuvigil.platforms.kubernetes.pods import PodFacts
 
 AKS_PORT = 19400
+_PLAIN = re.compile(r"[\w./=:, -]+", re.ASCII)
 _THIS_HOST = re.compile(r"(tcp://)?(localhost|127\.0\.0\.1|\[::1\])\b|unix://")
 
 
@@ -77,7 +78,13 @@ def stack_of(node: NodeFacts, pods: Sequence[PodFacts]) -> Stack:
 
 
 def kubectl_for(kubectl: Sequence[str], pod: PodFacts, *words: str) -> str:
-    return shlex.join([*kubectl, "-n", pod.namespace, *words])
+    return _join(*kubectl, "-n", pod.namespace, *words)
+
+
+def _join(*words: str) -> str:
+    """As shlex.join, which is a good part of a large inventory's cost. Few words need quotes."""
+    line = " ".join(words)
+    return line if line.count(" ") < len(words) and _PLAIN.fullmatch(line) else shlex.join(words)
 
 
 def runbook(stack: Stack, kubectl: Sequence[str]) -> Runbook:
@@ -86,7 +93,7 @@ def runbook(stack: Stack, kubectl: Sequence[str]) -> Runbook:
 
     def on_host(command: str) -> str:
         debug = [*kubectl, "debug", f"node/{node}", "-it", "--profile=sysadmin", "--image=busybox"]
-        return f"{shlex.join(debug)} -- chroot /host {command.removeprefix('sudo ')}"
+        return f"{_join(*debug)} -- chroot /host {command.removeprefix('sudo ')}"
 
     def inside(pod: PodFacts, verb: str, *rest: str) -> str:
         return kubectl_for(kubectl, pod, verb, pod.name, "-c", pod.status.name, *rest)
@@ -113,5 +120,5 @@ def runbook(stack: Stack, kubectl: Sequence[str]) -> Runbook:
         restart_hostengine,
         ask_hostengine,
         inside(driver, "exec", "--", "nvidia-smi", "-L") if driver else on_host(plain.ask_driver),
-        shlex.join([*kubectl, "label", "--overwrite", "node", node, f"{STATED}=N"]),
+        _join(*kubectl, "label", "--overwrite", "node", node, f"{STATED}=N"),
     )
