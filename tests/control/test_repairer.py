@@ -6,7 +6,7 @@ from gpuvigil.control.by_hand import repair_by_hand
 from gpuvigil.core.budget import Budget
 from gpuvigil.core.findings import Code
 from gpuvigil.core.ledger import DAY, HOUR, with_release
-from gpuvigil.core.scrape import GPU_UTIL, ROW_REMAP_FAILURE, Failure
+from gpuvigil.core.scrape import ENERGY, GPU_UTIL, ROW_REMAP_FAILURE, Failure
 from gpuvigil.formats.ledger import unpack_evidence, write_ledger
 from tests.support.clock import virtual
 from tests.support.simulation import Fleet, deafen, freeze, now
@@ -206,6 +206,70 @@ async def test_in_an_outage_one_node_goes_first(curable, nodes_touched):
     first, *others = fleet.ledger.attempts
     assert all(attempt.started >= first.ended for attempt in others)
     assert len({deletion.node for deletion in fleet.deletions}) == nodes_touched
+
+
+@virtual
+async def test_in_an_outage_a_repair_that_makes_things_worse_is_the_last():
+    fleet = Fleet(4)
+    fleet.start_time = DAY
+    for host in fleet.hosts:
+        freeze(host.exporter.gpus)
+    async with fleet.watched():
+        await sleep(HOUR)
+    assert (fleet.deleted(), set(fleet.repairer.refusals.values())) == (["exporter"], {"outage"})
+
+
+@pytest.mark.parametrize("field", [ENERGY, GPU_UTIL])
+@virtual
+async def test_a_gpu_that_loses_a_field_as_it_dies_gets_no_restart(field):
+    fleet = Fleet()
+    async with fleet.watched():
+        await sleep(100)
+        one_frozen(fleet)
+        fleet.hosts[0].exporter.gpus[0].lost_fields = {field}
+        await sleep(HOUR)
+    assert (fleet.deleted(), reasons(fleet)) == ([], ["no-witness"])
+
+
+@pytest.mark.parametrize(("arrange", "reason"), [(one_frozen, "no-witness"), (faulty, "faulty")])
+@virtual
+async def test_neither_a_dark_page_nor_a_new_watch_clears_a_gpu(arrange, reason):
+    fleet = Fleet()
+    arrange(fleet)
+    async with fleet.watched():
+        await sleep(600)
+        fleet.answers["n0"] = Failure(Code.EXPORTER_HUNG, "no answer")
+        await sleep(600)
+    async with fleet.watched():
+        await sleep(600)
+    assert (fleet.deleted(), fleet.repairer.refusals) == ([], {"n0": reason})
+
+
+@virtual
+async def test_a_field_that_all_gpus_lost_is_still_owed_to_a_new_process():
+    fleet = Fleet()
+    async with fleet.watched(repair=False):
+        await sleep(60)
+        for gpu in fleet.hosts[0].exporter.gpus:
+            gpu.lost_fields = {GPU_UTIL}
+        await sleep(300)
+    attempts = fleet.attempts()
+    await attempts.sight.take_inventory()
+    end = await repair_by_hand(attempts, "n0", 1, lambda _: None)
+    assert (end.outcome, fleet.deleted()) == ("cured", ["exporter"])
+
+
+@virtual
+async def test_an_exporter_that_is_always_young_is_restarting():
+    fleet = Fleet()
+    fleet.hosts[0].exporter.gpus = []
+    process = fleet.processes["n0", "exporter"]
+    async with fleet.watched():
+        for process.number in range(30):
+            process.since = now()
+            await sleep(60)
+        assert Code.EXPORTER_RESTARTING in fleet.codes()
+    assert fleet.deleted() == []
 
 
 @virtual

@@ -205,6 +205,15 @@ def test_a_field_that_all_gpus_lose_is_missing(field):
     assert f"has lost {field}" in outcome.node.findings[0].evidence
 
 
+def test_a_reload_forgives_a_field_but_never_the_energy_counter():
+    def after_reload(field):
+        less = exporter(changed(lost_fields={field}))
+        return run(until(1, HEALTHY, until(3, lambda _: b"", less)))
+
+    assert after_reload(GPU_UTIL).problems == []
+    assert after_reload(ENERGY).report.verdict == "failing"
+
+
 def test_failures_of_two_kinds_in_turn_are_still_found():
     answers = cycle([REFUSED, b""])
     assert run(lambda _: next(answers)).report.verdict == "failing"

@@ -15,7 +15,9 @@ from gpuvigil.formats.text import UnreadableError
 
 # Users have this stored. It must open whole in every later release.
 VERSION_1 = (
-    '{"version":1,"counts":{"gpu-a":["uid-a",8]},"released":{"gpu-b":50.0},"attempts":[{'
+    '{"version":1,"counts":{"gpu-a":["uid-a",8]},"scars":{"gpu-a":{"machine":"uid-a","version":"v",'
+    '"failed_memory":["GPU-1"],"lost_fields":{"GPU-2":["DCGM_FI_DEV_GPU_UTIL"]},"doubted":true}},'
+    '"released":{"gpu-b":50.0},"attempts":[{'
     '"node":"gpu-a","by":"watch","code":"exporter-empty","finding":"no GPU","started":100.0,'
     '"steps":[{"role":"hostengine","name":"ns/e","identity":"1"},'
     '{"role":"exporter","name":"ns/x","identity":null}],"step_since":130.0,"step":1,"issued":true,'

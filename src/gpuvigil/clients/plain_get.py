@@ -80,7 +80,7 @@ class _Exchange:
             whole = self._connection.send(self._request) == len(self._request)
         except BlockingIOError:
             self._loop.add_writer(self._connection.fileno(), self.send, True)
-            return None
+            return
         except OSError:
             whole = False
         if was_waiting:
@@ -116,7 +116,7 @@ class _Exchange:
             else:
                 self._parser.feed_data(data)
         except BlockingIOError:
-            return None
+            return
         except (OSError, httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._finish(None)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gpuvigil.control.attempts import ORPHANED, Attempts, is_orphan
 from gpuvigil.core.controls import Refusal, Why
 from gpuvigil.core.findings import Code, Finding, Kind
-from gpuvigil.core.ledger import Actor, Attempt, Ledger, Outcome
+from gpuvigil.core.ledger import WEEK, Actor, Attempt, Ledger, Outcome
 from gpuvigil.core.repair import End, NextStep, Situation, Wait, plan
 
 Say = Callable[[str], None]
@@ -27,7 +27,7 @@ async def repair_by_hand(attempts: Attempts, name: str, pause: float, say: Say) 
         situation = await _decided(attempts, name, pause, say)
         if situation is None:
             return End(Outcome.STOPPED, "the node is gone")
-        past = keeper.ledger.attempts_on(name, keeper.clock())
+        past = keeper.ledger.attempts_on(name, keeper.clock(), WEEK)
         decision = plan(situation, past, person=True, force=attempts.force)
         if decision is None:
             return _nothing_to_restart(situation)

@@ -9,7 +9,7 @@ from gpuvigil.core.budget import Budget, over_budget
 from gpuvigil.core.controls import Refusal, Why
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.events import Event, Happening
-from gpuvigil.core.ledger import Actor, Attempt, Ledger
+from gpuvigil.core.ledger import WEEK, Actor, Attempt, Ledger
 from gpuvigil.core.platform import Lead
 from gpuvigil.core.repair import Plan, Situation, curable_finding, plan
 from gpuvigil.core.words import natural_order
@@ -57,6 +57,7 @@ class Repairer:
             return
         if self.acts and not trouble:
             await asyncio.gather(*map(self._advance, self._keeper.ledger.open_attempts))
+            self._sight.adopt(self._keeper.ledger)
 
         busy = {attempt.node for attempt in self._keeper.ledger.open_attempts if not trouble}
         waiting = self._sight.census().failing - busy
@@ -69,8 +70,8 @@ class Repairer:
         try:
             ledger = await self._keeper.read()
             self._sight.adopt(ledger)
-            if self._sight.with_counts(ledger):
-                await self._keeper.change(self._sight.with_counts)
+            if self._sight.with_knowledge(ledger):
+                await self._keeper.change(self._sight.with_knowledge)
                 self._sight.adopt(self._keeper.ledger)
         except PlatformError as error:
             return str(error)
@@ -113,7 +114,7 @@ class Repairer:
         if situation is None or situation.diagnosis.node.starting:
             return None
         name, ledger = situation.diagnosis.node.name, self._keeper.ledger
-        decision = plan(situation, ledger.attempts_on(name, self._keeper.clock()))
+        decision = plan(situation, ledger.attempts_on(name, self._keeper.clock(), WEEK))
         return (isinstance(decision, Plan) and self._veto(name, ledger)) or decision
 
     def _veto(self, name: str, ledger: Ledger) -> Refusal | None:
@@ -135,6 +136,6 @@ class Repairer:
             self.refusals[name] = decision.why
             kind = Happening.PROPOSED if decision.why in _ONLY_PROPOSED else Happening.REFUSED
             event = Event(kind, name, finding.code, decision.detail, reason=decision.why)
-        if self._said.get(name) != (gist := (event.event, event.code, event.reason)):
+        if self._said.get(name) != (gist := (event.event, event.reason or event.detail)):
             self._said[name] = gist
             self._attempts.emit(event)

@@ -8,8 +8,7 @@ from gpuvigil.core.repair import Situation
 
 
 class Sight(Protocol):
-    def census(self) -> Census:
-        """Failing are the nodes with a standing finding that restarts can cure."""
+    def census(self) -> Census: ...
 
     def situation(self, name: str) -> Situation | None:
         """As of the last look."""
@@ -21,7 +20,7 @@ class Sight(Protocol):
         """The exporter has restarted, in a way that the platform cannot show."""
 
     def adopt(self, ledger: Ledger) -> None:
-        """Take note of remembered counts and of releases."""
+        """Take note of what is remembered, and of releases."""
 
-    def with_counts(self, ledger: Ledger) -> Ledger | None:
-        """The ledger with what was counted since. None if there is nothing new."""
+    def with_knowledge(self, ledger: Ledger) -> Ledger | None:
+        """The ledger with what was learnt since. None if there is nothing new."""

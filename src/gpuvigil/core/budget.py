@@ -20,9 +20,12 @@ class Budget(Struct, frozen=True):
 class Census(Struct, frozen=True):
     nodes: int
     failing: Set[str]
+    """With a standing finding that restarts can cure."""
+    left_dark: Set[str] = frozenset()
+    """By a repair that failed, in whatever way they are dark now."""
 
     def is_outage(self, budget: Budget) -> bool:
-        failing = len(self.failing)
+        failing = len(self.failing | self.left_dark)
         return failing > 1 and 100 * failing >= budget.outage_percent * self.nodes
 
 
@@ -58,7 +61,11 @@ def _during_outage(node: str, ledger: Ledger, census: Census, now: float) -> Ref
     many = "much of the fleet is failing"
     if last and last.outcome is Outcome.CURED and (last.ended or 0) > now - HOUR:
         return None
-    if last and last.outcome is Outcome.FAILED and last.node in census.failing - {node}:
+    if (
+        last
+        and last.outcome is Outcome.FAILED
+        and last.node in (census.failing | census.left_dark) - {node}
+    ):
         return Refusal(Why.OUTAGE, f"{many}, and a repair of {last.node} did not help")
     if ledger.open_attempts:
         return Refusal(Why.BUSY, f"{many}, so one node is tried first")

@@ -94,7 +94,7 @@ def _open_questions(node: Node, history: History, policy: Policy) -> list[str]:
         return [] if _is_proven(history.dark, node, policy) else [history.dark.symptom.evidence]
     if history.changed_hands:
         return []
-    doubts = [s.symptom.evidence for s in history.streaks if not _is_proven(s, node, policy)]
+    doubts = [s.symptom.evidence for s in history.streaks if not _stands(s, node, history, policy)]
     if policy.watches(node):
         waiting = sum(
             not track.has_moved and track.still_for < policy.frozen_after(node)
@@ -117,6 +117,15 @@ def _undecided(doubts: list[str], history: History) -> Finding:
 
 def _is_proven(streak: Streak, node: Node, policy: Policy) -> bool:
     return streak.outlasts(policy.patience(streak.symptom.code, node))
+
+
+def _stands(streak: Streak, node: Node, history: History, policy: Policy) -> bool:
+    """A GPU that dies loses fields too. So we wait to see whether it has moved since."""
+    if streak.symptom.code is Code.FIELD_MISSING and policy.watches(node):
+        track = history.tracks[streak.symptom.gpu or ""]
+        if track.still_since <= streak.first_ended and track.still_for < policy.frozen_after(node):
+            return False
+    return _is_proven(streak, node, policy)
 
 
 def _finding_of(streak: Streak) -> Finding:
@@ -174,7 +183,7 @@ def _page_findings(node: Node, history: History, policy: Policy) -> Iterator[Fin
     for streak in history.streaks:
         # Two frozen values that disagree say nothing more than that they are frozen.
         explained = streak.symptom.code is Code.VALUE_WRONG and streak.symptom.gpu in stale
-        if _is_proven(streak, node, policy) and not explained:
+        if _stands(streak, node, history, policy) and not explained:
             yield _finding_of(streak)
 
     if history.changed_hands:

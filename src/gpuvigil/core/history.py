@@ -1,6 +1,6 @@
 """What the scrapes of one node add up to. It does not grow with their number."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -22,6 +22,7 @@ class Streak(Struct, frozen=True):
     since: float
     until: float
     tries: int
+    first_ended: float
 
     def outlasts(self, patience: Patience) -> bool:
         return self.tries >= patience.tries and self.until - self.since >= patience.seconds
@@ -83,6 +84,24 @@ def after_restart(history: History, new_version: bool = False) -> History:
     )
 
 
+def recalled(
+    failed_memory: Collection[str], lost_fields: Mapping[str, Collection[str]]
+) -> dict[str, Track]:
+    """Tracks for what an earlier process knew, by UUID."""
+    return {
+        uuid: Track(
+            Gpu(uuid, "", "", "", {}, {}),
+            still_since=0,
+            seen_at=0,
+            has_moved=False,
+            memory_failed=uuid in failed_memory,
+            lost_fields=frozenset(lost_fields.get(uuid, ())),
+            from_before=True,
+        )
+        for uuid in {*failed_memory, *lost_fields}
+    }
+
+
 def observe(history: History, scrape: Scrape, node: Node, policy: Policy) -> History:
     history = replace(
         history, began=history.began if history.tries else scrape.started, tries=history.tries + 1
@@ -97,11 +116,11 @@ def observe(history: History, scrape: Scrape, node: Node, policy: Policy) -> His
     if history.page and history.page.gpus.keys().isdisjoint(page.gpus):
         history = replace(history, changed_hands_at=history.tries)
     remembered = history.tracks
-    if len(page.gpus) >= len(remembered) or history.changed_hands:
+    if len(page.gpus) >= max(len(remembered), node.expected or 0) or history.changed_hands:
         # As many as before: an absent GPU was swapped for another, not lost.
         remembered = {uuid: track for uuid, track in remembered.items() if uuid in page.gpus}
-    # An exporter goes dark while it loads a new counters file.
-    reloaded = Code.EXPORTER_EMPTY in history.spell or Code.EXPORTER_DOWN in history.spell
+    # An exporter's page is empty while it loads a new counters file.
+    reloaded = Code.EXPORTER_EMPTY in history.spell
     tracks = {
         uuid: _follow(remembered.get(uuid), gpu, scrape, reloaded)
         for uuid, gpu in page.gpus.items()
@@ -135,8 +154,8 @@ def _identity(symptom: Finding) -> tuple[Code, str | None]:
 
 def _extend(streak: Streak | None, symptom: Finding, scrape: Scrape) -> Streak:
     if streak is None:
-        return Streak(symptom, scrape.started, scrape.ended, 1)
-    return Streak(symptom, streak.since, scrape.ended, streak.tries + 1)
+        return Streak(symptom, scrape.started, scrape.ended, 1, scrape.ended)
+    return Streak(symptom, streak.since, scrape.ended, streak.tries + 1, streak.first_ended)
 
 
 def _follow(track: Track | None, gpu: Gpu, scrape: Scrape, reloaded: bool) -> Track:
@@ -158,11 +177,12 @@ def _lost_fields(track: Track, gpu: Gpu, reloaded: bool) -> frozenset[str]:
     # Both come in the page's order, so lists compare without hashing.
     if not track.lost_fields and [*before] == [*now]:
         return _NOTHING
-    if bool(track.gpu.instances) != bool(gpu.instances):
+    if before and bool(track.gpu.instances) != bool(gpu.instances):
         return _NOTHING  # MIG changes what a GPU can report.
     # Fields that go as others come are a new counters file too. The XID gauge comes by itself.
     relearn = reloaded or bool(now - before - track.lost_fields - {LAST_XID})
-    return (track.lost_fields if relearn else track.lost_fields.union(before)).difference(now)
+    # Forgiving the energy counter would let a frozen page pass as one that need not move.
+    return track.lost_fields.union(before & {ENERGY} if relearn else before).difference(now)
 
 
 def _moved(before: Gpu, after: Gpu) -> bool:

@@ -1,9 +1,9 @@
-"""What must outlive the process: each node's count of GPUs, and every repair attempt.
+"""What must outlive the process: what is known of each node's GPUs, and every repair attempt.
 
 These types are the stored format. A change to them needs a new VERSION and a migration.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 
 from msgspec import Struct
@@ -15,6 +15,10 @@ from gpuvigil.core.inventory import Node
 VERSION = 1
 HOUR = 3600.0
 DAY = 24 * HOUR
+WEEK = 7 * DAY
+
+_MOST_COUNTS = 20_000
+_MOST_SCARRED = 100
 
 
 class Actor(StrEnum):
@@ -60,9 +64,21 @@ class Count(Struct, frozen=True, array_like=True):
     gpus: int
 
 
+class Scars(Struct, frozen=True):
+    """What a look at the node would no longer show once its page is dark or has changed."""
+
+    machine: str
+    version: str
+    failed_memory: tuple[str, ...] = ()
+    lost_fields: dict[str, tuple[str, ...]] = {}
+    doubted: bool = False
+    """One of its GPUs may be dead."""
+
+
 class Ledger(Struct, frozen=True):
     version: int = VERSION
     counts: dict[str, Count] = {}
+    scars: dict[str, Scars] = {}
     released: dict[str, float] = {}
     """When a person last accepted each node as it is."""
     attempts: tuple[Attempt, ...] = ()
@@ -72,9 +88,9 @@ class Ledger(Struct, frozen=True):
     def open_attempts(self) -> list[Attempt]:
         return [attempt for attempt in self.attempts if attempt.outcome is None]
 
-    def attempts_on(self, node: str, now: float) -> list[Attempt]:
-        """Those of the last day that still count against it."""
-        since = max(now - DAY, self.released.get(node, -DAY))
+    def attempts_on(self, node: str, now: float, within: float = DAY) -> list[Attempt]:
+        """Those that still count against it."""
+        since = max(now - within, self.released.get(node, -WEEK))
         return [it for it in self.attempts if it.node == node and it.started > since]
 
 
@@ -89,7 +105,34 @@ def with_attempt(ledger: Ledger, before: Attempt, after: Attempt) -> Ledger | No
 def with_release(ledger: Ledger, nodes: Iterable[str], now: float) -> Ledger:
     released = dict.fromkeys(nodes, now)
     counts = {name: count for name, count in ledger.counts.items() if name not in released}
-    return replace(ledger, counts=counts, released=ledger.released | released)
+    scars = {name: it for name, it in ledger.scars.items() if name not in released}
+    return replace(ledger, counts=counts, scars=scars, released=ledger.released | released)
+
+
+def with_knowledge(
+    ledger: Ledger, seen: Mapping[str, Count], scars: Mapping[str, Scars | None], whole: bool
+) -> Ledger | None:
+    """None if nothing is new. `whole` says that `seen` has every node of the watch's fleet."""
+    # Targets have no machine, and may belong to another watch that shares the ledger.
+    crowded = len(ledger.counts) > _MOST_COUNTS
+    counts = {
+        name: count
+        for name, count in ledger.counts.items()
+        if name in seen or not (whole and (count.machine or crowded))
+    }
+    for name, count in seen.items():
+        old = counts.get(name)
+        if count.gpus > (old.gpus if old and old.machine == count.machine else 0):
+            counts[name] = count
+    marked = [
+        (name, it)
+        for name, it in {**ledger.scars, **scars}.items()
+        if it and (name in counts or name in seen)
+    ]
+    # If they do not all fit, those that forbid a restart matter most.
+    marked.sort(key=lambda each: (not (each[1].failed_memory or each[1].doubted), each[0]))
+    changed = replace(ledger, counts=counts, scars=dict(marked[:_MOST_SCARRED]))
+    return None if changed == ledger else changed
 
 
 def remembered(node: Node, ledger: Ledger) -> Node:

@@ -33,6 +33,8 @@ class Situation(Struct, frozen=True):
 
     diagnosis: Diagnosis
     engine: EngineAnswer | None = None
+    doubted: bool = False
+    """Earlier looks showed a GPU that may be dead, and nothing has cleared it."""
 
     @property
     def engine_gpus(self) -> int | None:
@@ -60,7 +62,7 @@ def curable_finding(diagnosis: Diagnosis) -> Finding | None:
 def plan(
     situation: Situation, past: Sequence[Attempt], person: bool = False, force: bool = False
 ) -> Plan | Refusal | None:
-    """`past` is the node's attempts of the last day. None if there is nothing to cure."""
+    """`past` is the node's attempts of the last week. None if there is nothing to cure."""
     diagnosis = situation.diagnosis
     controls = diagnosis.node.controls
     finding = curable_finding(diagnosis)
@@ -72,7 +74,7 @@ def plan(
     if (
         finding.code in _WORTH_ONE_TRY
         and not person
-        and any(it.code == finding.code for it in failed)
+        and any((it.code, it.finding) == (finding.code, finding.evidence) for it in failed)
     ):
         return Refusal(Why.TRIED_ONCE, "a restart did not help, and another will not either")
 
@@ -100,20 +102,27 @@ def obstacle(situation: Situation, force: bool = False) -> Refusal | None:
         return node.controls.veto
     if Code.DRIVER_NOT_READY in problems:
         return Refusal(Why.DRIVER, "its driver is not ready")
-    if not force and _may_have_a_dead_gpu(situation):
+    if not force and (situation.doubted or may_have_a_dead_gpu(situation)):
         return Refusal(
             Why.NO_WITNESS,
-            "only some of its GPUs are dark, so one may be dead and a new exporter may not start; "
+            "only some of its GPUs went dark, so one may be dead and a new exporter may not start; "
             "if `nvidia-smi -L` lists them all, run `gpuvigil repair --force`",
         )
     return None
 
 
-def _may_have_a_dead_gpu(situation: Situation) -> bool:
+def may_have_a_dead_gpu(situation: Situation) -> bool:
     diagnosis = situation.diagnosis
+    if not diagnosis.problems:
+        return False
+    gappy = {it.gpu for it in diagnosis.findings if it.code is Code.FIELD_MISSING}
     # The hostengine's cached list still has a GPU that froze, so it is no witness for that.
-    frozen = {device.fresh is False for device in diagnosis.devices if device.exported}
-    if frozen == {True, False} or Code.COUNT_SUSPECT in diagnosis.problems:
+    still = {
+        device.fresh is False or (device.uuid in gappy and not device.fresh)
+        for device in diagnosis.devices
+        if device.exported
+    }
+    if still == {True, False} or Code.COUNT_SUSPECT in diagnosis.problems:
         return True
     due = max(diagnosis.node.expected or 0, len(diagnosis.devices))
     return Code.GPU_MISSING in diagnosis.problems and (situation.engine_gpus or 0) < due

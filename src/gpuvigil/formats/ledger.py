@@ -6,12 +6,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core.ledger import DAY, VERSION, Ledger
+from gpuvigil.core.ledger import DAY, VERSION, WEEK, Ledger
 from gpuvigil.formats.text import BLANKS, UnreadableError
 
 # A ConfigMap holds 1 MiB.
 MAX_BYTES = 900_000
-KEEP_FOR = 7 * DAY
 _MOST_ATTEMPTS = 500
 _LONGEST_TEXT = 96_000
 _MOST_EVIDENCE = 32_000
@@ -44,9 +43,9 @@ def write_ledger(ledger: Ledger, now: float) -> str:
         attempt
         for age, attempt in zip(range(len(ledger.attempts), 0, -1), ledger.attempts, strict=True)
         if attempt.outcome is None
-        or attempt.started > now - (KEEP_FOR if age <= _MOST_ATTEMPTS else DAY)
+        or attempt.started > now - (WEEK if age <= _MOST_ATTEMPTS else DAY)
     ]
-    released = {node: time for node, time in ledger.released.items() if time > now - DAY}
+    released = {node: time for node, time in ledger.released.items() if time > now - WEEK}
     ledger = replace(ledger, attempts=tuple(attempts), released=released)
     excess = len(msgspec.json.encode(ledger)) - MAX_BYTES
     for position, attempt in enumerate(attempts):

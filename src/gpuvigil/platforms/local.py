@@ -54,7 +54,12 @@ class LocalPlatform:
     _seen: dict[Role, systemd.Service] = field(default_factory=dict)
 
     async def inventory(self) -> Inventory:
-        node = await self.recheck(self.target)
+        try:
+            node = await self.recheck(self.target)
+        except PlatformError as error:
+            controls = Controls(veto=Refusal(Why.NOT_OURS, str(error)))
+            node = self._counted(read_host(self.host_root))
+            node = node and replace(node, controls=controls)
         return Inventory("local", f"this host's {_SOURCE}", (node,) if node else ())
 
     async def scrape(self, node: Node) -> Page | Failure:
@@ -120,12 +125,7 @@ class LocalPlatform:
                 node, controls=replace(services.command.controls(), version=self._version())
             )
         names = {Role.HOSTENGINE: services.hostengine, Role.EXPORTER: services.exporter}
-        try:
-            self._seen = {
-                role: await systemd.show(it, self.http.timeout) for role, it in names.items()
-            }
-        except PlatformError as error:
-            return replace(node, controls=Controls(veto=Refusal(Why.NOT_OURS, str(error))))
+        self._seen = {role: await systemd.show(it, self.http.timeout) for role, it in names.items()}
         active = {role: service for role, service in self._seen.items() if service.is_active}
         own = self._seen[Role.EXPORTER]
         stopped = Refusal(Why.NOT_OURS, f"{own.name} is {own.state}, and we start no stopped unit")

@@ -4,6 +4,7 @@ import asyncio
 import fcntl
 import hashlib
 import json
+import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,8 @@ from pathlib import Path
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.platform import Snapshot
 from gpuvigil.core.words import span
+
+log = logging.getLogger(__name__)
 
 PAUSE_VERSION = 1
 
@@ -47,13 +50,18 @@ class StateDir:
 
     async def keep(self) -> None:
         """The kernel frees the lock when its holder dies."""
+        said = False
         while True:
-            with suppress(PlatformError), self._lock("lead.lock", fcntl.LOCK_EX | fcntl.LOCK_NB):
-                self.held = True
-                try:
+            try:
+                with self._lock("lead.lock", fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    self.held = True
                     await asyncio.Event().wait()
-                finally:
-                    self.held = False
+            except PlatformError as error:
+                if not said:
+                    log.warning("standing by, since another watch may lead here (%s)", error)
+                said = True
+            finally:
+                self.held = False
             await asyncio.sleep(1)
 
     def pause(self, seconds: float) -> None:
