@@ -7,7 +7,7 @@ demo: .venv/.runtime
 	$(BIN)/gpuvigil demo
 
 test: lint .tools/.cluster
-	scripts/install-browser.sh
+	scripts/install-system.sh
 	$(BIN)/pytest -n 4 --dist loadgroup
 
 lint: .venv/.dev

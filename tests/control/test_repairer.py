@@ -183,6 +183,7 @@ async def test_without_repair_the_cure_is_only_proposed():
     [
         lambda fleet: fleet.hands_off.add("n0"),
         lambda fleet: setattr(fleet.store, "switched_off", "x"),
+        lambda fleet: fleet.paused.add("n0"),
     ],
 )
 @virtual

@@ -161,6 +161,8 @@ def next_move(
     attempt: Attempt, situation: Situation, waited: float, pace: Pace, force: bool = False
 ) -> Move:
     """`waited` is how long the current step has taken."""
+    if absence := situation.diagnosis.node.absence:
+        return End(Outcome.STOPPED, f"it is {absence.state}: {absence.reason}")
     unit = attempt.steps[attempt.step]
     current = situation.diagnosis.node.controls.unit(unit.role)
     replaced = unit.identity is None or current is None or current.identity != unit.identity

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 Kept = TypeVar("Kept")
 
-_LONGEST_BACKOFF = 15.0
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 15.0
 
 
 class _Event(Struct):
@@ -49,9 +49,10 @@ class Mirror(Generic[Kept]):
         self._locate = locate
         self._window = window
         self._version = ""
+        self._backoff = _FIRST_BACKOFF
 
     async def run(self) -> None:
-        backoff = 0.5
+        said = False
         while True:
             try:
                 await self._list_and_watch()
@@ -60,9 +61,11 @@ class Mirror(Generic[Kept]):
                 if not self._version:
                     self.trouble = error.finding
                     self.tried.set()
-                log.debug("listing again: %s", error)
-                backoff = min(2 * backoff, _LONGEST_BACKOFF, self._window)
-                await asyncio.sleep(backoff if error.status != 410 else 0.5)
+                elif error.status == 403 and not said:
+                    log.warning("listing again and again: %s", error.with_rule)
+                    said = True
+                self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF, self._window)
+                await asyncio.sleep(self._backoff)
 
     async def _list_and_watch(self) -> None:
         self._version = ""
@@ -74,6 +77,7 @@ class Mirror(Generic[Kept]):
             return await asyncio.sleep(5 * self._window)
         while True:
             await self._watch(collection)
+            self._backoff = _FIRST_BACKOFF
             await asyncio.sleep(0.1)
 
     async def _watch(self, collection: Collection[Kept]) -> None:
