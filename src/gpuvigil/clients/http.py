@@ -22,7 +22,7 @@ from gpuvigil.core.words import span
 from gpuvigil.formats.text import MAX_BYTES
 
 _HEADERS = {"User-Agent": f"gpuvigil/{__version__}", "Accept-Encoding": "gzip"}
-_MOST_PLAIN = 20_000
+_FORGET_AFTER = 120.0
 _SMALL_BODY = 256 * 1024
 _SHARED_BUFFER = MAX_BYTES
 
@@ -69,7 +69,8 @@ class Http:
     def __init__(self, session: aiohttp.ClientSession, timeout: float) -> None:
         self.timeout = timeout
         self._session = session
-        self._plain: dict[str, PlainGet] = {}
+        self._plain: dict[str, tuple[PlainGet, float]] = {}
+        self._tidied_at = 0.0
         self._buffered = 0
         self._overdraft = asyncio.Lock()
 
@@ -82,14 +83,15 @@ class Http:
 
     async def poll(self, url: str, access: Access) -> Reply:
         """A GET that is made again and again. After a plain, good answer it takes the fast way."""
-        if plain := self._plain.pop(url, None):
+        plain, _ = self._plain.pop(url, (None, 0))
+        if plain:
             try:
                 body = await plain.fetch(self.timeout)
             except TimeoutError:
                 reason = f"connected, but got no whole answer within {span(self.timeout)}"
                 raise RequestError(Fault.STALLED, reason) from None
             if body is not None:
-                self._plain[url] = plain
+                self._remember(url, plain)
                 return Reply(200, {}, body)
         reply = await self.request(url, access)
         framed = "Content-Length" in reply.headers or "Transfer-Encoding" in reply.headers
@@ -98,11 +100,13 @@ class Http:
         return reply
 
     def _remember(self, url: str, plain: PlainGet | None) -> None:
+        now = asyncio.get_running_loop().time()
         if plain:
-            self._plain[url] = plain
-        # Pods come and go. The first address is the one that was used longest ago.
-        if len(self._plain) > _MOST_PLAIN:
-            del self._plain[next(iter(self._plain))]
+            self._plain[url] = plain, now
+        # Pods come and go.
+        if now > self._tidied_at + _FORGET_AFTER:
+            self._plain = {url: it for url, it in self._plain.items() if it[1] > self._tidied_at}
+            self._tidied_at = now
 
     async def follow(
         self, url: str, access: Access, seconds: float, on_line: Callable[[bytes], None]
