@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from bench.cluster import NODES, large_cluster
@@ -70,7 +71,8 @@ def churn():
                 while watcher.metric("sweeps_total") < sweeps:
                     if pod := kubelet.pod(names[len(kubelet.deletions) % len(names)], "exporter"):
                         path = f"/api/v1/namespaces/{manifests.NAMESPACE}/pods"
-                        plane.call("DELETE", f"{path}/{pod['metadata']['name']}")
+                        with suppress(OSError):  # it may have been on its way out already
+                            plane.call("DELETE", f"{path}/{pod['metadata']['name']}")
                     time.sleep(0.3)
                 return mib(watcher.process, "VmRSS")
 

@@ -395,3 +395,16 @@ async def test_a_person_can_vouch_for_a_gpu(force, outcome):
     attempts = fleet.attempts(force=force)
     await attempts.sight.take_inventory()
     assert (await repair_by_hand(attempts, "n0", 1, lambda _: None)).outcome == outcome
+
+
+@virtual
+async def test_health_fails_when_sweeps_stop_but_not_for_an_exporter_that_hangs():
+    fleet = Fleet()
+    hung = Failure(Code.EXPORTER_HUNG, "no answer")
+    fleet.scrape = lambda _: sleep(10, hung)
+    async with fleet.watched(repair=False):
+        await sleep(600)
+        assert fleet.watch.is_alive
+        fleet.inventory = lambda: sleep(DAY)
+        await sleep(600)
+        assert not fleet.watch.is_alive
