@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 _BUDGET = Budget()
 _PERCENT = click.FloatRange(0, 100, min_open=True)
 _WATCH_WINDOW = (5.0, 60.0)
+_SWEEPS_PER_COLLECTION = 40
 
 
 def _address(_: click.Context, __: click.Parameter, text: str) -> tuple[str | None, int]:
@@ -107,9 +108,15 @@ def watch(**options: Any) -> None:
     Each event is one line of JSON on standard output. TARGETs are as for `gpuvigil audit`.
     """
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    # A sweep replaces many small values and makes no cycles, so collecting often finds nothing.
-    gc.set_threshold(50_000)
     asyncio.run(terminal.until_interrupted(_watch(options)))
+
+
+async def _collect_garbage(interval: float) -> None:
+    """By time, not by allocations: a sweep replaces many small values and leaves few cycles."""
+    gc.set_threshold(50_000)
+    while True:
+        await asyncio.sleep(_SWEEPS_PER_COLLECTION * interval)
+        gc.collect()
 
 
 def _print(event: Event) -> None:
@@ -199,4 +206,5 @@ async def _watch(options: Options) -> None:
             if options["repair"]:
                 tasks.create_task(lead.keep())
             tasks.create_task(repairer.run(interval))
+            tasks.create_task(_collect_garbage(interval))
             await sight.run()
