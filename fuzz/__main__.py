@@ -18,7 +18,7 @@ LONGEST_INPUT = 8192
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(TARGETS)), metavar="[TARGET]...")
-@click.option("--seconds", default=600, show_default=True, help="For each target.")
+@click.option("--seconds", default=600, show_default=True, help="Of CPU, for each target.")
 @click.option("--jobs", default=2, show_default=True, help="Targets at a time.")
 def main(names, seconds, jobs):
     """Exits 1 if an input breaks a parser. Inputs and logs are kept in .fuzz/."""
@@ -32,15 +32,14 @@ def main(names, seconds, jobs):
 def fuzz(name, seconds):
     folder = WORK / name
     options = {
-        "max_total_time": seconds,
         "max_len": LONGEST_INPUT,
         "len_control": 10,
-        "timeout": 60,
         "dict": write_dictionary(folder, TARGETS[name].seeds),
         "artifact_prefix": f"{folder}/",
         "print_final_stats": 1,
     }
-    command = [sys.executable, "-m", "fuzz.engine", name, write_corpus(folder, TARGETS[name].seeds)]
+    corpus = write_corpus(folder, TARGETS[name].seeds)
+    command = [sys.executable, "-m", "fuzz.engine", name, str(seconds), corpus]
     command += [f"-{option}={value}" for option, value in options.items()]
     log = folder / "log"
     with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as child:
