@@ -69,6 +69,34 @@ async def test_a_frozen_hostengine_is_cured_by_the_second_attempt():
 
 
 @virtual
+async def test_a_failure_is_not_held_against_a_node_that_has_been_well_since():
+    fleet = Fleet()
+    host = fleet.hosts[0]
+    freeze(host.hostengine.gpus + host.exporter.gpus)
+    async with fleet.watched(budget=Budget(per_node_per_day=1)):
+        await sleep(HOUR)
+        assert outcomes(fleet) == ["failed"]
+        host.boot()
+        await sleep(600)
+    await sleep(DAY)
+    freeze(host.exporter.gpus)
+    async with fleet.watched():
+        await sleep(HOUR)
+    assert (fleet.deleted(), outcomes(fleet)) == (["exporter"] * 2, ["failed", "cured"])
+
+
+@virtual
+async def test_a_new_watch_does_not_take_a_frozen_node_for_well():
+    fleet = Fleet()
+    freeze(fleet.hosts[0].hostengine.gpus + fleet.hosts[0].exporter.gpus)
+    for _ in range(2):
+        async with fleet.watched(budget=Budget(per_node_per_day=1)):
+            await sleep(HOUR)
+        await sleep(DAY)
+    assert (fleet.deleted(), outcomes(fleet)) == (["exporter", *BOTH], ["failed", "cured"])
+
+
+@virtual
 async def test_the_exporter_is_spared_if_the_hostengine_stays_deaf():
     fleet = Fleet()
     fleet.hosts[0].gpus = []

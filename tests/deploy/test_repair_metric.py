@@ -6,24 +6,27 @@ from gpuvigil.core.ledger import DAY, Actor, Attempt, Ledger, Outcome
 from gpuvigil.report.metrics import Readings, Totals
 from tests.support.reports import mixed_report
 
+FAILED = {"outcome": Outcome.FAILED}
+
 
 @pytest.mark.parametrize(
-    ("outcomes", "age", "value"),
+    ("endings", "age", "value"),
     [
         ([], 60, 0),
-        ([Outcome.FAILED], 60, 1),
-        ([Outcome.FAILED, None], 60, 1),
-        ([Outcome.FAILED, Outcome.CURED], 60, 0),
-        ([Outcome.FAILED], 2 * DAY, 0),
+        ([FAILED], 60, 1),
+        ([FAILED, {}], 60, 1),
+        ([FAILED, {"outcome": Outcome.CURED}], 60, 0),
+        ([FAILED | {"recovered": True}], 60, 0),
+        ([FAILED], 2 * DAY, 0),
     ],
 )
-def test_a_blind_node_shows_how_its_last_repair_ended(outcomes, age, value):
+def test_a_blind_node_shows_how_its_last_repair_ended(endings, age, value):
     report = mixed_report()
     then = report.time.timestamp() - age
     attempts = tuple(
-        Attempt(node, Actor.WATCH, "exporter-frozen", "", then, (), then, outcome=outcome)
+        Attempt(node, Actor.WATCH, "exporter-frozen", "", then, (), then, **ending)
         for node in ("frozen", "ok-0")
-        for outcome in outcomes
+        for ending in endings
     )
     families = Readings(report, Totals(), Ledger(attempts=attempts), True, {}, True, 1, 0).collect()
     (family,) = (it for it in families if it.name == "gpuvigil_node_repair_failed")

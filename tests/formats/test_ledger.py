@@ -31,6 +31,11 @@ VERSION_2 = (
     '"reset_asked":true,"proof":"the node has rebooted"}],"chronic":["GPU-1"]}},'
     '"closed":{"gpu-a":["f0"]},"strikes":{"GPU-1":[10.0,50.0,90.0]}}'
 )
+RECOVERED = (
+    '{"node":"gpu-a","by":"watch","code":"exporter-empty","finding":"no GPU","started":100.0,'
+    '"steps":[{"role":"exporter","name":"ns/x","identity":"1"}],"step_since":130.0,'
+    '"outcome":"failed","recovered":true}'
+)
 
 
 def test_version_1_opens_whole():
@@ -40,8 +45,9 @@ def test_version_1_opens_whole():
     assert unpack_evidence(ledger.attempts[0].evidence) == {"page": "text"}
 
 
-def test_version_2_opens_whole():
-    assert write_ledger(read_ledger(VERSION_2), 200) == VERSION_2
+@pytest.mark.parametrize("text", [VERSION_2, VERSION_2.replace("[],", f"[{RECOVERED}],")])
+def test_version_2_opens_whole(text):
+    assert write_ledger(read_ledger(text), 200) == text
 
 
 @pytest.mark.parametrize(

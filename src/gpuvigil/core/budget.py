@@ -73,11 +73,7 @@ def _during_outage(node: str, ledger: Ledger, census: Census, now: float) -> Ref
     many = "much of the fleet is failing"
     if last and last.outcome is Outcome.CURED and (last.ended or 0) > now - HOUR:
         return None
-    if (
-        last
-        and last.outcome is Outcome.FAILED
-        and last.node in (census.failing | census.left_dark) - {node}
-    ):
+    if last and last.failure_stands and last.node in (census.failing | census.left_dark) - {node}:
         return Refusal(Why.OUTAGE, f"{many}, and a repair of {last.node} did not help")
     if ledger.open_attempts:
         return Refusal(Why.BUSY, f"{many}, so one node is tried first")

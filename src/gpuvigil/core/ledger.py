@@ -1,9 +1,10 @@
 """What must outlive the process: what is known of each node's GPUs, repairs and quarantines.
 
-These types are the stored format. A change to them needs a new VERSION and a migration.
+These types are the stored format. A change to them needs a new VERSION and a migration, unless it
+adds a field that an older release may drop without harm.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import StrEnum
 
 from msgspec import Struct
@@ -55,6 +56,12 @@ class Attempt(Struct, frozen=True, omit_defaults=True):
     ended: float | None = None
     evidence: bytes = b""
     """Packed by `formats.ledger`."""
+    recovered: bool = False
+    """It failed, but the node has been seen well since. So it says nothing about a later fault."""
+
+    @property
+    def failure_stands(self) -> bool:
+        return self.outcome is Outcome.FAILED and not self.recovered
 
     @property
     def position(self) -> tuple[object, ...]:
@@ -128,6 +135,14 @@ def with_attempt(ledger: Ledger, before: Attempt, after: Attempt) -> Ledger | No
     return replace(ledger, attempts=tuple(attempts))
 
 
+def with_recoveries(ledger: Ledger, is_well: Callable[[str], bool]) -> Ledger:
+    attempts = (
+        replace(it, recovered=True) if it.failure_stands and is_well(it.node) else it
+        for it in ledger.attempts
+    )
+    return replace(ledger, attempts=tuple(attempts))
+
+
 def with_release(ledger: Ledger, nodes: Iterable[str], now: float) -> Ledger:
     released = dict.fromkeys(nodes, now)
     counts = {name: count for name, count in ledger.counts.items() if name not in released}
@@ -159,8 +174,8 @@ def with_closed(ledger: Ledger, node: str, faults: Sequence[Fault]) -> Ledger:
 
 def with_knowledge(
     ledger: Ledger, seen: Mapping[str, Count], scars: Mapping[str, Scars | None], whole: bool
-) -> Ledger | None:
-    """None if nothing is new. `whole` says that `seen` has every node of the watch's fleet."""
+) -> Ledger:
+    """`whole` says that `seen` has every node of the watch's fleet."""
     # Targets have no machine, and may belong to another watch that shares the ledger.
     crowded = len(ledger.counts) > _MOST_COUNTS
     counts = {
@@ -179,8 +194,7 @@ def with_knowledge(
     ]
     # If they do not all fit, those that forbid a restart matter most.
     marked.sort(key=lambda each: (not (each[1].failed_memory or each[1].doubted), each[0]))
-    changed = replace(ledger, counts=counts, scars=dict(marked[:_MOST_SCARRED]))
-    return None if changed == ledger else changed
+    return replace(ledger, counts=counts, scars=dict(marked[:_MOST_SCARRED]))
 
 
 def remembered(node: Node, ledger: Ledger) -> Node:

@@ -48,6 +48,10 @@ class Situation(Struct, frozen=True):
         return max(self.diagnosis.node.expected or 0, len(self.diagnosis.devices))
 
     @property
+    def exporter_is_well(self) -> bool:
+        return not self.by_agent and _is_well(self.diagnosis)
+
+    @property
     def has_a_witness(self) -> bool:
         """Whether an agent says that none of the node's GPUs is dead."""
         known = {device.uuid for device in self.diagnosis.devices}
@@ -102,7 +106,7 @@ def plan(
         finding.code is Code.GPU_MISSING and 0 < (situation.engine_gpus or 0) < situation.due
     )
     # A hostengine lists its GPUs from a cache, so it can be frozen and still look well.
-    exporter_was_not_it = bool(past) and past[-1].outcome is Outcome.FAILED
+    exporter_was_not_it = bool(past) and past[-1].failure_stands
     both = engine and (blind or unasked or lacks_one or exporter_was_not_it)
     return Plan(finding, (engine, exporter) if engine and both else (exporter,))
 

@@ -17,7 +17,7 @@ from gpuvigil.core.events import Emit, changes
 from gpuvigil.core.findings import Code, Finding
 from gpuvigil.core.history import agent_of
 from gpuvigil.core.inventory import Inventory, State
-from gpuvigil.core.ledger import Count, Ledger, Outcome, with_knowledge
+from gpuvigil.core.ledger import Count, Ledger, with_knowledge, with_recoveries
 from gpuvigil.core.platform import Restarter
 from gpuvigil.core.policy import Policy
 from gpuvigil.core.repair import Situation, curable_finding
@@ -130,7 +130,7 @@ class Watch:
         return inventory
 
     def census(self) -> Census:
-        tried = {it.node for it in self._ledger.attempts if it.outcome is Outcome.FAILED}
+        tried = {it.node for it in self._ledger.attempts if it.failure_stands}
         return Census(self._included, self._failing, set(filter(self._is_still_dark, tried)))
 
     def situation(self, name: str) -> Situation | None:
@@ -166,16 +166,18 @@ class Watch:
         self._platform.remember({name: count.machine for name, count in ledger.counts.items()})
 
     def with_knowledge(self, ledger: Ledger) -> Ledger | None:
+        """None if nothing is new."""
         self.adopt(ledger)
         known = self._dossiers.items()
         # The first sweeps may have begun before the platform knew which nodes to remember.
         whole = self.sweeps > 1 and not self._inventory.findings and not self._settings.only
-        return with_knowledge(
-            ledger,
+        changed = with_knowledge(
+            with_recoveries(ledger, self._is_well),
             {name: Count(it.node.machine, it.most_exported) for name, it in known},
             {name: it.scars for name, it in known if name in ledger.scars or it.findings},
             whole,
         )
+        return None if changed == ledger else changed
 
     async def _sweep(self, tasks: asyncio.TaskGroup) -> None:
         began, interval = self._now(), self._settings.interval
@@ -265,6 +267,10 @@ class Watch:
     def _show_fault(self, known: Dossier) -> None:
         """At once, and not at the node's next look."""
         self._conclude(known, diagnose(known.node, known.history, self._policy), known.testimony)
+
+    def _is_well(self, name: str) -> bool:
+        situation = self.situation(name)
+        return bool(situation and situation.exporter_is_well)
 
     def _is_still_dark(self, name: str) -> bool:
         if name not in self._dossiers:

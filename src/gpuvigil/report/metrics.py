@@ -79,9 +79,9 @@ class Readings:
         blind = (node.name for node in report.nodes if node.state is State.BLIND)
         yield _gauge(
             "node_repair_failed",
-            "For each blind node, 1 if its last repair within a day has failed.",
+            "For each blind node, 1 if its last repair within a day has left it so.",
             ["node"],
-            {(name,): self._last_outcome(name) is Outcome.FAILED for name in blind},
+            {(name,): self._repair_failed(name) for name in blind},
         )
         restarts = {role: totals.actions[f"restart-{role}"] for role in ("hostengine", "exporter")}
         yield _counter("restarts", "Restarts carried out.", "component", restarts)
@@ -107,9 +107,9 @@ class Readings:
         ):
             yield GaugeMetricFamily(f"gpuvigil_{name}", about, value or 0)
 
-    def _last_outcome(self, node: str) -> Outcome | None:
+    def _repair_failed(self, node: str) -> bool:
         attempts = self.ledger.attempts_on(node, self.report.time.timestamp())
-        return next((it.outcome for it in reversed(attempts) if it.outcome), None)
+        return next((it.failure_stands for it in reversed(attempts) if it.outcome), False)
 
 
 def _gauge(
