@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec import Struct
+
 from gpuvigil.core.findings import Code
 
 GATE_CONTAINER = "gpuvigil-gate"
@@ -19,6 +21,22 @@ TAINT_KEYS = {
 TOLERATED_TAINTS = tuple(TAINT_KEYS.values())
 TOLERATED_EFFECT = "NoSchedule"
 """No other, so that an administrator's NoExecute still evicts."""
+
+
+class Toleration(Struct, frozen=True):
+    key: str = ""
+    operator: str = "Equal"
+    effect: str = ""
+
+
+def untolerated(tolerations: Iterable[Toleration]) -> list[str]:
+    """The keys of our taints that would still keep a claim from its GPUs."""
+    covered = {
+        it.key
+        for it in tolerations
+        if it.operator == "Exists" and it.effect in ("", TOLERATED_EFFECT)
+    }
+    return [key for key in TOLERATED_TAINTS if not covered & {key, ""}]
 
 
 def has_gate(init_containers: Iterable[str]) -> bool:

@@ -3,7 +3,7 @@
 They go into each claim as it is made. Its template cannot be changed, and may be older than we are.
 """
 
-from gpuvigil.core.guards import TOLERATED_EFFECT, TOLERATED_TAINTS
+from gpuvigil.core.guards import TOLERATED_EFFECT, untolerated
 from gpuvigil.guard.objects import Changes, Claim, DeviceRequest, append, warn
 
 # A claim has none of its pod's labels, so it is known by that pod's name.
@@ -25,10 +25,7 @@ def _tolerate(request: DeviceRequest, path: str) -> Changes:
     changes, present = Changes(), request.tolerations
     if not request.admin_access or request.device_class_name != _DEVICE_CLASS:
         return changes
-    covered = {
-        it.key for it in present if it.operator == "Exists" and it.effect in ("", TOLERATED_EFFECT)
-    }
-    missing = [key for key in TOLERATED_TAINTS if not covered & {key, ""}]
+    missing = untolerated(present)
     if len(present) + len(missing) > _MOST_TOLERATIONS:
         # The API server would refuse the claim, and its pod would never start.
         return warn(f"no tolerations added: a request holds at most {_MOST_TOLERATIONS}")

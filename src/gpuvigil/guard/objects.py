@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from gpuvigil.core.guards import Toleration
+
 
 class Wire(Struct, frozen=True, rename="camel"):
     pass
@@ -62,12 +64,6 @@ class PodSpec(Wire, frozen=True):
 class Pod(Wire, frozen=True):
     spec: PodSpec
     metadata: Metadata = Metadata()
-
-
-class Toleration(Wire, frozen=True):
-    key: str = ""
-    operator: str = "Equal"
-    effect: str = ""
 
 
 class DeviceRequest(Wire, frozen=True):

@@ -6,31 +6,21 @@ replacements stay Pending, and a driver upgrade waits for them for ever.
 
 from msgspec import Raw
 
-from gpuvigil.core.guards import TOLERATED_TAINTS
+from gpuvigil.core.guards import Toleration, untolerated
 from gpuvigil.platforms.kubernetes.api import Api, ApiError, Permission
 from gpuvigil.platforms.kubernetes.listing import DRA, slice_collection
 from gpuvigil.platforms.kubernetes.nodes import DEPLOY, NodeFacts
 from gpuvigil.platforms.kubernetes.objects import Metadata, Wire
 from gpuvigil.platforms.kubernetes.pods import meant_for
-from gpuvigil.platforms.kubernetes.taints import BLOCKING
 
 _OPERANDS = ("dcgm-dra", "dcgm-exporter-dra", "dra-validator")
 _PODS = "app in (nvidia-dcgm-dra,nvidia-dcgm-exporter-dra,nvidia-operator-validator)"
 
 
-class _Toleration(Wire, frozen=True):
-    key: str = ""
-    operator: str = "Equal"
-    effect: str = ""
-
-    def covers(self, key: str) -> bool:
-        return self.operator == "Exists" and self.key in ("", key) and self.effect in ("", BLOCKING)
-
-
 class _Request(Wire, frozen=True):
     allocation_mode: str = ""
     admin_access: bool = False
-    tolerations: tuple[_Toleration, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
     exactly: "_Request | None" = None
     """From v1beta2 the request is nested here."""
 
@@ -38,8 +28,8 @@ class _Request(Wire, frozen=True):
     def is_held_up(self) -> bool:
         if self.exactly:
             return self.exactly.is_held_up
-        tolerant = all(any(it.covers(key) for it in self.tolerations) for key in TOLERATED_TAINTS)
-        return (self.admin_access or self.allocation_mode == "All") and not tolerant
+        takes_all = self.admin_access or self.allocation_mode == "All"
+        return takes_all and bool(untolerated(self.tolerations))
 
 
 class _Devices(Wire, frozen=True):
