@@ -20,10 +20,6 @@ class FleetKubelet(Kubelet):
         self._waiting = {}
         """By UID, the pods that are to start or stop, and from when."""
 
-    def run(self, coroutine):
-        """On the loop that serves the simulated hosts, so that changes to them need no lock."""
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
-
     async def _stop(self):
         """Also what `run` has left: a dead watch's long polls, or after Ctrl-C the whole soak."""
         others = asyncio.all_tasks() - {asyncio.current_task()}

@@ -36,7 +36,8 @@ class Soak:
         try:
             with FleetKubelet(self.plane, self.truth) as kubelet:
                 nodes = [fleet.add_node(kubelet, number) for number in range(self.scale.nodes)]
-                kubelet.run(self._with_fleet(kubelet, nodes))
+                # On the loop that serves the simulated hosts, so changes to them need no lock.
+                kubelet.run(self._with_fleet(kubelet, nodes), timeout=None)
         finally:
             self.watch.kill()
 

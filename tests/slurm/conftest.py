@@ -2,8 +2,9 @@ import pytest
 
 from gpuvigil.sim.exporter import SimExporter, serving
 from gpuvigil.sim.gpu import gpus_of
+from tests.support.background import Background
 from tests.support.servers import closed_port
-from tests.support.slurm import Background, slurm_cluster, using
+from tests.support.slurm import slurm_cluster, using
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import ssl
-import threading
 from contextlib import AsyncExitStack, suppress
 from datetime import UTC, datetime, timedelta
 from itertools import count
@@ -15,6 +14,7 @@ from gpuvigil.sim.exporter import serving
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.host import SimHost
 from tests.support import manifests
+from tests.support.background import Background
 from tests.support.control_plane import eventually
 from tests.support.dra import AGENT_LABELS
 
@@ -26,7 +26,7 @@ def role_of(pod):
     return next((role for role in ("exporter", "driver") if role in app), "hostengine")
 
 
-class Kubelet:
+class Kubelet(Background):
     def __init__(self, plane, network=None):
         self.plane = plane
         # All of 127/8 is loopback. Each test process takes a part of its own.
@@ -41,19 +41,12 @@ class Kubelet:
         self.backdate = timedelta(hours=1)
         self._running = {}
         self._stopping = set()
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
 
     def __enter__(self):
-        self._thread.start()
-        self._call(self._start())
+        super().__enter__()
+        self.run(self._start())
+        self._servers.push_async_callback(self._stop)
         return self
-
-    def __exit__(self, *_):
-        self._call(self._stop())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
 
     def add_node(self, name, gpus=None, **fields):
         host = self.hosts[name] = SimHost(name, gpus_of(name) if gpus is None else gpus, 0.25)
@@ -81,9 +74,6 @@ class Kubelet:
         pods = self.plane.items(f"/api/v1/pods?fieldSelector=spec.nodeName={node}")
         return next((pod for pod in pods if role_of(pod) == role), None)
 
-    def _call(self, coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(60)
-
     async def _api(self, *args):
         return await asyncio.to_thread(self.plane.call, *args)
 
@@ -103,7 +93,6 @@ class Kubelet:
         for _, servers in self._running.values():
             await servers.aclose()
         await self._logs.cleanup()
-        await self._loop.shutdown_default_executor()
 
     def set_status(self, node, role, status):
         pod = self.pod(node, role)

@@ -68,7 +68,7 @@ class RunningKubelet(Kubelet):
 
     def restart_container(self, node, role):
         """In place, so its pod's init containers do not run again."""
-        self._call(self._restart(node, role))
+        self.run(self._restart(node, role))
 
     async def _stop(self):
         self._task.cancel()

@@ -1,16 +1,15 @@
 """A real slurmctld and real slurmds, and an administrator's client."""
 
-import asyncio
 import os
 import re
 import subprocess
 import tempfile
-import threading
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
 from gpuvigil.sim.service import service
+from tests.support.background import Background
 from tests.support.command import ROOT
 from tests.support.control_plane import eventually
 
@@ -18,35 +17,6 @@ METAL = "nameserver 127.0.0.1\nsearch hpc.example\n"
 POD = "search slurm.svc.k8s.example svc.k8s.example k8s.example\noptions ndots:5\n"
 
 _CLUSTERS = count(1)
-
-
-class Background:
-    """Runs asynchronous servers for a test that is not."""
-
-    def __enter__(self):
-        self._loop, self._servers = asyncio.new_event_loop(), AsyncExitStack()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_):
-        self._call(self._stop())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-    def start(self, server):
-        return self._call(self._servers.enter_async_context(server))
-
-    async def _stop(self):
-        await self._servers.aclose()
-        if connections := asyncio.all_tasks() - {asyncio.current_task()}:
-            for task in connections:
-                task.cancel()
-            await asyncio.wait(connections)
-
-    def _call(self, coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(60)
 
 
 class Slurm:
