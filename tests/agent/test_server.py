@@ -120,7 +120,7 @@ def test_client_certificates(machine, agent):
         ),
         ("tls_server_config: {cert_file: a, key_file: b, client_ca_file: c}", "go together"),
         ("tls_server_config: {cert_file: a, key_file: b}", "No such file"),
-        ("a: [hunter2", "no YAML"),
+        ("a: [hunter2", "not valid YAML"),
     ],
 )
 def test_a_web_config_that_cannot_be_followed_is_refused(text, cause):

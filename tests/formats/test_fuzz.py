@@ -5,9 +5,12 @@ import asyncio
 import pytest
 
 from fuzz.targets import TARGETS
+from gpuvigil.cli.healthcheck_settings import read_settings
+from gpuvigil.cli.web_config import load_door
 from gpuvigil.clients.hostengine import ask_hostengine
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.address import exporter_url
+from gpuvigil.platforms.kubernetes.config import load_config
 from gpuvigil.platforms.kubernetes.exporter_spec import ExporterSpec, exporter_spec
 from gpuvigil.platforms.kubernetes.objects import Container
 
@@ -29,6 +32,32 @@ def test_an_ipv6_zone_that_no_url_can_hold():
 @pytest.mark.parametrize("args", [("-a", ":94000"), ("-c", "9" * 400), ("-c", "9" * 5000)])
 def test_an_exporter_setting_past_its_range(args):
     assert exporter_spec(Container("exporter", args=args)) == ExporterSpec()
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("!!timestamp 205-226-12", "not valid YAML"),
+        ("2026-13-45", "not valid YAML"),
+        ("!!bool maybe", "not valid YAML"),
+        ("[" * 5000, "not valid YAML"),
+        (r'"C:\0ps"', "line 2 stands for NUL"),
+        (r'"\ud800"', "line 2 stands for NUL or half a character"),
+    ],
+    ids=lambda it: it[:20],
+)
+@pytest.mark.parametrize("load", [load_door, lambda path: load_config(path, None, {})])
+def test_yaml_that_its_library_cannot_make_a_value_of(tmp_path, load, value, cause):
+    (path := tmp_path / "file").write_text(f"a: b\nc: {value}")
+    with pytest.raises(InputError, match=cause):
+        load(path)
+
+
+@pytest.mark.parametrize("value", ["9" * 5000, "[" * 5000, r'"/a\u0000"'], ids=lambda it: it[:9])
+def test_toml_that_is_past_what_python_takes(tmp_path, value):
+    (path := tmp_path / "file").write_text(f"state_dir = {value}")
+    with pytest.raises(InputError, match=str(path)):
+        read_settings(path)
 
 
 def test_a_hostengine_whose_name_cannot_be_encoded():

@@ -68,8 +68,10 @@ def load_settings() -> Settings:
     """With no file it only reports. Raises InputError."""
     named = os.environ.get(VARIABLE)
     path = Path(named or DEFAULT_FILE)
-    if not named and not path.exists():
-        return Settings()
+    return read_settings(path) if named or path.exists() else Settings()
+
+
+def read_settings(path: Path) -> Settings:
     # Text that is pasted from a web page has no-break spaces.
     text = "\n".join(it.strip(BLANKS) for it in read_text(path).replace("\xa0", " ").splitlines())
     try:
@@ -77,7 +79,8 @@ def load_settings() -> Settings:
         if (version := table.get("version", VERSION)) != VERSION:
             raise InputError(f"{path} has version {version!r}, and this release reads {VERSION}")
         return msgspec.convert(table, Settings, dec_hook=_converted)
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+    # Not only its own error: tomllib lets out those of a number or a nesting past Python's limits.
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"{path}: {str(error).replace('`$.', '`')}") from None
 
 
@@ -91,6 +94,6 @@ def _converted(kind: type, value: Any) -> Seconds | Path:
             return Seconds(parse_duration(str(value)))
         except InputError as error:
             raise ValueError(str(error)) from None
-    if not (isinstance(value, str) and value.startswith("/")):
+    if not (isinstance(value, str) and value.startswith("/") and "\0" not in value):
         raise ValueError(f"{value!r} is no absolute path")
     return Path(value)

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
-import yaml
 from msgspec import Struct
 
 from gpuvigil.clients.files import read_text
 from gpuvigil.core.errors import InputError
+from gpuvigil.formats.text import UnreadableError
+from gpuvigil.formats.yaml_text import read_yaml
 from gpuvigil.node.agent.door import Door
 
 _BCRYPT = re.compile(r"\$2[abxy]\$(0[4-9]|[12]\d|3[01])\$[./A-Za-z0-9]{21}[.Oeu][./A-Za-z0-9]{31}")
@@ -53,14 +54,9 @@ class _Config(Struct, forbid_unknown_fields=True):
 def load_door(path: Path) -> tuple[Door, Sequence[Path]]:
     """And the files that it came from. Raises InputError."""
     try:
-        document = yaml.safe_load(read_text(path)) or {}
-        config = msgspec.convert(document, _Config)
-    except yaml.YAMLError as error:
-        # Its own text quotes the line, which may hold a hash.
-        mark = getattr(error, "problem_mark", None)
-        raise InputError(
-            f"{path} is no YAML{f', at line {mark.line + 1}' if mark else ''}"
-        ) from None
+        config = msgspec.convert(read_yaml(read_text(path)) or {}, _Config)
+    except UnreadableError as error:
+        raise InputError(f"cannot read {path}: {error}") from None
     except msgspec.ValidationError as error:
         raise InputError(f"{path} is no web config that the agent can follow: {error}") from None
 

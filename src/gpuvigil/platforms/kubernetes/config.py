@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
-import yaml
 from msgspec import Struct, field
 from msgspec.structs import replace
 
@@ -15,6 +14,7 @@ from gpuvigil.clients.files import read_file
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.words import listed
 from gpuvigil.formats.text import UnreadableError, decode
+from gpuvigil.formats.yaml_text import read_yaml
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
@@ -146,14 +146,9 @@ def _pod_config(environment: Mapping[str, str], account: Path) -> Config:
 
 def _read(file: Path) -> dict[str, Any]:
     try:
-        document = yaml.safe_load(decode(read_file(file)))
+        document = read_yaml(decode(read_file(file)))
     except UnreadableError as error:
         raise InputError(f"kubeconfig {file} cannot be read: {error}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        # Not the parser's whole message: it quotes the line, which may hold a token.
-        mark = getattr(error, "problem_mark", None)
-        place = f" at line {mark.line + 1}" if mark else ""
-        raise InputError(f"kubeconfig {file} is not valid YAML{place}") from None
     if not isinstance(document, dict | None):
         raise InputError(f"{file} is no kubeconfig: it has no clusters, users and contexts")
     return document or {}
