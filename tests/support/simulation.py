@@ -16,8 +16,8 @@ from gpuvigil.core.controls import Refusal, Role, Why
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.findings import Code
 from gpuvigil.core.inventory import Absence, State
+from gpuvigil.core.moves import Pace
 from gpuvigil.core.policy import Policy
-from gpuvigil.core.repair import Pace
 from gpuvigil.core.scrape import Gpu, Page
 from gpuvigil.fleet.watch import Settings, Watch
 from gpuvigil.formats.ledger import read_ledger

@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from gpuvigil.cli import terminal
-from gpuvigil.cli.fleet import fleet_options, open_fleet
+from gpuvigil.cli.fleet import open_fleet
+from gpuvigil.cli.fleet_options import fleet_options
 from gpuvigil.cli.options import OUTPUT, Options
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.policy import Policy

@@ -11,9 +11,9 @@ from gpuvigil.cli.site import Site
 from gpuvigil.core.budget import Budget
 from gpuvigil.core.events import Emit, Event
 from gpuvigil.core.ledger import Outcome
+from gpuvigil.core.moves import Pace
 from gpuvigil.core.policy import Policy
 from gpuvigil.core.quarantine import Terms
-from gpuvigil.core.repair import Pace
 from gpuvigil.fleet.watch import Settings
 from gpuvigil.sim.demo import BREAKING, COLLECT_INTERVAL, DEAF
 from gpuvigil.sim.marker import SimMarker

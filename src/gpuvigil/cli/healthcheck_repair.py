@@ -17,8 +17,8 @@ from gpuvigil.core.errors import InputError, PlatformError
 from gpuvigil.core.events import Event
 from gpuvigil.core.findings import Code
 from gpuvigil.core.inventory import Exporter, Node
+from gpuvigil.core.moves import Pace
 from gpuvigil.core.policy import Policy
-from gpuvigil.core.repair import Pace
 from gpuvigil.fleet import watch
 from gpuvigil.formats.address import exporter_url
 from gpuvigil.platforms.local import LocalPlatform, Services

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from gpuvigil.cli.fleet import cluster_options, platform_option
+from gpuvigil.cli.fleet_options import cluster_options, platform_option
 from gpuvigil.cli.options import Options
 from gpuvigil.cli.site import existing_site
 from gpuvigil.cli.state import ledger_options

@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from gpuvigil.cli import terminal
-from gpuvigil.cli.fleet import is_kubernetes, is_slurm, open_fleet, reach_options
+from gpuvigil.cli.fleet import is_kubernetes, is_slurm, open_fleet
+from gpuvigil.cli.fleet_options import reach_options
 from gpuvigil.cli.options import Options
 from gpuvigil.cli.site import site_for_repair
 from gpuvigil.cli.state import ledger_options, restart_options, services_from
@@ -18,8 +19,8 @@ from gpuvigil.control.keeper import Keeper
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.events import Event, Happening
 from gpuvigil.core.ledger import Outcome
+from gpuvigil.core.moves import End, Pace
 from gpuvigil.core.policy import Policy
-from gpuvigil.core.repair import End, Pace
 from gpuvigil.fleet.watch import Settings, Watch
 from gpuvigil.formats.text import printable
 from gpuvigil.platforms.kubernetes.api import ApiError

@@ -15,10 +15,10 @@ from gpuvigil.core.budget import Budget
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.events import Emit, Event, Happening
 from gpuvigil.core.inventory import narrowed
+from gpuvigil.core.moves import Pace
 from gpuvigil.core.platform import Restarter
 from gpuvigil.core.policy import Policy
 from gpuvigil.core.quarantine import Terms
-from gpuvigil.core.repair import Pace
 from gpuvigil.fleet.audit import Storage
 from gpuvigil.fleet.watch import Settings, Watch
 from gpuvigil.formats.address import spelled_address

@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from gpuvigil.cli.fleet import cluster_options, is_slurm, platform_option
+from gpuvigil.cli.fleet import is_slurm
+from gpuvigil.cli.fleet_options import cluster_options, platform_option
 from gpuvigil.cli.options import Options
 from gpuvigil.cli.site import existing_site
 from gpuvigil.cli.state import ledger_options

@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from gpuvigil.cli.fleet import cluster_options, open_api
+from gpuvigil.cli.fleet import open_api
+from gpuvigil.cli.fleet_options import cluster_options
 from gpuvigil.cli.options import Duration, Options
 from gpuvigil.cli.state import checked_namespace
 from gpuvigil.clients.http import open_http

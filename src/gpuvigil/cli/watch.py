@@ -14,7 +14,8 @@ import click
 import msgspec
 
 from gpuvigil.cli import terminal
-from gpuvigil.cli.fleet import fleet_options, open_fleet
+from gpuvigil.cli.fleet import open_fleet
+from gpuvigil.cli.fleet_options import fleet_options
 from gpuvigil.cli.options import Address, Duration, Options, Size
 from gpuvigil.cli.sentry import Orders, Sentry
 from gpuvigil.cli.site import site_for_watch
@@ -22,9 +23,9 @@ from gpuvigil.cli.state import ledger_options, restart_options, services_from
 from gpuvigil.core.budget import Budget
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.events import Event
+from gpuvigil.core.moves import Pace
 from gpuvigil.core.policy import Policy
 from gpuvigil.core.quarantine import Terms
-from gpuvigil.core.repair import Pace
 from gpuvigil.core.report import Demands
 from gpuvigil.fleet.watch import Settings
 from gpuvigil.platforms.fixed import FixedPlatform

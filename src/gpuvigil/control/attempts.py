@@ -17,20 +17,19 @@ from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.events import Emit, Event, Happening
 from gpuvigil.core.inventory import Node
 from gpuvigil.core.ledger import Actor, Attempt, Ledger, Outcome, with_attempt
-from gpuvigil.core.platform import Restarter
-from gpuvigil.core.repair import (
+from gpuvigil.core.moves import (
     End,
     Move,
     NextStep,
     Pace,
-    Plan,
     Restart,
     Restarted,
-    Situation,
     Wait,
     next_move,
     overdue,
 )
+from gpuvigil.core.platform import Restarter
+from gpuvigil.core.repair import Plan, Situation
 from gpuvigil.core.words import clipped
 from gpuvigil.formats.ledger import pack_evidence
 

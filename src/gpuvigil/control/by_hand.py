@@ -7,7 +7,8 @@ from gpuvigil.control.attempts import ORPHANED, Attempts, is_orphan
 from gpuvigil.core.controls import Refusal, Why
 from gpuvigil.core.findings import Code, Finding, Kind
 from gpuvigil.core.ledger import WEEK, Actor, Attempt, Ledger, Outcome
-from gpuvigil.core.repair import End, NextStep, Situation, Wait, plan
+from gpuvigil.core.moves import End, NextStep, Wait
+from gpuvigil.core.repair import Situation, plan
 
 Say = Callable[[str], None]
 
