@@ -30,9 +30,17 @@ class Server(socketserver.ThreadingTCPServer):
             if self.tls:
                 connection = self.tls.wrap_socket(connection, server_side=True)
             with connection:
-                self.requests.append(request := connection.recv(65536).decode("latin-1"))
+                self.requests.append(request := _request_from(connection))
                 if answer := self.handler(request, connection):
                     connection.sendall(answer)
+
+
+def _request_from(connection):
+    """Bash sends a GET line by line. To close with a part of it unread would reset the answer."""
+    data = connection.recv(65536)
+    while data.startswith(b"GET ") and b"\r\n\r\n" not in data and (more := connection.recv(65536)):
+        data += more
+    return data.decode("latin-1")
 
 
 @contextmanager
