@@ -10,6 +10,8 @@ from gpuvigil.cli.web_config import load_door
 from gpuvigil.clients.hostengine import ask_hostengine
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.address import exporter_url
+from gpuvigil.formats.page import parse
+from gpuvigil.formats.text import UnreadableError
 from gpuvigil.platforms.kubernetes.config import load_config
 from gpuvigil.platforms.kubernetes.exporter_spec import ExporterSpec, exporter_spec
 from gpuvigil.platforms.kubernetes.objects import Container
@@ -21,6 +23,16 @@ def test_each_seed_is_understood(name):
     target = TARGETS[name]
     assert target.seeds
     assert [seed for seed in target.seeds if not target.check(seed)] == []
+
+
+@pytest.mark.parametrize("rest", ['UUID="GPU-b"} \n6', 'UUID="GPU-b"} \r\n -6', "6"])
+def test_a_broken_row_with_only_a_number_left_is_no_reading(rest):
+    page = "".join(
+        f'# HELP {name}\n{name}{{UUID="GPU-a"}} 41\n{name}{{{second_row}\n'
+        for name, second_row in (("DCGM_A", 'UUID="GPU-b"} 42'), ("DCGM_B", rest))
+    )
+    with pytest.raises(UnreadableError, match="cut off"):
+        parse(page)
 
 
 def test_an_ipv6_zone_that_no_url_can_hold():

@@ -1,6 +1,7 @@
 """DCGM's field names across its generations, and its ways to say "no value"."""
 
 import math
+import re
 import sys
 from functools import lru_cache
 
@@ -18,6 +19,7 @@ _SENTINELS = frozenset(
 # As floats, the int64 sentinels all round to 2**63.
 _INT64_SENTINEL = 9.2233e18
 _LONGEST_NAME = 128
+_NUMBER_ON_A_LATER_LINE = re.compile(r"\n[ \t\r]*+[-0-9]")
 _NUMBERS = msgspec.json.Decoder(list[float])
 
 
@@ -57,8 +59,11 @@ def is_blank(value: float) -> bool:
 
 def numbers_of(texts: list[str]) -> list[float] | None:
     """None unless each text is one finite number. As JSON, they parse several times as fast."""
+    array = f"[{','.join(texts)}]"
+    if _NUMBER_ON_A_LATER_LINE.search(array):
+        return None
     try:
-        numbers = _NUMBERS.decode(f"[{','.join(texts)}]")
+        numbers = _NUMBERS.decode(array)
     except msgspec.DecodeError:
         return None
     return numbers if len(numbers) == len(texts) else None

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from itertools import chain, cycle
+from operator import eq
 
 from gpuvigil.core.findings import Code
 from gpuvigil.core.scrape import AGENT_SAMPLED_AT, Failure, Gpu, Page
@@ -145,13 +146,14 @@ class _Reader:
     def _read_table(self, table: dict[str, _Family]) -> bool:
         """The fast path. False unless every row is a plain number about a GPU.
 
-        Labels are parsed in the first family only, and stripped from the others unread. If
-        nothing but numbers is left, they were the same.
+        Labels are parsed in the first family only, and stripped from the others unread. If each
+        row loses them and nothing but numbers is left, they were the same.
         """
         columns = [tails for _, tails in table.values()]
         prefixes = [tail[: tail.rfind("} ") + 2] for tail in columns[0]]
-        numbers = numbers_of(list(map(str.removeprefix, chain(*columns), cycle(prefixes))))
-        if numbers is None:
+        tails = [*chain(*columns)]
+        rests = [*map(str.removeprefix, tails, cycle(prefixes))]
+        if any(map(eq, tails, rests)) or (numbers := numbers_of(rests)) is None:
             return False
         places = []
         for prefix in prefixes:
