@@ -22,10 +22,7 @@ class FleetKubelet(Kubelet):
 
     async def _stop(self):
         """Also what `run` has left: a dead watch's long polls, or after Ctrl-C the whole soak."""
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.wait(others)
+        await self._cancel_other_tasks()
         await super()._stop()
 
     async def _serve_log(self, request):

@@ -26,8 +26,11 @@ class Background:
 
     async def _shut_down(self):
         await self._servers.aclose()
-        if connections := asyncio.all_tasks() - {asyncio.current_task()}:
-            for task in connections:
-                task.cancel()
-            await asyncio.wait(connections)
+        await self._cancel_other_tasks()
         await self._loop.shutdown_default_executor()
+
+    async def _cancel_other_tasks(self):
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in others:
+                task.cancel()
+            await asyncio.wait(others)
