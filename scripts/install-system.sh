@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # What the tests need of the system: a browser for the HTML report (the one in $CHROMIUM, or one on
 # PATH), `ip` for network namespaces, a C compiler for the fake NVML, Slurm with munge,
-# git, systemd-analyze and promtool.
+# git, systemd-analyze, journalctl with the tool that writes a journal, locales, and promtool.
 set -euo pipefail
 
 has() {
@@ -17,6 +17,9 @@ has git || missing+=(git)
 has ip || missing+=(iproute2)
 has cc || missing+=(gcc libc6-dev)
 has systemd-analyze || missing+=(systemd)
+has /usr/lib/systemd/systemd-journal-remote /lib/systemd/systemd-journal-remote ||
+  missing+=(systemd-journal-remote)
+[[ -e /usr/share/i18n/locales/ja_JP ]] || missing+=(locales)
 for program in slurmctld slurmd; do has "$program" || missing+=("$program"); done
 has scontrol || missing+=(slurm-client)
 has munged || missing+=(munge)

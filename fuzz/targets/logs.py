@@ -19,15 +19,20 @@ POLICY = XidPolicy(catalogue())
     "Dec 25 10:00:00 a kernel: NVRM: The NVIDIA GPU 0000:3b:00.0\n NVRM: (PCI ID: 10de:2330)\n"
     " NVRM: fallen off the bus\n<4>kernel: NVRM: GPU 0000:3b:00.0: RmInitAdapter failed!\n",
     "> a.log:3:[1.0] nvidia-nvswitch0: SXid (PCI:0000:07:00.0): 12028, Nonfatal, Link 3\n",
+    '2026-01-01T00:00:00Z {job="dmesg"} NVRM: x: GPU lost from the bus [NV_ERR_GPU_IS_LOST]\n',
+    "a: kern: err: [1.0]: nvidia 0000:3b:00.0: AER: can't recover (no error_detected callback)\n",
+    "<4>1 2026-01-01T00:00:00Z a kernel - - - NVRM: uvm encountered global fatal error 0x60\n",
+    "_TRANSPORT=kernel\nMESSAGE=NVRM: Xid (PCI:0000:3b:00): 94, RST: No, D-RST: Yes\n\n",
     '{"_TRANSPORT":"kernel","MESSAGE":"NVRM: Xid (0000:3b:00): 154, from 0x0 (None) to 0x1 (R)"}\n',
 )
 def kernel_log(data):
     """Where a read ends makes no difference, and the policy can judge every record."""
     for pasted in (False, True):
         whole, piecewise = LogReader(pasted), LogReader(pasted)
-        records = list(whole.feed(data))
-        assert records == [it for piece in in_pieces(data) for it in piecewise.feed(piece)]
-    return [POLICY.judge(record.code, record.text) for record in records]
+        records = whole.feed(data) + whole.finish()
+        found = [it for piece in in_pieces(data) for it in piecewise.feed(piece)]
+        assert records == found + piecewise.finish()
+    return [POLICY.judge_record(record) for record in records]
 
 
 @target(

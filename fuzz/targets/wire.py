@@ -7,7 +7,7 @@ from gpuvigil.clients.hostengine import BODY_SIZE, COMMAND, DEVICES, FRAME, MAGI
 from gpuvigil.clients.plain_get import Reply
 from gpuvigil.formats.pod_resources import read_allocations
 from gpuvigil.formats.text import UnreadableError
-from gpuvigil.node.agent.server import Request
+from gpuvigil.node.server import Request
 
 ENGINE_HEAD = FRAME.pack(MAGIC, 1, BODY_SIZE, 0x300, 0) + bytes(COMMAND.size)
 

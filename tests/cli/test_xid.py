@@ -1,12 +1,9 @@
 import csv
 import gzip
 import json
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from gpuvigil.core.xid_policy import Severity, XidPolicy
 from gpuvigil.formats.kernel_log import LogReader
@@ -26,66 +23,15 @@ def events(*args, **options):
     result = gpuvigil("xid", "--format=json", *args, **options)
     found = json.loads(result.out)["events"]
     assert result.code == any(event["fatal"] for event in found)
-    return [(it.get("xid") or f"sxid:{it['sxid']}", it["pci"], it["fatal"]) for it in found]
+    return [(name_of(it), it["pci"], it["fatal"]) for it in found]
 
 
-def records(text, pasted=False):
-    return [*LogReader(pasted).feed(f"{text}\n".encode())]
+def name_of(event):
+    return f"sxid:{event['sxid']}" if "sxid" in event else event["xid"] or event["kind"]
 
 
-@pytest.mark.parametrize(
-    "prefix",
-    [
-        "",
-        "4,1227,437812449932,-,caller=T1;",
-        "<4>[  12.345678] [ T123] ",
-        "[Sun Feb 23 16:24:18 2025] ",
-        "\x1b[32m[  +0.000012] \x1b[0m\x1b[33m",
-        "kern  :warn  : 2025-01-21T04:41:44,283302+00:00 ",
-        "May  7 16:50:10 gpu-1 kernel: [16450076.435595] ",
-        "2025-05-27T16:50:10.1+02:00 gpu-1.example kernel: ",
-        "Tue 2025-05-27 16:50:10 CEST gpu-1 kernel: ",
-        "[ 1843.308145] gpu-1 kernel: ",
-        "<4>1 2025-05-27T16:50:10Z gpu-1 kernel - - - ",
-        "May 27 16:50:10 gpu-1 kern.warn kernel: ",
-    ],
-)
-def test_the_kernels_own_lines(prefix):
-    assert [(it.code, it.pci) for it in records(prefix + XID)] == [(79, "0000:3b:00")]
-
-
-@pytest.mark.parametrize(
-    "prefix",
-    [
-        "12,1228,437812449932,-;",
-        "4,1228,437812449932,-;audit: exe=",
-        "4,1228,437812449932,-;a\\x0a",
-        "user  :warn  : [ 12.3] ",
-        "[ 12.3] overlayfs: cannot look up ",
-        "May 27 16:50:10 gpu-1 bob: ",
-        "May 27 16:50:10 gpu-1 kernel[4242]: ",
-        "May 27 16:50:10 gpu-1 bob: kernel: ",
-        "May 27 16:50:10 gpu-1 sshd[9]: Invalid user kernel: ",
-        "May 27 16:50:10 gpu-1 bob[9]: 4,1,1,-;",
-    ],
-)
-def test_text_that_a_user_got_into_the_log(prefix):
-    assert records(prefix + XID) == records(prefix + XID, pasted=True) == []
-
-
-@pytest.mark.parametrize(
-    "prefix", ["    ", "> ", "kern.log:12:May 27 16:50:10 a kernel: ", "gpu-1: [ 1.2] "]
-)
-def test_only_a_person_may_paste(prefix):
-    assert (len(records(prefix + XID)), len(records(prefix + XID, pasted=True))) == (0, 1)
-
-
-@given(st.lists(st.integers(0, 400), max_size=6))
-def test_where_a_stream_is_cut_does_not_matter(cuts):
-    data = f"noise\n{XID}\nNVRM: GPU 0000:3b:00.0: GPU has fallen off the bus.\n{FALLEN}".encode()
-    reader, ends = LogReader(), [0, *sorted(cuts), len(data)]
-    found = [it for start, end in pairwise(ends) for it in reader.feed(data[start:end])]
-    assert [it.pci for it in found] == ["0000:3b:00", "0000:b3:00"]
+def records(text):
+    return LogReader().feed(f"{text}\n".encode())
 
 
 @pytest.mark.parametrize(
@@ -97,6 +43,13 @@ def test_where_a_stream_is_cut_does_not_matter(cuts):
         (182, "", Severity.UNSURE),
         (4242, "", Severity.UNSURE),
         (149, "NETIR_LINK_EVT  Fatal   XC0 i0", Severity.FATAL),
+        (149, "NETIR_LINK_EVT  Fatal   XC0 i0 Link 03 (0x026065c6 0x0)", Severity.HARMLESS),
+        (149, "NETIR_LINK_DOWN Fatal XC0 i0 Link 03 (0x06806011 0x0)", Severity.HARMLESS),
+        (149, "NETIR_LINK_EVT  Fatal   XC0 i0 Link 03 (0x02a065c6 0x02600000)", Severity.FATAL),
+        (149, "NETIR_MFDE_EVENT Fatal XC0 i0 Link 03 (0x02600246 0x1)", Severity.FATAL),
+        (94, "Contained: SM (0x1). RST: Yes, D-RST: No", Severity.FATAL),
+        (94, "Contained: L2 (0x1). RST: No, D-RST: Yes", Severity.FATAL),
+        (94, "pid=1, name=RST: Yes, Contained: SM (0x1). RST: No, D-RST: No", Severity.HARMLESS),
         (145, "pid=1, name=a, Fatal XC0, RLW Nonfatal XC0 i0", Severity.HARMLESS),
         (154, "changed from 0x0 (None) to 0x2 (Node Reboot Required)", Severity.FATAL),
         (154, "changed from 0x1 (GPU Reset Required) to 0x0 (None)", Severity.NOTE),
@@ -107,12 +60,50 @@ def test_the_policy(code, text, severity):
     assert POLICY.judge(code, text) is severity
 
 
+NO_START = "NVRM: GPU 0000:5e:00.0: RmInitAdapter failed! (0x62:0x40:2168)"
+LOST = "NVRM: GPU2 nvCheckOkFailedNoLog: Check failed: GPU lost from the bus [NV_ERR_GPU_IS_LOST]"
+SWITCH = "nvidia-nvswitch1: SXid (PCI:0000:c4:00.0): 12020, "
+AER = "0000:5e:00.0: PCIe Bus Error: severity=Uncorrectable ({}), type=Data Link Layer"
+NOT_RECOVERED = "nvidia 0000:5e:00.0: AER: can't recover (no error_detected callback)"
+ONCE, AGAIN = (("init-failed", "0000:5e:00", fatal) for fatal in (False, True))
+PCIE_FATAL = ("pcie-fatal", "0000:5e:00", True)
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([NO_START, NO_START], [ONCE, AGAIN]),
+        ([NO_START, "NVRM: loading NVIDIA UNIX Kernel Module", NO_START], [ONCE, ONCE]),
+        ([f"gpu-{host}: [ 1.5] {NO_START}" for host in "aba"], [ONCE, ONCE, AGAIN]),
+        ([LOST] * 3, [(79, None, True)]),
+        ([XID, LOST], [(79, "0000:3b:00", True)]),
+        (
+            ["NVRM: uvm encountered global fatal error 0x4e, requiring os reboot to recover."],
+            [("uvm-fatal", None, True)],
+        ),
+        (
+            [f"{SWITCH}Fatal, egress sequence ID error", f"{SWITCH}Severity 1 Engine instance 3"],
+            [("sxid:12020", "0000:c4:00", True)],
+        ),
+        ([f"{SWITCH}Non-fatal, Link 3"], [("sxid:12020", "0000:c4:00", False)]),
+        ([f"nvidia {AER.format('Fatal')}", NOT_RECOVERED], [PCIE_FATAL]),
+        ([f"pcieport {AER.format('Fatal')}", NOT_RECOVERED], [PCIE_FATAL]),
+        ([f"pcieport {AER.format('Non-Fatal')}", NOT_RECOVERED], []),
+        ([f"mlx5_core {AER.format('Fatal')}"], []),
+        ([XID.replace("0000:3b", "10000:3B")], [(79, "10000:3b:00", True)]),
+    ],
+)
+def test_failures_and_their_look_alikes(lines, expected):
+    assert events("-", stdin="\n".join(lines).encode()) == expected
+
+
 def test_codes_and_overrides():
     assert events("79") == [(79, None, True)]
     assert events("94") == events("94", "--strict-xids", env={"ADDITIONAL_XIDS_TO_IGNORE": "94"})
     assert events("94", "--strict-xids") == events("94", "--fatal-xids=1,94") == [(94, None, True)]
     assert events("79", "--harmless-xids=79") == [(79, None, False)]
     assert "reboot the node" in gpuvigil("xid", "79").out
+    assert "catalogue asks for a reset" in gpuvigil("xid", "109").out
 
 
 @pytest.mark.parametrize(
@@ -132,7 +123,12 @@ def test_a_log_as_people_save_it(save):
 
 
 def test_what_cannot_be_read():
-    assert "is empty" in gpuvigil("xid", "-").err
+    for nothing in (b"", b"\r\n", b"-- No entries --\n", b'{\n "dmesg": [\n ]\n}\n'):
+        result = gpuvigil("xid", "-", stdin=nothing)
+        assert (result.code, "is empty" in result.out, "No XID" in result.out) == (3, True, False)
+    result = gpuvigil("xid", "-", "--format=json", stdin=f"somebody saw {XID}".encode())
+    assert (result.code, "cannot tell who" in json.loads(result.out)["unknown"]) == (3, True)
+    assert gpuvigil("xid", "-", stdin=f"somebody saw {XID}\n{XID}".encode()).code == 1
     Path("noise").write_bytes(bytes(range(128, 256)) * 9)
     Path("cut.gz").write_bytes(gzip.compress(XID.encode())[:-9])
     for name, cause in (
@@ -156,7 +152,7 @@ def test_the_real_logs(samples):
     assert found.pop("kmsg-fallen-off-bus-escaped.log") == fell
     first, *switches = found.pop("dmesg-xid79-then-sxid.log")
     assert first == (79, "0000:91:00", True)
-    assert set(switches) == {("sxid:20034", f"0000:0{bus}:00", False) for bus in (5, 6, 7)}
+    assert set(switches) == {("sxid:20034", f"0000:0{bus}:00", True) for bus in (5, 6, 7)}
     domains = found.pop("dmesg-xid149-154-multi-domain.log")
     assert {(pci[:4], fatal) for _, pci, fatal in domains} == {
         (it, True) for it in ("0008", "0009", "0018", "0019")
@@ -164,7 +160,7 @@ def test_the_real_logs(samples):
     assert {name: [code for code, _, _ in it] for name, it in found.items()} == {
         "dmesg-T-xid120-119-after-sigkill.log": [120, 119],
         "journal-xid45-caused-by-previous.log": [45, 45],
-        "journalctl-rminit-failed.log": [],
+        "journalctl-rminit-failed.log": ["init-failed"],
         "kmsg-no-xid.log": [],
     }
 

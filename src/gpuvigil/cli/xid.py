@@ -17,6 +17,7 @@ from gpuvigil.cli.xid_options import xid_options, xid_policy_from
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.log_record import Record, Topic
 from gpuvigil.core.words import counted
+from gpuvigil.formats.driver_messages import NEEDLES
 from gpuvigil.formats.kernel_log import LogReader
 from gpuvigil.formats.text import UnreadableError, utf8_chunks
 from gpuvigil.node.kmsg import read_records
@@ -24,6 +25,12 @@ from gpuvigil.report.xids import Event, as_json, as_table, explained
 
 _CODE = re.compile(r"(?:xid\s*)?([0-9]{1,9})", re.IGNORECASE)
 _NO_BREAK = "\xa0".encode()
+_SHORT = 2048
+# All that dmesg and journalctl print when they have no line to show, or no permission.
+_NO_LINES = re.compile(
+    rb"(?:[\s\0]|\xef\xbb\xbf|-- .*+|(?:dmesg|journalctl|sudo): .*+|No journal files.*+"
+    rb"|Hint: .*+(?:\n {6}.*+)*+|\{\s*+\"dmesg\":[\s\[\]]*+\})*+"
+)
 
 
 @click.command(short_help="Explain an XID, or list the GPU faults in a kernel log.")
@@ -36,13 +43,13 @@ _NO_BREAK = "\xa0".encode()
 @click.option("--output", "-o", type=OUTPUT, help="Write to this file.")
 @xid_options
 def xid(what: str, output: Path | None, **options: Any) -> None:
-    """Explain the XID with this CODE, or those in a FILE from dmesg, journalctl, syslog or
-    /dev/kmsg. With -, read standard input. It judges as the agent does.
+    """Explain the XID with this CODE, or the GPU failures in a FILE from dmesg, journalctl, syslog,
+    /dev/kmsg or a log store. With -, read standard input. It judges as the agent does.
 
-    Exits 1 if any is fatal.
+    Exits 1 if any is fatal, else 3 if the log is empty or a line could not be judged, else 0.
     """
     logging.basicConfig(format="%(message)s")
-    policy, fatal = xid_policy_from(options), False
+    policy, log, fatal = xid_policy_from(options), _Log(), False
     output = None if output == Path("-") else output
     if output and output.resolve() == Path(what).resolve():
         raise InputError(f"--output {output} is also the input, and would be lost")
@@ -52,7 +59,7 @@ def xid(what: str, output: Path | None, **options: Any) -> None:
 
     def events(records: Iterator[Record]) -> Iterator[Event]:
         nonlocal fatal
-        for event in filter(None, (explained(record, policy) for record in records)):
+        for event in explained(records, policy):
             fatal |= event.fatal
             yield event
 
@@ -61,18 +68,20 @@ def xid(what: str, output: Path | None, **options: Any) -> None:
             if code := _CODE.fullmatch(what.strip()):
                 records = iter([Record(Topic.XID, code=int(code[1]))])
             else:
-                records = _records(
+                records = log.records(
                     sys.stdin.buffer if what == "-" else files.enter_context(Path(what).open("rb"))
                 )
             out = files.enter_context(output.open("w")) if output else sys.stdout
-            out.writelines(as_text(events(records)))
+            out.writelines(as_text(events(records), lambda: log.doubt))
     except BrokenPipeError:
         raise
     except UnreadableError as error:
         raise InputError(f"cannot read {what}: {error}") from None
     except OSError as error:
         raise InputError(f"cannot use {error.filename or what}: {error.strerror}") from None
-    click.get_current_context().exit(fatal)
+    if log.doubt and (output or as_text is as_json or not sys.stdout.isatty()):
+        click.echo(log.doubt, err=True)
+    click.get_current_context().exit(1 if fatal else 3 if log.doubt else 0)
 
 
 def _chunks(stream: BinaryIO) -> Iterator[bytes]:
@@ -87,17 +96,38 @@ def _chunks(stream: BinaryIO) -> Iterator[bytes]:
         yield records
 
 
-def _records(stream: BinaryIO) -> Iterator[Record]:
-    reader, is_empty = LogReader(pasted=True), True
-    for chunk in _chunks(stream):
-        is_empty &= not chunk
-        # A web page or a chat turns spaces into ones that do not break.
-        yield from reader.feed(chunk.replace(_NO_BREAK, b" ") if _NO_BREAK[1:] in chunk else chunk)
-    if is_empty:
-        click.echo("The log is empty. dmesg and journalctl may need root.", err=True)
-    yield from reader.feed(b"\n")
-    if reader.look_alikes:
-        lines = counted(reader.look_alikes, "line")
-        click.echo(
-            f"Passed over {lines} with an XID that the kernel itself did not write.", err=True
-        )
+class _Log:
+    def __init__(self) -> None:
+        self.doubt: str | None = None
+        """Why it may hold more than its records."""
+        self._head = b""
+
+    def records(self, stream: BinaryIO) -> Iterator[Record]:
+        reader, unknown = LogReader(pasted=True), 0
+        for record in self._read(stream, reader):
+            unknown += record.topic is Topic.UNKNOWN
+            yield record
+        if reader.quoted:
+            lines = counted(reader.quoted, "line")
+            click.echo(f"Passed over {lines} with an XID that the kernel did not write.", err=True)
+        if unknown:
+            self.doubt = (
+                f"Passed over {counted(unknown, 'line')} about a GPU failure: we cannot "
+                "tell who wrote it, or it is cut short. Give the output of `sudo dmesg` or "
+                "`sudo journalctl -k` instead."
+            )
+        elif _is_empty(self._head):
+            self.doubt = "The log is empty. dmesg and journalctl may need root."
+
+    def _read(self, stream: BinaryIO, reader: LogReader) -> Iterator[Record]:
+        for chunk in _chunks(stream):
+            self._head += chunk[: _SHORT - len(self._head)]
+            # A web page or a chat turns spaces into ones that do not break.
+            has_any = _NO_BREAK[1:] in chunk
+            yield from reader.feed(chunk.replace(_NO_BREAK, b" ") if has_any else chunk)
+        yield from reader.finish()
+
+
+def _is_empty(head: bytes) -> bool:
+    is_whole = len(head) < _SHORT
+    return is_whole and bool(_NO_LINES.fullmatch(head)) and not any(it in head for it in NEEDLES)

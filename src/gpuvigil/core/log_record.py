@@ -1,4 +1,4 @@
-"""What the NVIDIA driver has written to the kernel log."""
+"""What the kernel log says about a GPU."""
 
 from enum import Enum, auto
 
@@ -8,12 +8,19 @@ from msgspec import Struct
 class Topic(Enum):
     XID = auto()
     OFF_THE_BUS = auto()
-    """With no XID of its own."""
+    """With no XID of its own. Some of these lines have no address."""
     SXID = auto()
     INIT_FAILED = auto()
+    PCIE_FATAL = auto()
+    UVM_FATAL = auto()
+    NVLINK_FAILED = auto()
     LOADED = auto()
     IDENTITY = auto()
     """Its text is the UUID of the GPU at that address."""
+    UNKNOWN = auto()
+    """A line about a failure that is cut short, or that the kernel may or may not have written."""
+    GAP = auto()
+    """A part of the log is lost. Its text says how."""
 
 
 class Record(Struct, frozen=True):
@@ -23,5 +30,5 @@ class Record(Struct, frozen=True):
     text: str = ""
     instance: int | None = None
     """The GPU instance, under MIG."""
-    sequence: int | None = None
-    """In /dev/kmsg."""
+    host: str = ""
+    """Tells hosts and files apart, in a log that joins several."""

@@ -38,5 +38,6 @@ def natural_order(name: str) -> tuple[str, str]:
 
 
 def slot_of(address: str) -> str:
-    """A PCI address as the kernel log has it: four digits of domain, and no function."""
-    return address.partition(".")[0][-10:].lower()
+    """A PCI address as the driver logs it: four or more digits of domain, and no function."""
+    domain, colon, rest = address.partition(".")[0].lower().partition(":")
+    return f"{domain.lstrip('0'):0>4}:{rest}" if ":" in rest else domain + colon + rest

@@ -1,147 +1,144 @@
-"""The driver's records in /dev/kmsg, dmesg, journalctl or syslog text, read as a stream."""
+"""Finds the kernel's records about GPUs in a log of any size and any usual form."""
 
 import re
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from gpuvigil.core.log_record import Record, Topic
-from gpuvigil.core.proof import OFF_THE_BUS
-from gpuvigil.core.words import slot_of
-
-_NEEDLES = (b"NVRM: ", b"SXid (")
-_LONGEST_LINE = 8192
-
-# What may stand before a message. Anything else means that a program only quotes such a line.
-_BRACKETS = r"(?:\[[\w\s:.,+<>/-]{1,48}+\]\s*+)"
-_TIME_WORD = r"(?:\d[\d:.,+TZ/-]*+|[+-]\d{2,4}+|[^\W\d_]{2,5}+\.?)\s++"
-_KMSG = r"[0-7],(?P<sequence>\d{1,20}+),\d++,[^;]*+;"
-_DMESG = rf"(?:<[0-7]>|kern\s*+:\w++\s*+:\s*+)?(?:\d{{4}}-\d\d-\d\dT\S++\s++)?{_BRACKETS}*+"
-_SYSLOG = (
-    rf"(?:<[0-7]>(?:1 )?)?(?:{_BRACKETS}|{_TIME_WORD})*(?:[\w.-]++\s++)?(?:kern\.\w++ )?"
-    rf"kernel(?:\[0?\])?(?::|(?: -){{3}})\s*+{_BRACKETS}*+"
+from gpuvigil.formats.driver_messages import (
+    GOES_ON,
+    NEEDLES,
+    NOT_RECOVERED,
+    START,
+    DriverMessages,
+    last_pcie_error_is_fatal,
+    unknown_record,
 )
-_FROM_THE_KERNEL = re.compile(f"{_KMSG}|{_DMESG}|{_SYSLOG}")
-# What an editor, and what grep or pdsh, puts before that.
-_QUOTATION = " \t\xa0>\"'\ufeff"
-_SOURCE = re.compile(r"[\w./@-]++:\s*+(?:\d++:)?(?=[\[<\d]|\w{3} [ \d]\d )")
-_JOURNAL_JSON = re.compile(r'"MESSAGE"\s*:\s*"$')
-_COLOUR = re.compile(r"\x1b\[[\d;]*+[mK]")
+from gpuvigil.formats.log_entries import JsonEntry, journal_fields, json_entry
+from gpuvigil.formats.log_origin import Origin, Writer, entry_origin, line_origin
 
-_PCI = r"(?P<pci>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.\d)?"
-_START = re.compile(r"NVRM: |(?:nvidia-nvswitch\d++: )?SXid \(")
-_XID = re.compile(
-    rf"NVRM: Xid \((?:PCI:)?{_PCI}(?: GPU-I:(?P<instance>\d{{1,4}}))?(?: GPU-CI:\d+)?\): "
-    r"(?P<code>\d{1,9})\b,? ?(?:pid=[^,]*, name=.{0,15}?, |pid=[^,]*, )?(?P<text>.*)"
-)
-_SXID = re.compile(rf".*?SXid \((?:PCI:)?{_PCI}\): (?P<code>\d{{1,9}})\b,? ?(?P<text>.*)")
-_FALLEN = re.compile(rf"NVRM: GPU (?:at )?{_PCI}:? (?:GPU )?has fallen off the bus")
-_SUBJECT = re.compile(rf"NVRM: The NVIDIA GPU {_PCI}")
-_INIT_FAILED = re.compile(rf"NVRM: GPU {_PCI}: (?P<text>RmInitAdapter failed.*)")
-_IDENTITY = re.compile(rf"NVRM: GPU at (?:PCI:)?{_PCI}: (?P<text>GPU-[0-9a-f-]{{36}})")
-_GOES_ON = re.compile(r"NVRM: (?:\(PCI ID|fallen off the bus)")
+_CONTEXT = 16_384
+"""How far we look before and after a message."""
+_COLOUR = re.compile(rb"\x1b\[[\d;]*+[mK]")
+# "NVRM" in the journal's JSON, where a message is a list of bytes.
+_MESSAGE_AS_BYTES = re.compile(rb'"MESSAGE" ?: ?\[\s*+78,\s*+86,\s*+82,')
+_JSON_TEXT = re.compile(r'"\s*+[:,]\s*+\[?\s*+"|^\s*+"[^"]*+$')
+_MESSAGE_FIELD = re.compile(r"\s*+MESSAGE=")
+# journalctl indents the later lines of a message as far as the first one's text.
+_CONTINUATION = " " * 16
 
 
 class LogReader:
-    """`pasted` also takes lines that a person has indented or quoted. An agent must not: the
-    journal indents the later lines of any user's message."""
+    """`pasted` is for a log that a person gives us. An agent must not take what people put around
+    lines: the journal indents the later lines of any user's message."""
 
     def __init__(self, pasted: bool = False) -> None:
-        self.look_alikes = 0
-        """XID lines that were not the kernel's."""
+        self.quoted = 0
+        """Lines about a failure that the kernel did not write."""
         self._pasted = pasted
-        self._rest = b""
-        self._subject: Record | None = None
-        self._just_fell: set[str] = set()
+        self._messages = DriverMessages()
+        self._buffer = b""
+        self._done = 0
 
-    @property
-    def pending(self) -> int:
-        """The bytes of a line that has not ended yet."""
-        return len(self._rest)
+    def feed(self, chunk: bytes) -> list[Record]:
+        """The end of a pasted log waits for what follows, or for `finish`."""
+        data = self._buffer + chunk
+        data = _COLOUR.sub(b"", data) if b"\x1b" in data else data
+        whole_lines = 0 if self._pasted else data.rfind(b"\n") + 1
+        return self._scan(data, max(whole_lines, len(data) - _CONTEXT))
 
-    def feed(self, chunk: bytes) -> Iterator[Record]:
-        first, last = chunk.find(b"\n"), chunk.rfind(b"\n")
-        if first < 0:
-            self._rest = (self._rest + chunk[:_LONGEST_LINE])[:_LONGEST_LINE]
+    def finish(self) -> list[Record]:
+        return self._scan(self._buffer + b"\n", len(self._buffer) + 1)
+
+    def _scan(self, data: bytes, end: int) -> list[Record]:
+        records: list[Record] = []
+        for position in sorted(_positions(data, self._done, end)):
+            if position >= self._done:
+                records += filter(None, self._read_at(data, position))
+        dropped = max(0, end - _CONTEXT)
+        self._buffer, self._done = data[dropped:], max(self._done, end) - dropped
+        return records
+
+    def _read_at(self, data: bytes, position: int) -> Iterator[Record | None]:
+        first, last = max(0, position - _CONTEXT), min(len(data), position + _CONTEXT)
+        is_not_recovered = data.startswith(NOT_RECOVERED, position)
+        if is_not_recovered and not last_pcie_error_is_fatal(data[first:position]):
             return
-        head = self._rest + chunk[: min(first, _LONGEST_LINE)]
-        self._rest = chunk[last + 1 : last + 1 + _LONGEST_LINE]
-        lines = [head] if any(needle in head for needle in _NEEDLES) else []
-        for line in (*lines, *_lines_of_interest(chunk, first, last)):
-            if record := self._read(line.decode(errors="replace").rstrip()):
-                yield record
+        start = data.rfind(b"\n", first, position) + 1 or first
+        self._done = end = found if (found := data.find(b"\n", position, last)) >= 0 else last
+        line = _text(data[start:end])
+        as_bytes = _MESSAGE_AS_BYTES.match(data, position)
+        if as_bytes or _JSON_TEXT.search(_text(data[start:position])):
+            span = (first, last) if self._pasted else (start, end)
+            # One character for each byte, so that positions stay as they are.
+            text = data[span[0] : span[1]].decode("ascii", "replace")
+            if entry := json_entry(text, position - span[0]):
+                self._done = span[0] + entry.end
+                yield from self._read_json(entry, text[: entry.start].rpartition("\n")[2])
+                return
+            if as_bytes:
+                yield Record(Topic.UNKNOWN, text="a journal entry that is cut short")
+        if not (found_start := START.search(line)):
+            return
+        prefix, message = line[: found_start.start()], line[found_start.start() :]
+        origin = self._origin(prefix)
+        if self._pasted and (origin.writer is not Writer.KERNEL or prefix.startswith(" ")):
+            origin = _in_context(origin, prefix, data[first:start], data[end:last])
+        yield self._read(message, origin, is_indented=not prefix.strip())
 
-    def _read(self, line: str) -> Record | None:
-        line = _COLOUR.sub("", line) if "\x1b" in line else line
-        if not (start := _START.search(line)):
-            return None
-        prefix, message = line[: start.start()], line[start.start() :]
-        if self._subject and _GOES_ON.match(message) and not prefix.strip():
-            return self._continued(message, None)
-        origin = _FROM_THE_KERNEL.fullmatch(prefix) or self._pasted_origin(prefix, line)
-        if not origin:
-            self.look_alikes += "Xid (" in message
-            return None
-        sequence = int(origin["sequence"]) if origin["sequence"] else None
-        return self._record(message, sequence)
+    def _origin(self, prefix: str) -> Origin:
+        if self._pasted or not prefix.startswith("  "):
+            return line_origin(prefix, self._pasted)
+        return Origin(Writer.UNKNOWN if _MESSAGE_FIELD.match(prefix) else Writer.PROGRAM)
 
-    def _pasted_origin(self, prefix: str, line: str) -> re.Match[str] | None:
-        if not self._pasted:
-            return None
-        if _JOURNAL_JSON.search(prefix) and re.search(r'"_TRANSPORT"\s*:\s*"kernel"', line):
-            return _FROM_THE_KERNEL.fullmatch("")
-        prefix = prefix.lstrip(_QUOTATION)
-        source = _SOURCE.match(prefix)
-        return _FROM_THE_KERNEL.fullmatch(prefix) or _FROM_THE_KERNEL.fullmatch(
-            prefix, source.end() if source else 0
-        )
+    def _read_json(self, entry: JsonEntry, prefix: str) -> Iterator[Record | None]:
+        around = self._origin(prefix)
+        lines = [line for text in entry.messages for line in text.splitlines()]
+        if not any(map(START.search, lines)):
+            yield from (unknown_record(str(value)) for value in entry.fields.values())
+        for line in lines:
+            if found := START.search(line):
+                origin = entry_origin(entry.fields, line_origin(line[: found.start()], False))
+                is_quoted = around.writer is Writer.PROGRAM
+                yield self._read(line[found.start() :], around if is_quoted else origin)
 
-    def _record(self, message: str, sequence: int | None) -> Record | None:
-        if found := _XID.match(message):
-            pci, code = slot_of(found["pci"]), int(found["code"])
-            if code == OFF_THE_BUS:
-                self._just_fell.add(pci)
-            instance = int(found["instance"]) if found["instance"] else None
-            return Record(Topic.XID, pci, code, found["text"], instance, sequence)
-        if not message.startswith("NVRM") and (found := _SXID.match(message)):
-            pci, code = slot_of(found["pci"]), int(found["code"])
-            return Record(Topic.SXID, pci, code, found["text"], sequence=sequence)
-        if found := _FALLEN.match(message):
-            return self._fallen(Record(Topic.OFF_THE_BUS, slot_of(found["pci"]), sequence=sequence))
-        if found := _SUBJECT.match(message):
-            self._subject = Record(Topic.OFF_THE_BUS, slot_of(found["pci"]))
-        if found or _GOES_ON.match(message):
-            return self._continued(message, sequence)
-        self._subject = None
-        for topic, pattern in ((Topic.INIT_FAILED, _INIT_FAILED), (Topic.IDENTITY, _IDENTITY)):
-            if found := pattern.match(message):
-                return Record(topic, slot_of(found["pci"]), 0, found["text"], sequence=sequence)
-        if message.startswith("NVRM: loading "):
-            self._just_fell.clear()
-            return Record(Topic.LOADED, sequence=sequence)
+    def _read(self, message: str, origin: Origin, is_indented: bool = False) -> Record | None:
+        may_go_on = is_indented or origin.writer is not Writer.PROGRAM
+        goes_on = may_go_on and self._messages.awaits_more and GOES_ON.match(message)
+        if goes_on or origin.writer in (Writer.KERNEL, Writer.UNSAID):
+            return self._messages.read(message, origin.host)
+        if origin.writer is Writer.UNKNOWN:
+            return unknown_record(message)
+        self.quoted += unknown_record(message) is not None
         return None
 
-    def _continued(self, message: str, sequence: int | None) -> Record | None:
-        """The address comes two lines before what became of that GPU."""
-        if not self._subject or "fallen off the bus" not in message:
-            return None
-        subject, self._subject = self._subject, None
-        return self._fallen(replace(subject, sequence=sequence))
 
-    def _fallen(self, record: Record) -> Record | None:
-        """After an XID 79, this line only says the same again."""
-        if record.pci in self._just_fell:
-            self._just_fell.remove(record.pci)
-            return None
-        return record
+def _positions(data: bytes, start: int, end: int) -> Iterator[int]:
+    """Nearly all of a log is passed over without being split or decoded."""
+    for needle in NEEDLES:
+        position = start - 1
+        while (position := data.find(needle, position + 1, end + len(needle) - 1)) >= 0:
+            yield position
+    if data.find(b'"MESSAGE"', 0, _CONTEXT) >= 0:
+        found = (it.start() for it in _MESSAGE_AS_BYTES.finditer(data, start))
+        yield from (position for position in found if position < end)
 
 
-def _lines_of_interest(chunk: bytes, first: int, last: int) -> Iterator[bytes]:
-    """Between two newlines. Nearly all of a log is passed over without being split or decoded."""
-    spans = set()
-    for needle in _NEEDLES:
-        end = first
-        while (found := chunk.find(needle, end, last)) >= 0:
-            start, end = chunk.rfind(b"\n", 0, found) + 1, chunk.find(b"\n", found)
-            spans.add((start, min(end, start + _LONGEST_LINE)))
-    return (chunk[start:end] for start, end in sorted(spans))
+def _text(data: bytes) -> str:
+    return data.decode(errors="replace").rstrip("\r")
+
+
+def _in_context(origin: Origin, prefix: str, before: bytes, after: bytes) -> Origin:
+    """A line can be a field of a journal entry, or a later line of a service's message."""
+    if b"_TRANSPORT=" in before or b"_TRANSPORT=" in after:
+        fields = journal_fields(_text(before), _text(after))
+        # The export form puts eight bytes of length before a message of several lines.
+        is_field = _MESSAGE_FIELD.match(prefix) or "\0" in prefix or not prefix.strip()
+        if is_field and fields:
+            text = _MESSAGE_FIELD.sub("", prefix, 1).rpartition("\0")[2]
+            return entry_origin(fields, line_origin(text.strip(), False))
+    if prefix.startswith(_CONTINUATION):
+        first_line = next((it for it in reversed(before.split(b"\n")) if it[:4].strip()), b"")
+        header, colon, _ = _text(first_line).partition(": ")
+        if line_origin(header + colon, True).writer is Writer.PROGRAM:
+            return Origin(Writer.PROGRAM)
+    return origin

@@ -1,15 +1,22 @@
-"""XIDs, explained: as JSON that is written as it comes, or as a table of their kinds."""
+"""GPU failures in a log, explained: as JSON that is written as it comes, or as a table."""
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
 
 from gpuvigil.core.log_record import Record, Topic
 from gpuvigil.core.proof import OFF_THE_BUS, RECOVERY_CHANGED
 from gpuvigil.core.witness import RECOVERY_ACTIONS
-from gpuvigil.core.xid_policy import Action, Severity, XidPolicy, recovery_change
+from gpuvigil.core.xid_policy import (
+    Action,
+    Severity,
+    XidPolicy,
+    asks_for_reset,
+    has_harmless_subcode,
+    recovery_change,
+)
 
 _ADVICE = {
     Action.IGNORE: "nothing",
@@ -20,69 +27,121 @@ _ADVICE = {
     Action.SUPPORT: "keep work off the GPU, and ask NVIDIA's support",
     Action.NONE: "nothing is prescribed",
 }
+_REBOOT = _ADVICE[Action.REBOOT]
+# The kind, the name, and the advice if it is fatal and if it is not.
+_NOT_XIDS = {
+    Topic.SXID: (
+        "sxid",
+        "NVSwitch fault",
+        f"{_REBOOT}, and read Fabric Manager's log",
+        "nothing, unless it keeps coming; then read Fabric Manager's log",
+    ),
+    Topic.INIT_FAILED: (
+        "init-failed",
+        "the driver failed to start the GPU (RmInitAdapter failed)",
+        f"{_REBOOT}; if it fails again, have the GPU checked",
+        "see whether `nvidia-smi -L` lists the GPU; it is fatal if it repeats",
+    ),
+    Topic.PCIE_FATAL: (
+        "pcie-fatal",
+        "fatal PCIe error (AER) on the GPU",
+        f"{_REBOOT}; if it comes again, have the GPU's seating and riser checked",
+        "",
+    ),
+    Topic.UVM_FATAL: ("uvm-fatal", "fatal UVM error: no GPU of the node can work", _REBOOT, ""),
+    Topic.NVLINK_FAILED: (
+        "nvlink-failed",
+        "an NVLink operation failed",
+        "",
+        "check the links with `nvidia-smi nvlink --status`; jobs may run on",
+    ),
+}
 _MOST_ROWS = 10_000
+
+Doubt = Callable[[], str | None]
+"""Why the log may hold more than its events, once it has been read."""
 
 
 class Event(Struct, frozen=True):
     kind: str
-    code: int
+    code: int | None
     pci: str | None
     name: str
     fatal: bool
     action: str
 
 
-def explained(record: Record, policy: XidPolicy) -> Event | None:
-    """None for a record that tells of no fault."""
-    if record.topic is Topic.SXID:
-        advice = "no GPU is held for it; if the switch calls it fatal, see Fabric Manager's log"
-        return Event("sxid", record.code, record.pci, "NVSwitch fault", False, advice)
-    if record.topic not in (Topic.XID, Topic.OFF_THE_BUS):
-        return None
-    code = record.code if record.topic is Topic.XID else OFF_THE_BUS
-    severity = policy.judge(code, record.text)
-    fatal = severity in (Severity.FATAL, Severity.UNSURE)
-    advice = _advice(code, record.text, severity, policy)
-    return Event("xid", code, record.pci or None, policy.entry(code).name, fatal, advice)
+def explained(records: Iterable[Record], policy: XidPolicy) -> Iterator[Event]:
+    failed_starts = set[tuple[str, str]]()
+    for record in records:
+        if record.topic is Topic.LOADED:
+            failed_starts = {it for it in failed_starts if it[0] != record.host}
+        elif record.topic in (Topic.XID, Topic.OFF_THE_BUS):
+            yield _xid_event(record, policy)
+        elif record.topic in _NOT_XIDS:
+            fatal = policy.judge_record(record) is Severity.FATAL
+            if record.topic is Topic.INIT_FAILED:
+                fatal = (record.host, record.pci) in failed_starts
+                failed_starts.add((record.host, record.pci))
+            kind, name, if_fatal, if_not = _NOT_XIDS[record.topic]
+            advice = if_fatal if fatal else if_not
+            yield Event(kind, record.code or None, record.pci or None, name, fatal, advice)
 
 
-def as_json(events: Iterable[Event]) -> Iterator[str]:
+def as_json(events: Iterable[Event], doubt: Doubt) -> Iterator[str]:
     yield '{"schema": 1, "events": ['
     for position, it in enumerate(events):
         event = {
-            it.kind: it.code,
+            "sxid" if it.kind == "sxid" else "xid": it.code,
             "pci": it.pci,
             "fatal": it.fatal,
             "action": it.action,
             "name": it.name,
+            "kind": it.kind,
         }
         yield f"{',' if position else ''}\n  {json.dumps(event)}"
-    yield "\n]}\n"
+    yield f'\n], "unknown": {json.dumps(doubt())}}}\n'
 
 
-def as_table(events: Iterable[Event]) -> Iterator[str]:
+def as_table(events: Iterable[Event], doubt: Doubt) -> Iterator[str]:
     counts, uncounted = Counter[Event](), 0
     for event in events:
         if event in counts or len(counts) < _MOST_ROWS:
             counts[event] += 1
         else:
             uncounted += 1
-    if not counts:
-        yield "No XID in this log.\n"
     for event in sorted(counts, key=lambda it: not it.fatal):
+        what = event.kind if event.code is None else f"{event.kind.upper()} {event.code}"
         where = f" at {event.pci}" if event.pci else ""
         times = f", {counts[event]:,} times" if counts[event] > 1 else ""
         verdict = "FATAL    " if event.fatal else "not fatal"
-        yield f"{verdict}  {event.kind.upper()} {event.code}{where}{times}: {event.name}\n"
+        yield f"{verdict}  {what}{where}{times}: {event.name}\n"
         yield f"{'':11}what to do: {event.action}\n"
     if uncounted:
         yield f"... and {uncounted:,} more: `--format json` lists them all.\n"
+    if why := doubt():
+        yield f"UNKNOWN    {why}\n"
+    elif not counts:
+        yield "No XID in this log.\n"
+
+
+def _xid_event(record: Record, policy: XidPolicy) -> Event:
+    code = record.code if record.topic is Topic.XID else OFF_THE_BUS
+    severity = policy.judge(code, record.text)
+    fatal = severity in (Severity.FATAL, Severity.UNSURE)
+    advice = _advice(code, record.text, severity, policy)
+    name = policy.entry(code).name
+    if record.topic is Topic.OFF_THE_BUS and record.text:
+        name = f"GPU is lost: {name}"
+    return Event("xid", code, record.pci or None, name, fatal, advice)
 
 
 def _advice(code: int, text: str, severity: Severity, policy: XidPolicy) -> str:
     action = policy.entry(code).action
     if change := recovery_change(code, text):
         return f"the driver now asks for {RECOVERY_ACTIONS.get(change[1], f'action {change[1]}')}"
+    if asks_for_reset(code, text):
+        return "let the GPU's jobs end, then reset it: the line asks for that"
     if policy.needs_its_text(code) and severity is Severity.UNSURE:
         telling = "the recovery action" if code == RECOVERY_CHANGED else "Fatal or Nonfatal"
         return f"that depends on its line in the kernel log, which says {telling}"
@@ -94,4 +153,9 @@ def _advice(code: int, text: str, severity: Severity, policy: XidPolicy) -> str:
         return (
             "keep work off the GPU: your options make this fatal" if by_choice else _ADVICE[action]
         )
+    if has_harmless_subcode(code, text):
+        return "nothing: NVIDIA's catalogue says to ignore this subcode"
+    if action in (Action.RESET, Action.REBOOT):
+        asked = f"NVIDIA's catalogue asks for a {action}, so {_ADVICE[action]} if it comes again"
+        return f"restart the application, if it has failed; {asked}"
     return _ADVICE[action] if is_mild else "restart the application, if it has failed"
