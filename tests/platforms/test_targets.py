@@ -119,3 +119,22 @@ def test_in_a_list_no_file_stands_in_for_a_host():
 
 def test_a_list_comes_from_standard_input():
     assert [node.name for node in nodes("@-", stdin=b"a\nb\n")] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Node name;GPUs\nb1;2,00\nb2;16.0\nGrand total;18", [("b1", 2), ("b2", 16)]),
+        ("Server\nb1\nserver", [("b1", 4), ("server", 4)]),
+        ("b[08-10]:9500 2", [("b08:9500", 2), ("b09:9500", 2), ("b10:9500", 2)]),
+        ('"r[1,3]-b",2\n[::1]', [("r1-b", 2), ("r3-b", 2), ("[::1]", 4)]),
+    ],
+)
+def test_lists_from_a_spreadsheet_or_from_slurm(text, expected):
+    assert listed(text.encode()) == expected
+
+
+@pytest.mark.parametrize("text", ["b1,2.5", "b[1-99999999]", "b[3-1]"])
+def test_a_count_or_a_range_that_makes_no_sense_names_its_line(text):
+    with pytest.raises(InputError, match="line 1"):
+        listed(text.encode())

@@ -10,8 +10,17 @@ from gpuvigil.formats.text import BLANKS, UnreadableError, decode, looks_binary
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _SEPARATORS = BLANKS + ",;"
 _QUOTES = "\"'\u201c\u201d\u2018\u2019"
-_COUNT = re.compile(rf"[{_SEPARATORS}][{_QUOTES}]?(?:gpus=)?([0-9]{{1,4}})[{_QUOTES}]?$")
-_HEADER = re.compile(r"\W*(?:target|host|hostname|node|url)\W+(?:gpus|count)\W*", re.IGNORECASE)
+# A spreadsheet writes 8 as 8.0, or as 8,00 in some languages.
+_COUNT = re.compile(
+    rf"[{_SEPARATORS}][{_QUOTES}]?(?:gpus=)?([0-9]{{1,6}})(?:[.,]0++)?[{_QUOTES}]?$"
+)
+_TARGET_TITLE = (
+    r"(?:gpu[ _-]?)?(?:(?:target|host|node|server|machine|instance|exporter|endpoint)s?"
+    r"(?:[ _-]?(?:names?|list|address|ip))?|names?|urls?|fqdn|address|ip(?:[ _-]?address)?)"
+)
+_COUNT_TITLE = r"(?:(?:expected|num|number|no|n|of|gpus?|count|per|node|host)\W*+_?){1,4}"
+_HEADER = re.compile(rf"\W*+{_TARGET_TITLE}(?P<count>\W++{_COUNT_TITLE})?\W*+", re.IGNORECASE)
+_TOTAL = re.compile(r"(?:(?:grand |sub-?)?totals?|sum)(?: gpus)?:?", re.IGNORECASE)
 
 
 class Entry(Struct, frozen=True):
@@ -21,14 +30,20 @@ class Entry(Struct, frozen=True):
 
 
 def read_target_list(data: bytes) -> Iterator[Entry]:
-    """Raises UnreadableError."""
+    """Less its header and its rows of totals. Raises UnreadableError."""
     text = decode(data)
     if looks_binary(text):
         raise UnreadableError("it is binary data")
+    is_first = True
     for number, match in enumerate(re.finditer(r"(.*)\n?", text), 1):
-        line = _COMMENT.sub("", match[1].strip(BLANKS)).strip(_SEPARATORS)
-        if not line or _HEADER.fullmatch(line):
+        if not (line := _COMMENT.sub("", match[1].strip(BLANKS)).strip(_SEPARATORS)):
             continue
+        # Further down, one word such as `server` is a host's name.
+        is_header = (header := _HEADER.fullmatch(line)) and (
+            is_first or (header["count"] and header["count"][0] in _SEPARATORS + _QUOTES)
+        )
+        is_first = False
         count = _COUNT.search(line)
-        target = line[: count.start()] if count else line
-        yield Entry(number, target.strip(_SEPARATORS + _QUOTES), int(count[1]) if count else None)
+        target = (line[: count.start()] if count else line).strip(_SEPARATORS + _QUOTES)
+        if not is_header and not _TOTAL.fullmatch(target):
+            yield Entry(number, target, int(count[1]) if count else None)

@@ -1,6 +1,7 @@
 """The exporters and saved pages that the user names, as an inventory."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from gpuvigil.core.errors import InputError
 from gpuvigil.core.inventory import Exporter, Inventory, Node, SavedPage
 from gpuvigil.core.words import clipped, counted
 from gpuvigil.formats.address import agent_beside, exporter_url
+from gpuvigil.formats.host_list import expanded
 from gpuvigil.formats.page import MAX_GPUS
 from gpuvigil.formats.saved_page import read_saved_page
 from gpuvigil.formats.target_list import read_target_list
@@ -20,6 +22,7 @@ MAX_TARGETS = 20_000
 STANDARD_INPUT = "-"
 
 _FILE_ENDINGS = (".prom", ".txt", ".gz", ".log", ".out", ".metrics", ".csv", ".json", ".html")
+_HOST_RANGE = re.compile(r"(https?://)?(\w[^\s:/@\[]*+\[[^\s:/@]++)([:/]\S*)?")
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def target_inventory(arguments: Sequence[str], defaults: Defaults, stdin: Binary
         if argument.startswith("@"):
             named = _listed(argument[1:], defaults, stdin)
         else:
-            named = iter([_Target(argument, _locate(argument, defaults))])
+            named = (_Target(it, _locate(it, defaults)) for it in _with_ranges(argument))
         for target in named:
             targets[target.place] = _merge(target, targets.get(target.place, target))
             if len(targets) > MAX_TARGETS:
@@ -74,12 +77,20 @@ def _listed(name: str, defaults: Defaults, stdin: BinaryIO) -> Iterator[_Target]
                     raise InputError("a list can name neither another list nor standard input")
                 if entry.gpus is not None and not 1 <= entry.gpus <= MAX_GPUS:
                     raise InputError(f"a count of GPUs is 1 to {MAX_GPUS}; a port follows a colon")
-                place = _locate(entry.target, defaults, prefer_file=False)
-                yield _Target(entry.target, place, entry.gpus, name)
+                for each in _with_ranges(entry.target):
+                    yield _Target(each, _locate(each, defaults, False), entry.gpus, name)
             except InputError as error:
                 raise InputError(f"{name}, line {entry.line}: {clipped(str(error), 300)}") from None
     except UnreadableError as error:
         raise InputError(f"{name} is no list of targets: {error}") from None
+
+
+def _with_ranges(target: str) -> list[str]:
+    """`gpu[01-04]:9500` is four targets."""
+    found = _HOST_RANGE.fullmatch(target)
+    if not found or os.path.exists(target):  # noqa: PTH110
+        return [target]
+    return [f"{found[1] or ''}{host}{found[3] or ''}" for host in expanded(found[2])]
 
 
 def _path(name: str) -> Path:
