@@ -42,6 +42,11 @@ def samples():
 
 
 @pytest.fixture
+def cases(samples):
+    return samples.with_name("cases")
+
+
+@pytest.fixture
 def watch():
     """Start `gpuvigil watch` with these arguments."""
     with ExitStack() as watchers:

@@ -191,11 +191,11 @@ def test_stillness_without_an_energy_counter_proves_nothing():
     assert "fresh" in outcome.report.not_checked
 
 
-def test_a_filler_of_zero_is_no_counter_but_a_page_of_zeros_is_frozen():
+def test_a_filler_of_zero_is_no_counter_but_a_gpu_of_zeros_is_not_monitored():
     fillers = render_page(changed(busy=False, overrides=((ENERGY, 0), (POWER, 0))), 0)
     assert run(lambda _: fillers).notes == [Code.FRESHNESS_UNKNOWN]
     zeros = changed(overrides=tuple((field, 0) for field, _ in ALL_BLANK))
-    assert run(exporter(zeros)).problems == [(Code.EXPORTER_FROZEN, None)]
+    assert set(run(exporter(zeros)).problems) == {(Code.VALUE_WRONG, it.uuid) for it in zeros}
 
 
 @pytest.mark.parametrize("field", [GPU_UTIL, ENERGY])

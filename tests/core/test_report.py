@@ -65,7 +65,7 @@ def test_a_known_failure_outranks_what_cannot_be_seen():
 
 @pytest.mark.parametrize(
     ("state", "verdict", "expected"),
-    [(State.EXCLUDED, "ok", 8), (State.DOWN, "ok", 16), (State.PAUSED, "unknown", 16)],
+    [(State.EXCLUDED, "ok", 8), (State.DOWN, "unknown", 16), (State.PAUSED, "unknown", 16)],
 )
 def test_absent_nodes(state, verdict, expected):
     report = run({"a": A}, nodes=absent(state)).report

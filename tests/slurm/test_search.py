@@ -97,8 +97,9 @@ def test_a_node_outside_slurm_does_not_stand_in():
 def test_nor_does_the_exporter_of_a_node_that_is_down():
     records = [*NODES, replace(idle_node("d", 2), state=frozenset({"DOWN"}))]
     assert problems(audited(records, pods(2, 2, 2))) == {Code.SAMPLED_ONLY}
-    assert audited(records, pods(2, 2, 2, 2)).verdict is Verdict.OK
-    assert audited(records, [*map(exporter, "abc")]).verdict is Verdict.OK
+    for exporters in (pods(2, 2, 2, 2), [*map(exporter, "abc")]):
+        report = audited(records, exporters)
+        assert (problems(report), report.verdict) == (set(), Verdict.UNKNOWN)
 
 
 def test_nor_does_one_that_was_reached_directly():

@@ -23,7 +23,7 @@ from gpuvigil.fleet.audit import Audit
     "from GPUVIGIL_AUDIT_PASSWORD and GPUVIGIL_AUDIT_BEARER_TOKEN.",
 )
 @click.option("--quick", is_flag=True, help="One sample: freshness is not checked.")
-@click.option("--strict", is_flag=True, help="Exit 3 if anything is unchecked or a node is down.")
+@click.option("--strict", is_flag=True, help="Exit 3 if anything is not checked.")
 @click.option(
     "--format",
     type=click.Choice(terminal.FORMATS),

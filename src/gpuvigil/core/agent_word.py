@@ -1,5 +1,6 @@
 """What an agent's report adds to the diagnosis of its node."""
 
+import shlex
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from gpuvigil.core import remedies
 from gpuvigil.core.controls import Refusal, Why
 from gpuvigil.core.findings import Code, Finding
 from gpuvigil.core.inventory import Absence, Exporter, Node, State
-from gpuvigil.core.witness import AgentReport, DriverState, Health, Silence, Witness
+from gpuvigil.core.witness import AgentReport, Cause, DriverState, Health, Silence, Unknown, Witness
 from gpuvigil.core.words import span
 
 LONGEST_PAUSE = 3600.0
@@ -23,6 +24,11 @@ _DRIVER_REMEDIES = {
     DriverState.FAILED: "If `nvidia-smi -L` works on the host, the agent has lost its access to "
     "the devices: make a new container.",
 }
+_UNKNOWN_REMEDIES: dict[str, str] = {
+    Cause.LOG_UNREAD: "Run it as root or in a privileged container, or name a log that it can "
+    "read: the agent's `--kernel-log`, or the health check's `kernel_log`.",
+    Cause.STATE_UNSAVED: "Make its state folder writable, or free space on its disk.",
+}
 
 
 def informed(node: Node, witness: Witness, is_exporter: bool) -> Node:
@@ -33,7 +39,7 @@ def informed(node: Node, witness: Witness, is_exporter: bool) -> Node:
     if node.agent and node.agent.only_sign_of_gpus and report.expected == 0 and not report.gpus:
         absence = Absence(State.EXCLUDED, "its agent finds no NVIDIA GPU on the PCI bus")
         return node if node.expected else replace(node, absence=absence, source=None)
-    node = _counted(node, report.expected or 0)
+    node = with_count(node, report.expected or 0)
     if is_exporter and isinstance(node.source, Exporter):
         node = replace(node, source=replace(node.source, collect_interval=report.interval))
 
@@ -84,10 +90,25 @@ def as_agents_symptom(finding: Finding, report: AgentReport, node: Node) -> Find
     return replace(finding, evidence=evidence, remedy=look)
 
 
+def unheard(reason: str) -> Finding:
+    remedy = "Until it is heard, no fault is seen here. Check its log, its port and the key."
+    return Finding(Code.AGENT_UNHEARD, reason, remedy)
+
+
+def finding_of_unknown(unknown: Unknown, node: str) -> Finding:
+    accept = (
+        "Look for XIDs in the node's journal: `sudo journalctl -k | gpuvigil xid -`. A reboot or a "
+        "new load of the driver ends this. If the GPUs are healthy, tell the watch so: "
+        f"`{shlex.join(['gpuvigil', 'release', node])}`"
+    )
+    remedy = _UNKNOWN_REMEDIES.get(unknown.cause, accept)
+    where = f"the GPU at {unknown.pci}: " if unknown.pci else ""
+    return Finding(Code.FAULTS_UNKNOWN, where + unknown.detail, remedy, unknown.gpu or None)
+
+
 def notes(word: Witness | Silence) -> Iterator[Finding]:
     if isinstance(word, Silence):
-        remedy = "Until it is heard, no fault is seen here. Check its log, its port and the key."
-        yield Finding(Code.AGENT_UNHEARD, word.reason, remedy)
+        yield unheard(word.reason)
         return
     for seen in word.report.sightings:
         remedy = "Nothing, unless it keeps coming."
@@ -96,7 +117,7 @@ def notes(word: Witness | Silence) -> Iterator[Finding]:
         yield Finding(Code.XID_SEEN, seen.detail, remedy, seen.gpu or None)
 
 
-def _counted(node: Node, on_bus: int) -> Node:
+def with_count(node: Node, on_bus: int) -> Node:
     if node.count_is_stated or node.partly_hidden:
         return node
     if on_bus > (node.expected or 0) or (on_bus and node.expected_may_be_shares):

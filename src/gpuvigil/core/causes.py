@@ -35,6 +35,7 @@ class Hint(Enum):
     VERSION_MISMATCH = auto()
     NO_NVML = auto()
     STARTED_EMPTY = auto()
+    STOPPED_AFTER_XID = auto()
 
 
 class Clue(Struct, frozen=True):
@@ -57,6 +58,8 @@ def needs_testimony(diagnosis: Diagnosis) -> bool:
 def explain(diagnosis: Diagnosis, testimony: Testimony | None = None) -> Diagnosis:
     findings = list(diagnosis.findings)
     if diagnosis.problems & DARKNESS:
+        if testimony and _has_stopped(diagnosis, testimony):
+            diagnosis = replace(diagnosis, may_be_hung=True)
         findings = [
             *diagnosis.node.suspects,
             *(_weigh(diagnosis, testimony) if testimony else findings),
@@ -95,12 +98,25 @@ def excuse_start(diagnosis: Diagnosis) -> Diagnosis:
     )
 
 
+def _some_work(diagnosis: Diagnosis) -> bool:
+    return any(device.exported and device.fresh is not False for device in diagnosis.devices)
+
+
+def _has_stopped(diagnosis: Diagnosis, testimony: Testimony) -> bool:
+    """Such a hostengine still lists its GPUs, from its cache."""
+    says_so = testimony.clue is not None and testimony.clue.hint is Hint.STOPPED_AFTER_XID
+    return says_so and not _some_work(diagnosis)
+
+
 def _weigh(diagnosis: Diagnosis, testimony: Testimony) -> list[Finding]:
     runbook, engine = diagnosis.node.runbook, testimony.engine
-    some_work = any(device.exported and device.fresh is not False for device in diagnosis.devices)
+    some_work = _some_work(diagnosis)
     # A log may tell of a past that is over. Live data and the hostengine's own word are of now.
     clue = None if some_work or engine.gpus is not None else testimony.clue
-    if clue and clue.hint is Hint.VERSION_MISMATCH:
+    if testimony.clue and _has_stopped(diagnosis, testimony):
+        evidence = f"the hostengine needs a restart: {testimony.clue.quote}"
+        cause = Finding(Code.HOSTENGINE_BLIND, evidence, remedies.after_xid(runbook))
+    elif clue and clue.hint is Hint.VERSION_MISMATCH:
         lead = "The driver's library and its module differ. Reboot the node to load the new one."
         cause = Finding(Code.DRIVER_NOT_READY, clue.quote, remedies.cure(runbook, lead))
     elif engine.gpus == 0:
@@ -128,7 +144,7 @@ def _with_testimony(finding: Finding, diagnosis: Diagnosis, testimony: Testimony
 
     said = f"the hostengine lists {counted(engine.gpus, 'GPU')}"
     remedy = finding.remedy
-    if engine.gpus < (node.expected or 0):
+    if engine.gpus < (node.expected or 0) and not diagnosis.may_be_hung:
         remedy = remedies.careful_cure(node.runbook)
     elif finding.code is Code.EXPORTER_EMPTY:
         said += ", so the exporter has kept an empty list from its start"

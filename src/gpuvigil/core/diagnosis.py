@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core import agent_word, remedies
-from gpuvigil.core.findings import Code, Finding, Kind
+from gpuvigil.core import agent_word, ranges, remedies, symptoms
+from gpuvigil.core.findings import ABOUT_THE_AGENT, Code, Finding, Kind
 from gpuvigil.core.history import History, Streak, Track
 from gpuvigil.core.inventory import Node, SavedPage
 from gpuvigil.core.policy import Policy
 from gpuvigil.core.scrape import ENERGY, LAST_XID
+from gpuvigil.core.witness import RECOVERY_ACTIONS
 from gpuvigil.core.words import counted, listed, natural_order, span
 
 TRIES_BEFORE_GIVING_UP = 12
@@ -36,10 +37,16 @@ class Diagnosis(Struct, frozen=True):
     watched: bool = False
     """Whether freshness was looked into."""
     asked_prometheus: bool = False
+    may_be_hung: bool = False
+    """DCGM has stopped asking the driver, so only an agent or a person knows how the GPUs are."""
 
     @property
     def problems(self) -> frozenset[Code]:
         return frozenset(it.code for it in self.findings if it.kind is not Kind.NOTE)
+
+    @property
+    def exporter_problems(self) -> frozenset[Code]:
+        return self.problems - ABOUT_THE_AGENT
 
     def with_findings(self, *findings: Finding) -> "Diagnosis":
         return replace(self, findings=(*self.findings, *findings))
@@ -50,7 +57,7 @@ def diagnose(node: Node, history: History, policy: Policy) -> Diagnosis:
     node = history.informed(node)
     if node.absence and not node.source:
         history = History(tracks=history.tracks, word=history.word)
-    findings = [*node.findings, *_failed_memory(history)]
+    findings = [*node.findings, *_faults_on_the_page(history)]
     dark = history.dark
     dark = dark if dark and _is_proven(dark, node, history, policy) else None
     if dark:
@@ -61,17 +68,20 @@ def diagnose(node: Node, history: History, policy: Policy) -> Diagnosis:
         findings.append(_undecided(doubts, history))
     if history.by_agent and (witness := history.witness):
         findings = [agent_word.as_agents_symptom(it, witness.report, node) for it in findings]
-    if history.word:
-        findings += agent_word.notes(history.word)
 
     if dark or not history.page:
-        seen = not doubts and all(finding.kind is not Kind.SIGHT for finding in findings)
+        seen = not doubts and all(
+            it.kind is not Kind.SIGHT or it.code in ABOUT_THE_AGENT for it in findings
+        )
         exported: Mapping[str, Track] = {}
     else:
         seen, exported = True, _exported(history)
     devices = _devices(node, history, policy, exported, seen)
     watched = not policy.quick and not isinstance(node.source, SavedPage)
-    return Diagnosis(node, devices, tuple(findings), seen, watched)
+    if history.word:
+        findings += agent_word.notes(history.word)
+    may_be_hung = bool(history.xid_only)
+    return Diagnosis(node, devices, tuple(findings), seen, watched, may_be_hung=may_be_hung)
 
 
 def next_look(node: Node, history: History, policy: Policy, now: float) -> float | None:
@@ -166,6 +176,7 @@ def _devices(
 ) -> tuple[Device, ...]:
     names = {known.uuid: (known.model, "") for known in node.known_gpus if known.uuid}
     names |= {uuid: (track.gpu.model, track.gpu.index) for uuid, track in history.tracks.items()}
+    names |= {uuid: (gpu.model, gpu.index) for uuid, gpu in history.xid_only.items()}
     devices = []
     for uuid, (model, index) in names.items():
         if track := exported.get(uuid):
@@ -176,7 +187,7 @@ def _devices(
     return tuple(sorted(devices, key=lambda it: (natural_order(it.index or "~"), it.uuid)))
 
 
-def _failed_memory(history: History) -> Iterator[Finding]:
+def _faults_on_the_page(history: History) -> Iterator[Finding]:
     for uuid, track in history.tracks.items():
         if track.memory_failed:
             yield Finding(
@@ -186,11 +197,25 @@ def _failed_memory(history: History) -> Iterator[Finding]:
                 "`nvidia-smi -q -d ROW_REMAPPER`, and ask your vendor to replace it.",
                 uuid,
             )
+        # An agent reports this itself, and names the XID.
+        if track.needs_reset and not history.by_agent:
+            action = RECOVERY_ACTIONS[track.recovery or 0]
+            yield Finding(
+                Code.XID,
+                f"the driver asks for {action} for {track.gpu.title}",
+                "No restart helps. Keep work off this GPU, let its jobs end, and do what the "
+                "driver asks. To see why, on the node: `sudo dmesg | gpuvigil xid -`",
+                uuid,
+            )
 
 
 def _page_findings(node: Node, history: History, policy: Policy) -> Iterator[Finding]:
     exported = _exported(history)
-    frozen = [track for track in exported.values() if _freshness(track, node, policy) is False]
+    frozen = [
+        track
+        for track in exported.values()
+        if _freshness(track, node, policy) is False and not ranges.has_only_zeros(track.gpu.values)
+    ]
     yield from _frozen(frozen, len(exported), node, policy)
 
     stale = {track.gpu.uuid for track in frozen}
@@ -207,6 +232,7 @@ def _page_findings(node: Node, history: History, policy: Policy) -> Iterator[Fin
             "Give each exporter's own address. One answer proves nothing about the others.",
         )
     yield from _notes(exported, node, history, policy)
+    yield from _notes_on_values(exported, history)
 
 
 def _frozen(frozen: list[Track], exported: int, node: Node, policy: Policy) -> Iterator[Finding]:
@@ -254,15 +280,13 @@ def _notes(
             f"Add {ENERGY} to the exporter's counters file. A vGPU or a card older than Volta "
             "has none: audit it while it is busy.",
         )
-    for uuid, track in exported.items():
-        if (xid := track.gpu.values.get(LAST_XID)) and not history.by_agent:
-            yield Finding(
-                Code.XID_SEEN,
-                f"the last XID on {track.gpu.title} was {xid:.0f}; the gauge never clears, so it "
-                "may be long past",
-                "See when it happened, on the node: `sudo dmesg -T | grep Xid`.",
-                uuid,
-            )
+    if history.observed_interval:
+        yield Finding(
+            Code.EXPORTER_SLOW,
+            f"it collects about every {span(history.observed_interval)}, and not every "
+            f"{span(policy.stated_interval(node))}",
+            "If that is meant, say so with `--collect-interval`. If not, read the exporter's log.",
+        )
     if ".x" in history.lapses.lstrip("."):
         failed, looks = history.lapses.count("x"), len(history.lapses)
         yield Finding(
@@ -276,3 +300,29 @@ def _notes(
             f"the page took {span(history.page_took)} of the {span(policy.timeout)} allowed",
             "Check that Prometheus's scrape timeout and the liveness probe leave it enough time.",
         )
+
+
+def _notes_on_values(exported: Mapping[str, Track], history: History) -> Iterator[Finding]:
+    for uuid, track in exported.items():
+        title = track.gpu.title
+        if (xid := track.gpu.values.get(LAST_XID)) and not history.by_agent:
+            yield Finding(
+                Code.XID_SEEN,
+                f"the last XID on {title} was {xid:.0f}; the gauge never clears, so it may be "
+                "long past",
+                "See when it happened, on the node: `sudo dmesg -T | grep Xid`.",
+                uuid,
+            )
+        if track.recovery and not track.needs_reset:
+            action = RECOVERY_ACTIONS.get(track.recovery, f"recovery action {track.recovery}")
+            remedy = "It needs no reset. To see why, on the node: `sudo dmesg | gpuvigil xid -`"
+            yield Finding(Code.XID_SEEN, f"the driver asks for {action} for {title}", remedy, uuid)
+        if uuid in history.impossible:
+            yield Finding(
+                Code.VALUE_IMPOSSIBLE,
+                f"{title} gave {history.impossible[uuid][0]}, which no GPU can have",
+                "Leave that value out of dashboards and alerts. If it lasts, restart the exporter.",
+                uuid,
+            )
+    if history.page:
+        yield from symptoms.mig_memory_note(history.page)

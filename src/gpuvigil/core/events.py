@@ -34,18 +34,21 @@ Emit = Callable[[Event], None]
 def changes(
     node: str | None, before: tuple[Finding, ...], after: tuple[Finding, ...]
 ) -> Iterator[Event]:
-    old, new = _by_code(before), _by_code(after)
-    for code, finding in old.items():
-        if code not in new:
-            yield Event(Happening.CLEARED, node, code, f"no longer so: {finding.evidence}")
-    for code, finding in new.items():
-        if code not in old:
-            yield Event(Happening.RAISED, node, code, finding.evidence)
+    old, new = _by_subject(before), _by_subject(after)
+    for subject, finding in old.items():
+        if subject not in new:
+            yield Event(Happening.CLEARED, node, finding.code, f"no longer so: {finding.evidence}")
+    for subject, finding in new.items():
+        if subject not in old:
+            yield Event(Happening.RAISED, node, finding.code, finding.evidence)
 
 
-def _by_code(findings: tuple[Finding, ...]) -> dict[Code, Finding]:
-    first: dict[Code, Finding] = {}
+def _by_subject(findings: tuple[Finding, ...]) -> dict[tuple[Code, str], Finding]:
+    """One for each code, but one for each broken GPU."""
+    first: dict[tuple[Code, str], Finding] = {}
     for finding in sorted(findings, key=Finding.sort_key):
         if finding.kind is not Kind.NOTE and finding.code is not Code.UNDECIDED:
-            first.setdefault(finding.code, finding)
+            # The evidence for a GPU with no known UUID starts with its address.
+            gpu = finding.gpu or finding.evidence.partition(": ")[0]
+            first.setdefault((finding.code, gpu if finding.kind is Kind.GPU else ""), finding)
     return first

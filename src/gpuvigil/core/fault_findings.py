@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from gpuvigil.core.agent_word import finding_of_unknown
 from gpuvigil.core.diagnosis import Diagnosis
-from gpuvigil.core.findings import Code, Finding
+from gpuvigil.core.findings import Code, Finding, Kind
 from gpuvigil.core.proof import OFF_THE_BUS
-from gpuvigil.core.witness import Fault
+from gpuvigil.core.witness import Fault, Unknown
 
 _REBOOT = "Let the node's jobs end, or drain it, and reboot it."
 _RESET = (
@@ -26,11 +27,17 @@ _CURES = {
 
 def with_faults(diagnosis: Diagnosis, findings: Iterable[Finding]) -> Diagnosis:
     """They take the place of what a page or a taint says of the same."""
-    added = {(it.code, it.gpu or it.evidence): it for it in findings}
+    added = {(it.code, (it.kind is Kind.GPU and it.gpu) or it.evidence): it for it in findings}
     if not added:
         return diagnosis
     kept = (it for it in diagnosis.findings if (it.code, it.gpu) not in added)
     return replace(diagnosis, findings=(*kept, *added.values()))
+
+
+def reported(faults: Iterable[Fault], unknowns: Iterable[Unknown], node: str) -> list[Finding]:
+    """What an agent says, with no ledger to say what was released."""
+    found = [finding_of(fault, node) for fault in faults if not fault.over]
+    return found + [finding_of_unknown(unknown, node) for unknown in unknowns]
 
 
 def finding_of(
@@ -45,7 +52,8 @@ def finding_of(
     elif mended:
         remedy = f"Nothing: {fault.proof}, and it is given back once it has been well for `--hold`."
     else:
-        reset = _REBOOT if fault.xid == OFF_THE_BUS else _RESET.format(gpu=_argument(fault))
+        needs_reboot = fault.xid == OFF_THE_BUS or not fault.place
+        reset = _REBOOT if needs_reboot else _RESET.format(gpu=_argument(fault))
         remedy = (
             f"{_CURES.get(fault.code, reset)} A reboot, a new load of the driver or a new GPU "
             f"is seen by itself. After a reset that is not, or to accept the GPU, run {release}"
@@ -54,7 +62,9 @@ def finding_of(
 
 
 def described(fault: Fault) -> str:
-    return f"the GPU at {fault.pci}: {fault.detail}" if fault.pci else fault.detail
+    others = ", ".join(str(it.xid) for it in fault.other_xids)
+    detail = f"{fault.detail} (also XID {others})" if others else fault.detail
+    return f"the GPU at {fault.pci}: {detail}" if fault.pci else detail
 
 
 def release_command(node: str, fault: Fault | None) -> str:

@@ -41,6 +41,7 @@ class Code(StrEnum):
     FIELD_MISSING = "field-missing", Kind.MONITORING
     VALUE_WRONG = "value-wrong", Kind.MONITORING
     EXPORTER_LEAKING = "exporter-leaking", Kind.MONITORING
+    PAGE_REJECTED = "page-rejected", Kind.MONITORING
     NOT_SCRAPED = "not-scraped", Kind.MONITORING
 
     NO_ACCESS = "no-access", Kind.SIGHT
@@ -48,6 +49,9 @@ class Code(StrEnum):
     SAMPLED_ONLY = "sampled-only", Kind.SIGHT
     COUNT_SUSPECT = "count-suspect", Kind.SIGHT
     NO_GPUS_FOUND = "no-gpus-found", Kind.SIGHT
+    AGENT_UNHEARD = "agent-unheard", Kind.SIGHT
+    FAULTS_UNKNOWN = "faults-unknown", Kind.SIGHT
+    LEDGER_UNUSABLE = "ledger-unusable", Kind.SIGHT
     UNDECIDED = "undecided", Kind.SIGHT
 
     FRESHNESS_UNKNOWN = "freshness-unknown", Kind.NOTE
@@ -56,11 +60,14 @@ class Code(StrEnum):
     EXPORTER_SLOW = "exporter-slow", Kind.NOTE
     EXPORTER_FLAKY = "exporter-flaky", Kind.NOTE
     MEMORY_UNKNOWN = "memory-unknown", Kind.NOTE
-    AGENT_UNHEARD = "agent-unheard", Kind.NOTE
+    VALUE_IMPOSSIBLE = "value-impossible", Kind.NOTE
+    MIG_MEMORY_MISSING = "mig-memory-missing", Kind.NOTE
     UNGUARDED = "unguarded", Kind.NOTE
 
 
 RANK = {code: rank for rank, code in enumerate(Code)}
+ABOUT_THE_AGENT = frozenset({Code.AGENT_UNHEARD, Code.FAULTS_UNKNOWN})
+"""These say nothing about the exporter, so they neither call for its repair nor delay it."""
 
 
 class Finding(Struct, frozen=True):

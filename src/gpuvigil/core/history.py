@@ -1,6 +1,6 @@
 """What the scrapes of one node add up to. It does not grow with their number."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from urllib.parse import urlsplit
 
 from msgspec import Struct
@@ -9,20 +9,23 @@ from msgspec.structs import replace
 from gpuvigil.core import agent_word, symptoms
 from gpuvigil.core.findings import Code, Finding
 from gpuvigil.core.inventory import Agent, Exporter, Node
-from gpuvigil.core.policy import Patience, Policy
+from gpuvigil.core.policy import STILL_INTERVALS, Patience, Policy
 from gpuvigil.core.scrape import (
     ENERGY,
     LAST_XID,
+    RECOVERY_ACTION,
     ROW_REMAP_FAILURE,
+    AgentRows,
     Failure,
     Gpu,
     Page,
     Scrape,
     Values,
 )
-from gpuvigil.core.witness import Silence, Witness
+from gpuvigil.core.witness import RESET_OR_REBOOT, Silence, Witness
 
 REMEMBERED_LOOKS = 16
+_LONGEST_INTERVAL = 900.0
 _NOTHING = frozenset[str]()
 
 
@@ -50,10 +53,22 @@ class Track(Struct, frozen=True):
     lost_fields: frozenset[str]
     from_before: bool = False
     """It was read from an exporter that has since restarted, so it proves nothing of the new."""
+    recovery: int | None = None
+    """The last recovery action on the page. A blank field does not change it."""
+    was_recovered: bool = False
+    """An earlier page of this GPU asked for no reset, so a request for one is a new fault."""
 
     @property
     def still_for(self) -> float:
         return self.seen_at - self.still_since
+
+    @property
+    def needs_reset(self) -> bool:
+        return self.recovery in RESET_OR_REBOOT
+
+    @property
+    def is_faulty(self) -> bool:
+        return self.memory_failed or self.needs_reset
 
 
 class History(Struct, frozen=True):
@@ -76,13 +91,24 @@ class History(Struct, frozen=True):
     """The exporter is our agent."""
     word: Witness | Silence | None = None
     """The latest from the node's agent, if it has one."""
+    agent_rows: AgentRows | None = None
+    """This and the next are of the latest scrape, also if it was dark."""
+    xid_only: Mapping[str, Gpu] = {}
+    impossible: Mapping[str, tuple[str, int]] = {}
+    """By UUID, recent values that no GPU can have, and the try that showed them."""
+    observed_interval: float = 0.0
 
     @property
     def witness(self) -> Witness | None:
         return self.word if isinstance(self.word, Witness) else None
 
     def informed(self, node: Node) -> Node:
-        return agent_word.informed(node, self.witness, self.by_agent) if self.witness else node
+        if self.observed_interval and isinstance(node.source, Exporter):
+            source = replace(node.source, observed_interval=self.observed_interval)
+            node = replace(node, source=source)
+        if self.witness:
+            return agent_word.informed(node, self.witness, self.by_agent)
+        return agent_word.with_count(node, self.agent_rows.expected) if self.agent_rows else node
 
     @property
     def changed_hands(self) -> bool:
@@ -93,7 +119,7 @@ class History(Struct, frozen=True):
 def after_restart(history: History, new_version: bool = False) -> History:
     """A new exporter must prove itself afresh, and bring back what the old one had lost.
 
-    After a new version or counters file, what was lost is no longer owed. Failed memory stays.
+    After a new version or counters file, what was lost is no longer owed. A fault stays.
     """
     return History(
         tracks={
@@ -101,9 +127,10 @@ def after_restart(history: History, new_version: bool = False) -> History:
                 track, from_before=True, lost_fields=_NOTHING if new_version else track.lost_fields
             )
             for uuid, track in history.tracks.items()
-            if track.memory_failed or not new_version
+            if track.is_faulty or not new_version
         },
         word=history.word,
+        observed_interval=0.0 if new_version else history.observed_interval,
     )
 
 
@@ -147,8 +174,11 @@ def heard(history: History, word: Witness | Silence, node: Node, now: float) -> 
 
 
 def observe(history: History, scrape: Scrape, node: Node, policy: Policy) -> History:
+    page = scrape.result if isinstance(scrape.result, Page) else None
     history = replace(
         history,
+        agent_rows=page.agent if page else None,
+        xid_only=page.xid_only if page else history.xid_only,
         began=history.began if history.tries else scrape.started,
         tries=history.tries + 1,
         by_agent=_is_agents(history, scrape.result),
@@ -159,8 +189,7 @@ def observe(history: History, scrape: Scrape, node: Node, policy: Policy) -> His
         spell = {**history.spell, dark.code: streak}
         return replace(history, dark=streak, spell=spell, lapses=_mark(history, lapse=True))
 
-    page = scrape.result
-    assert isinstance(page, Page)
+    assert page
     if history.page and history.page.gpus.keys().isdisjoint(page.gpus):
         history = replace(history, changed_hands_at=history.tries)
     remembered = history.tracks
@@ -178,8 +207,13 @@ def observe(history: History, scrape: Scrape, node: Node, policy: Policy) -> His
     lost = {uuid: track.lost_fields for uuid, track in tracks.items() if track.lost_fields}
     found = [
         *symptoms.missing_gpus(node, page, (track.gpu for track in remembered.values())),
-        *symptoms.missing_fields(node, page, lost),
-        *(symptoms.wrong_values(node, page) if policy.watches(node) else ()),
+        # A value that is no number gets the page rejected, and looks like a missing field too.
+        *(
+            symptoms.rejected_page(page)
+            if page.rejected
+            else symptoms.missing_fields(node, page, lost)
+        ),
+        *symptoms.wrong_values(node, page, over_time=policy.watches(node)),
     ]
     earlier = {_identity(streak.symptom): streak for streak in history.streaks}
     return replace(
@@ -190,19 +224,52 @@ def observe(history: History, scrape: Scrape, node: Node, policy: Policy) -> His
         page=page,
         page_took=scrape.ended - scrape.started,
         tracks={**remembered, **tracks},
+        impossible=_impossible(history, page, found if policy.watches(node) else None),
+        observed_interval=_observed_interval(history, tracks, policy.stated_interval(node)),
         streaks=tuple(_extend(earlier.get(_identity(each)), each, scrape) for each in found),
     )
 
 
+def _impossible(
+    history: History, page: Page, found: Iterable[Finding] | None
+) -> dict[str, tuple[str, int]]:
+    """`found` spares a second search, where the symptoms cover this."""
+    oldest = history.tries - REMEMBERED_LOOKS
+    recent = {uuid: it for uuid, it in history.impossible.items() if it[1] > oldest}
+    wrong = page.gpus if found is None else [it.gpu for it in found if it.code is Code.VALUE_WRONG]
+    for uuid in filter(None, wrong):
+        if values := symptoms.impossible_values(page.gpus[uuid]):
+            recent[uuid] = values, history.tries
+    return recent
+
+
+def _observed_interval(history: History, tracks: Mapping[str, Track], stated: float) -> float:
+    """A page that looked frozen and then moves by itself is collected that rarely. If it was only
+    stuck once, its next move comes soon and corrects this."""
+    known, spans = history.observed_interval, []
+    for uuid, track in tracks.items():
+        before = history.tracks.get(uuid)
+        if not track.gpu.has_heartbeat:
+            continue
+        if not before or before.from_before or before.still_since == track.still_since:
+            return known
+        # The first span is seen only in part.
+        whole = track.still_since - before.still_since if before.has_moved else known
+        spans.append((before.still_for, whole))
+    at_least, at_most = min(spans, default=(0.0, known))
+    if at_least >= STILL_INTERVALS * stated and not history.by_agent:
+        return min(max(at_least, known if at_most >= known else 0), _LONGEST_INTERVAL)
+    return 0.0 if at_most < known / STILL_INTERVALS else known
+
+
 def _is_agents(history: History, result: Page | Failure | None) -> bool:
-    return result.agent_sampled_at is not None if isinstance(result, Page) else history.by_agent
+    return result.agent is not None if isinstance(result, Page) else history.by_agent
 
 
 def _is_current(page: Page, scrape: Scrape, witness: Witness) -> bool:
     """The agent withholds old values, and its report dates the page: no cache has kept it."""
     agents_time = witness.report.time + scrape.started - witness.heard_at
-    sampled_at = page.agent_sampled_at
-    return sampled_at is not None and agents_time - sampled_at <= witness.report.max_age
+    return page.agent is not None and agents_time - page.agent.sampled_at <= witness.report.max_age
 
 
 def _vouched_for(track: Track, scrape: Scrape) -> Track:
@@ -228,15 +295,21 @@ def _extend(streak: Streak | None, symptom: Finding, scrape: Scrape) -> Streak:
 def _follow(track: Track | None, gpu: Gpu, scrape: Scrape, reloaded: bool) -> Track:
     # A blank field is no recovery.
     failed = gpu.values.get(ROW_REMAP_FAILURE, track is not None and track.memory_failed) > 0
+    asked = gpu.values.get(RECOVERY_ACTION, track.recovery if track else None)
+    recovery = None if asked is None else int(asked)
+    was_recovered = track is not None and (track.was_recovered or track.recovery == 0)
     lost = _lost_fields(track, gpu, reloaded or track.from_before) if track else _NOTHING
     # Stillness runs from the end of one scrape to the start of another: slowness adds none.
     if track is None or track.from_before:
-        return Track(gpu, scrape.ended, scrape.started, False, failed, lost)
-    if _moved(track.gpu, gpu):
-        return Track(gpu, scrape.ended, scrape.started, True, failed, lost)
-    counter_is_new = ENERGY in gpu.values and ENERGY not in track.gpu.values
-    still_since = scrape.ended if counter_is_new else track.still_since
-    return Track(gpu, still_since, scrape.started, track.has_moved, failed, lost)
+        since, has_moved = scrape.ended, False
+    elif _moved(track.gpu, gpu):
+        since, has_moved = scrape.ended, True
+    else:
+        counter_is_new = ENERGY in gpu.values and ENERGY not in track.gpu.values
+        since, has_moved = scrape.ended if counter_is_new else track.still_since, track.has_moved
+    return Track(
+        gpu, since, scrape.started, has_moved, failed, lost, False, recovery, was_recovered
+    )
 
 
 def _lost_fields(track: Track, gpu: Gpu, reloaded: bool) -> frozenset[str]:

@@ -43,6 +43,8 @@ class Exporter(Struct, frozen=True):
     collect_interval: float | None = None
     """The exporter's own setting, where the platform can read it."""
     pod: str | None = None
+    observed_interval: float = 0.0
+    """Set once it was seen to collect much less often than we were told."""
 
 
 class Agent(Struct, frozen=True):

@@ -82,7 +82,7 @@ def _before(attempt: Attempt, situation: Situation, force: bool) -> Move:
     # A leak is gone from a process that has only just begun to watch, but not from the exporter.
     if is_well(diagnosis) and attempt.code != Code.EXPORTER_LEAKING:
         return End(Outcome.CURED, "it is well without a restart of the exporter")
-    if any(code.kind is Kind.SIGHT for code in diagnosis.problems) and not force:
+    if any(code.kind is Kind.SIGHT for code in diagnosis.exporter_problems) and not force:
         return Wait("access to the exporter")
     if attempt.step and situation.engine_gpus == 0:
         return Wait("the hostengine to list its GPUs")

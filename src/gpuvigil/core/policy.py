@@ -26,6 +26,10 @@ class Policy(Struct, frozen=True):
     """How long a hiccup may last. A reload empties the page for up to 3 s."""
 
     def interval(self, node: Node) -> float:
+        observed = node.source.observed_interval if isinstance(node.source, Exporter) else 0.0
+        return max(self.stated_interval(node), observed)
+
+    def stated_interval(self, node: Node) -> float:
         own = node.source.collect_interval if isinstance(node.source, Exporter) else None
         return self.collect_interval or own or DEFAULT_COLLECT_INTERVAL
 
@@ -41,9 +45,9 @@ class Policy(Struct, frozen=True):
             return Patience(1, 0)
         if code.kind is Kind.SIGHT and code is not Code.COUNT_SUSPECT:
             return Patience(2, 0)
-        if code is Code.VALUE_WRONG:
+        if code is Code.VALUE_WRONG and not self.quick:
             return Patience(3, self.frozen_after(node))
-        if self.quick or code in (Code.EXPORTER_DOWN, Code.EXPORTER_HUNG):
+        if self.quick or code in (Code.EXPORTER_DOWN, Code.EXPORTER_HUNG, Code.PAGE_REJECTED):
             return Patience(3, self.settle)
         # A new exporter can lack GPUs or fields until it has collected once.
         return Patience(3, max(self.settle, self.interval(node)))

@@ -30,6 +30,14 @@ def careful_cure(runbook: Runbook) -> str:
     )
 
 
+def after_xid(runbook: Runbook) -> str:
+    return cure(
+        runbook,
+        "After an XID 119, DCGM stops asking the driver until it is restarted. A GPU may be hung: "
+        "if step 1 hangs or lacks a GPU, restart nothing, but drain the node and reboot it.",
+    )
+
+
 def restart(runbook: Runbook, lead: str = "") -> str:
     steps = [
         f"Read and keep the exporter's log: `{runbook.exporter_log}`",

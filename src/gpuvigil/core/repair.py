@@ -105,7 +105,9 @@ def plan(
     )
     # A hostengine lists its GPUs from a cache, so it can be frozen and still look well.
     exporter_was_not_it = bool(past) and past[-1].failure_stands
-    both = engine and (blind or unasked or lacks_one or exporter_was_not_it)
+    both = engine and (
+        blind or unasked or lacks_one or exporter_was_not_it or diagnosis.may_be_hung
+    )
     return Plan(finding, (engine, exporter) if engine and both else (exporter,))
 
 
@@ -127,7 +129,7 @@ def obstacle(situation: Situation, force: bool = False) -> Refusal | None:
     if not force and (doubted or may_have_a_dead_gpu(situation)):
         return Refusal(
             Why.NO_WITNESS,
-            "only some of its GPUs went dark, so one may be dead and a new exporter may not start; "
+            "one of its GPUs may be dead or hung, and then a new exporter may not start; "
             "if `nvidia-smi -L` lists them all, run `gpuvigil repair --force`",
         )
     return None
@@ -135,8 +137,10 @@ def obstacle(situation: Situation, force: bool = False) -> Refusal | None:
 
 def may_have_a_dead_gpu(situation: Situation) -> bool:
     diagnosis = situation.diagnosis
-    if not diagnosis.problems or situation.has_a_witness:
+    if not diagnosis.exporter_problems or situation.has_a_witness:
         return False
+    if diagnosis.may_be_hung:
+        return True
     gappy = {it.gpu for it in diagnosis.findings if it.code is Code.FIELD_MISSING}
     # The hostengine's cached list still has a GPU that froze, so it is no witness for that.
     still = {
@@ -151,4 +155,4 @@ def may_have_a_dead_gpu(situation: Situation) -> bool:
 
 def is_well(diagnosis: Diagnosis) -> bool:
     exported = any(device.exported for device in diagnosis.devices)
-    return exported and diagnosis.problems <= {Code.NOT_SCRAPED}
+    return exported and diagnosis.exporter_problems <= {Code.NOT_SCRAPED, Code.PAGE_REJECTED}

@@ -222,8 +222,12 @@ def _verdict(
     kinds = {finding.kind for finding in findings}
     if states & {State.BLIND, State.FAULTY} or Kind.MONITORING in kinds:
         return Verdict.FAILING
-    if states & {State.PAUSED, State.UNKNOWN} or Kind.SIGHT in kinds or not gpus.exported:
+    if (
+        states & {State.DOWN, State.PAUSED, State.UNKNOWN}
+        or Kind.SIGHT in kinds
+        or not gpus.exported
+    ):
         return Verdict.UNKNOWN
-    if demands.strict and (not_checked or State.DOWN in states):
+    if demands.strict and not_checked:
         return Verdict.UNKNOWN
     return Verdict.OK

@@ -6,6 +6,7 @@ from typing import Self
 from msgspec import Struct
 
 from gpuvigil.core.findings import Code
+from gpuvigil.core.witness import Fault, Unknown
 
 ENERGY = "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION"
 POWER = "DCGM_FI_DEV_POWER_USAGE"
@@ -48,6 +49,16 @@ class Gpu(Struct, frozen=True):
         return f"GPU {self.index or self.uuid}"
 
 
+class AgentRows(Struct, frozen=True):
+    """What our agent says on its page. Anyone could have written it, so it is never acted on."""
+
+    sampled_at: float
+    """By its clock. It is 0 before the first sample."""
+    expected: int
+    faults: tuple[Fault, ...]
+    unknowns: tuple[Unknown, ...]
+
+
 class Page(Struct, frozen=True):
     gpus: Mapping[str, Gpu]
     """By UUID."""
@@ -56,8 +67,11 @@ class Page(Struct, frozen=True):
     foreign_rows: int = 0
     """Rows that are not DCGM's, such as `process_*`."""
     resident_bytes: float | None = None
-    agent_sampled_at: float | None = None
-    """Set on the page of our agent, by its clock. It is 0 before the first sample."""
+    agent: AgentRows | None = None
+    xid_only: Mapping[str, Gpu] = {}
+    """GPUs with no value but their last XID. DCGM blanks all others after an XID 119."""
+    rejected: str | None = None
+    """Why Prometheus drops the whole page, if it does."""
 
 
 class Failure(Struct, frozen=True):

@@ -13,12 +13,14 @@ _OWN_NVML = (
 )
 # DCGM's status -56, which the exporter passes on from whichever hostengine it asked.
 _ENGINE_NVML = r"NVML doesn't exist on this system"
+_STOPPED = r"XID \d+ detected[^\n]{0,80}?Hostengine restart required"
 _STARTED_EMPTY = r"Not collecting GPU metrics|Registry built successfully.*collector_count=1\b"
 
 
 def engine_clue(log: str, whose: str) -> Clue | None:
     """From the process that holds the hostengine."""
     patterns = {
+        Hint.STOPPED_AFTER_XID: _STOPPED,
         Hint.VERSION_MISMATCH: _MISMATCH,
         Hint.NO_NVML: f"{_OWN_NVML}|{_ENGINE_NVML}",
         Hint.STARTED_EMPTY: _STARTED_EMPTY,

@@ -11,18 +11,22 @@ from functools import lru_cache
 from itertools import chain, cycle
 from operator import eq
 
+from msgspec.structs import replace
+
 from gpuvigil.core.findings import Code
-from gpuvigil.core.scrape import AGENT_SAMPLED_AT, Failure, Gpu, Page
-from gpuvigil.core.words import clipped
-from gpuvigil.formats import rows
+from gpuvigil.core.scrape import LAST_XID, Failure, Gpu, Page
+from gpuvigil.core.words import clipped, slot_of
+from gpuvigil.formats import agent_rows, rows
 from gpuvigil.formats.fields import field_of, is_blank, may_have_blanks, numbers_of, value_of
-from gpuvigil.formats.text import BLANKS, UnreadableError, decode, looks_binary
+from gpuvigil.formats.rejection import rejection
+from gpuvigil.formats.text import BLANKS, UnreadableError, decode, looks_binary, unpack
 
 MAX_GPUS = 1024
 MAX_LINES = 250_000
 """More than real rows can fill 32 MiB with. It bounds the cost of a page of tiny ones."""
 
-_ABOUT_ITSELF = ("process_resident_memory_bytes", AGENT_SAMPLED_AT)
+_RESIDENT = "process_resident_memory_bytes"
+_ONLY_XID = frozenset({LAST_XID})
 _BLOCK = 1 << 20
 _HELP = "\n# HELP "
 _FAMILY_HEAD = re.compile(r"(\w++).*+(?:\n#.*+)*+(\n\1\{)")
@@ -41,31 +45,41 @@ _Family = tuple[str, list[str]]
 def read_page(data: bytes | bytearray) -> Page | Failure:
     """Read what a server sent. Never raises."""
     try:
-        text = decode(data)
+        text = decode(data := unpack(data))
         if _MARKUP.match(text):
             raise UnreadableError("it is an HTML page")
-        return parse(text)
+        page, unchecked = _parse(text)
+        if len(text) != len(data) or b"\r" in data or not text.isascii():
+            # Prometheus judges the bytes, and decoding has hidden what is wrong with them.
+            unchecked = data.decode(errors="surrogateescape")
+        rejected = unchecked and rejection(unchecked, text.endswith(("# EOF", "# EOF\n")))
+        return replace(page, rejected=rejected) if rejected else page
     except UnreadableError as error:
         return Failure(Code.NOT_METRICS, f"the answer is no whole metrics page: {error}")
 
 
 def parse(text: str) -> Page:
     """Raises UnreadableError. Lines that are no rows are passed over if the rest is a page."""
+    return _parse(text)[0]
+
+
+def _parse(text: str) -> tuple[Page, str]:
+    """Also gives the lines that the fast path did not take, and so has not found to be valid."""
     reader = _Reader()
     for block in _blocks(text):
         reader.read(block)
-    page = reader.page()
-    if reader.stray and not page.gpus:
+    page, unchecked = reader.page(), "\n".join(reader.irregular)
+    if reader.stray and not page.gpus and not page.xid_only:
         if _BURIED_ROW.search(text) and not page.other_dcgm_rows:
             raise UnreadableError(
                 f'its rows have other text before them: "{clipped(reader.stray)}"'
             )
         if page.other_dcgm_rows or _COMMENT.search(text):
-            return page
+            return page, unchecked
         if looks_binary(text):
             raise UnreadableError("it is binary data")
         raise UnreadableError(f'it has the line "{clipped(reader.stray)}"')
-    return page
+    return page, unchecked
 
 
 def _blocks(text: str) -> Iterator[str]:
@@ -81,7 +95,14 @@ def _blocks(text: str) -> Iterator[str]:
 def _declared(head: str) -> tuple[str, str] | None:
     """A family's field, and how its rows start. All exporters of a fleet have the same heads."""
     match = _FAMILY_HEAD.fullmatch(head)
-    return (field, match[2]) if match and (field := field_of(match[1])) else None
+    is_valid = match and not rejection(_HELP + head[: match.start(2)])
+    return (field, match[2]) if match and is_valid and (field := field_of(match[1])) else None
+
+
+@lru_cache(maxsize=1024)
+def _pci_address(bus_id: str) -> str:
+    """As sysfs has it. The exporter pads the domain to eight digits."""
+    return slot_of(bus_id) + "".join(bus_id.partition(".")[1:])
 
 
 def _is_part_of_a_row(line: str) -> bool:
@@ -100,10 +121,12 @@ def _keep_highest(values: _Values, readings: Iterable[tuple[str, float]]) -> Non
 class _Reader:
     def __init__(self) -> None:
         self.stray = ""
+        self.irregular: list[str] = []
         self._lines = 0
         self._other_dcgm_rows = 0
         self._foreign_rows = 0
-        self._about_itself: dict[str, float | None] = {}
+        self._resident: float | None = None
+        self._agent_rows: list[tuple[str, rows.Labels, str]] = []
         self._instances: dict[str, dict[str, _Values]] = {}
         self._names: dict[str, tuple[str, str, str]] = {}
 
@@ -140,8 +163,10 @@ class _Reader:
             for values in instances.values():
                 _keep_highest(highest, values.items())
             gpus[uuid] = Gpu(uuid, index, model, pci, highest, instances)
-        about_itself = map(self._about_itself.get, _ABOUT_ITSELF)
-        return Page(gpus, self._other_dcgm_rows, self._foreign_rows, *about_itself)
+        xid_only = [uuid for uuid, it in gpus.items() if it.values.keys() == _ONLY_XID]
+        apart = {uuid: gpus.pop(uuid) for uuid in xid_only}
+        agent = agent_rows.read_agent_rows(self._agent_rows) if self._agent_rows else None
+        return Page(gpus, self._other_dcgm_rows, self._foreign_rows, self._resident, agent, apart)
 
     def _read_table(self, table: dict[str, _Family]) -> bool:
         """The fast path. False unless every row is a plain number about a GPU.
@@ -173,6 +198,7 @@ class _Reader:
         return True
 
     def _read_lines(self, text: str) -> None:
+        self.irregular.append(text)
         for line in filter(None, text.split("\n")):
             self._read_line(line)
 
@@ -184,13 +210,14 @@ class _Reader:
     def _place_of(self, labels: rows.Labels) -> _Values | None:
         """Where a row with these labels belongs, or None if it is not about a GPU."""
         uuid = (labels.get("UUID") or labels.get("uuid") or "")[:128]
-        if not uuid or uuid.startswith("<<<") or "nvswitch" in labels or "nvlink" in labels:
+        # A row starts with what it is about. Further on, a pod's label can have any name.
+        is_link = next(iter(labels), "") in ("nvswitch", "nvlink") and "modelName" not in labels
+        if not uuid or uuid.startswith("<<<") or is_link:
             return None
         names = (
             labels.get("gpu", "")[:16],
             labels.get("modelName", "")[:128],
-            # The exporter pads the PCI domain to eight digits, where the kernel has four.
-            labels.get("pci_bus_id", "")[-12:].lower(),
+            _pci_address(labels.get("pci_bus_id", "")[:32]),
         )
         known = self._names.setdefault(uuid, names)
         if known != names:
@@ -215,8 +242,10 @@ class _Reader:
             self.stray = self.stray or line
         elif not is_dcgm:
             self._foreign_rows += 1
-            if metric in _ABOUT_ITSELF:
-                self._about_itself[metric] = value_of(row[1])
+            if metric == _RESIDENT:
+                self._resident = value_of(row[1])
+            elif metric.startswith(agent_rows.PREFIX):
+                self._agent_rows.append((metric.removeprefix(agent_rows.PREFIX), *row))
         elif not self._record(metric, *row):
             self._other_dcgm_rows += 1
 

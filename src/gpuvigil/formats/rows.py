@@ -9,7 +9,7 @@ _HEAD = re.compile(rf"({_NAME})[ \t]*+(\{{)?")
 _UNLABELLED_VALUE = re.compile(rf"[ \t]++({_NUMBER})(?:[ \t]++{_NUMBER})?(?:[ \t]++#.*)?")
 _LABEL = re.compile(r'\s*+([\w.]++)\s*+=\s*+"([^"\\]*+(?:\\.[^"\\]*+)*+)"\s*+(?:,|(?=\}))')
 _CLOSE = re.compile(r"\s*+\}\s*+(\S++)")
-_PLAIN_SKELETON = re.compile(r'\w++="(?:, ?\w++=")*+')
+_PLAIN_SKELETON = re.compile(r'[a-zA-Z]\w*+="(?:, ?[a-zA-Z]\w*+=")*+', re.ASCII)
 _LONGEST_PLAIN = 16_384
 _NEXT_UNESCAPED_LABEL = re.compile(r'"\s*+,\s*+([\w.]++)="')
 _ESCAPE = re.compile(r'\\([\\"n])')

@@ -2,12 +2,15 @@
 
 import re
 
+from msgspec.structs import replace
+
 from gpuvigil.core.findings import Code
 from gpuvigil.core.scrape import Failure, Page
 from gpuvigil.core.words import clipped
 from gpuvigil.formats import rows
 from gpuvigil.formats.fields import field_of
 from gpuvigil.formats.page import parse
+from gpuvigil.formats.rejection import rejection_of_saved
 from gpuvigil.formats.text import BLANKS, UnreadableError, decode
 
 # What `curl -i` and `curl -v` print above the page. They print one block for each redirect.
@@ -53,7 +56,7 @@ def read_saved_page(data: bytes) -> Page | Failure:
             "If it is a list of targets, put @ before its name. If it is a page, save it again: "
             "`curl -sS http://HOST:9400/metrics > page.prom`",
         )
-    return page
+    return replace(page, rejected=rejection_of_saved(text))
 
 
 def _check_length(headers: str, body: str) -> None:

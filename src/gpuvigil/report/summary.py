@@ -65,10 +65,12 @@ def _mark(device: Device, node: NodeReport, absent: Mark) -> Mark:
         return absent
     if device.fresh is False:
         return Mark.FROZEN
-    if device.scraped is False:
+    if device.scraped is False or any(it.code is Code.PAGE_REJECTED for it in node.findings):
         return Mark.UNSCRAPED
     if Kind.MONITORING in kinds:
         return Mark.INCOMPLETE
+    if Kind.SIGHT in kinds:
+        return Mark.UNSEEN
     return Mark.PROVEN if device.fresh else Mark.UNPROVEN
 
 

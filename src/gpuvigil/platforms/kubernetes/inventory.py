@@ -7,6 +7,7 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuvigil.core.agent_word import unheard
 from gpuvigil.core.controls import Unit
 from gpuvigil.core.findings import Finding
 from gpuvigil.core.inventory import Absence, Agent, Claim, Exporter, Inventory, Node, State
@@ -183,6 +184,7 @@ def _with_status(
             *node.findings,
             *status.exporter_findings(stack, kubectl, now),
             *guarding.unguarded(stack),
+            *_agent_not_running(stack),
         ),
         suspects=tuple(filter(None, suspects)),
         controls=controls_of(stack, settings.host_engine, settings.grace, now),
@@ -215,6 +217,13 @@ def _source(stack: Stack, scheme: str) -> Exporter | None:
         return None
     url = _url(pod.spec.scheme or scheme, pod.ip, pod.spec.port)
     return Exporter(url, pod.spec.collect_interval, pod.name)
+
+
+def _agent_not_running(stack: Stack) -> tuple[Finding, ...]:
+    pod = stack.agent
+    if not pod or not pod.trouble or stack.agent_is_exporter:
+        return ()
+    return (unheard(f"the agent's {pod.title} {pod.trouble}"),)
 
 
 def _agent(stack: Stack, offer: Published, settings: Settings) -> Agent | None:

@@ -70,11 +70,13 @@ class Reach:
 
     async def inquire(self, stack: Stack) -> Testimony:
         engine = await self.ask_engine(stack)
-        if engine.gpus is not None:
+        if engine.gpus == 0:
             return Testimony(engine)
         try:
-            return Testimony(engine, await self._clue(stack))
+            return Testimony(engine, await self._clue(stack, only_engine=bool(engine.gpus)))
         except ApiError as error:
+            if engine.gpus:
+                return Testimony(engine)
             return Testimony(EngineAnswer(None, f"{engine.detail}; as for logs, {error.with_rule}"))
 
     async def ask_engine(self, stack: Stack) -> EngineAnswer:
@@ -110,11 +112,11 @@ class Reach:
         log = await self.api.read(path, _READ_LOGS, {"container": pod.status.name, **_LOG_TAIL})
         return log.decode(errors="replace")
 
-    async def _clue(self, stack: Stack) -> Clue | None:
+    async def _clue(self, stack: Stack, only_engine: bool) -> Clue | None:
         pod, engine = stack.exporter, stack.hostengine
         holder = pod if stack.topology is Topology.EMBEDDED else engine
         clue = dcgm_log.engine_clue(await self.log_tail(holder), holder.title) if holder else None
-        if clue or not pod or pod is holder:
+        if clue or only_engine or not pod or pod is holder:
             return clue
         same_engine = bool(engine and engine.since and pod.since and engine.since <= pod.since)
         return dcgm_log.exporter_clue(await self.log_tail(pod), pod.title, same_engine)

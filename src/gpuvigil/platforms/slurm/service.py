@@ -72,7 +72,7 @@ class Round:
         """A page with only other metrics on it is some other program's."""
         pages = (it for it in self.dark if isinstance(it, Page))
         return bool(self.backends) or any(
-            it.other_dcgm_rows or it.gpus or it.agent_sampled_at is not None or not it.foreign_rows
+            it.other_dcgm_rows or it.gpus or it.xid_only or it.agent or not it.foreign_rows
             for it in pages
         )
 
