@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bytecode bench soak fuzz lock clean
+.PHONY: demo test test-lowest lint bytecode bench soak fuzz lock clean
 
 demo: .venv/.runtime
 	$(BIN)/gpuvigil demo
@@ -9,6 +9,12 @@ demo: .venv/.runtime
 test: lint bytecode .tools/.cluster
 	scripts/install-system.sh
 	$(BIN)/pytest -n 4 --dist loadgroup
+
+# The tests that need no cluster, with the lowest version of each dependency that we allow.
+test-lowest: bytecode .tools/.cluster .tools/.lowest
+	scripts/install-system.sh
+	PYTHONPATH=$(CURDIR)/.tools/lowest $(BIN)/pytest -n 4 --dist loadgroup \
+		--ignore tests/cluster --ignore tests/slurm --ignore tests/deploy $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -34,6 +40,7 @@ COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-h
 lock:
 	$(COMPILE) pyproject.toml --group dev -o requirements/dev.lock
 	$(COMPILE) pyproject.toml -c requirements/dev.lock --no-annotate -o requirements/runtime.lock
+	$(COMPILE) pyproject.toml --resolution lowest-direct --no-annotate -o requirements/lowest.lock
 	@# 3.1 has no wheel for Python 3.11.
 	echo 'atheris<3.1' | $(COMPILE) - --no-annotate -o requirements/fuzz.lock
 
@@ -42,6 +49,11 @@ clean:
 
 .tools/.cluster: scripts/install-cluster.sh | .venv/.dev
 	$<
+	@touch $@
+
+.tools/.lowest: requirements/lowest.lock | .venv/.dev
+	rm -rf .tools/lowest
+	$(BIN)/pip install --quiet --require-hashes --no-warn-conflicts --target .tools/lowest -r $<
 	@touch $@
 
 $(BIN)/pip:

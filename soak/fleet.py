@@ -18,7 +18,7 @@ CORDON = "cordon"
 class Agent(SimAgent):
     def lose_state(self):
         """As one that is restarted without its state folder."""
-        self._book.faults.clear()
+        self.book.faults.clear()
         self.sample()
 
 

@@ -13,6 +13,8 @@ STRUCTS = {
     "nvmlMemory_v2_t": pynvml.c_nvmlMemory_v2_t,
     "nvmlBAR1Memory_t": pynvml.c_nvmlBAR1Memory_t,
     "nvmlUtilization_t": pynvml.c_nvmlUtilization_t,
+    "nvmlProcessInfo_t": pynvml.c_nvmlProcessInfo_v3_t,
+    "nvmlProcessUtilizationSample_t": pynvml.c_nvmlProcessUtilizationSample_t,
     "nvmlFieldValue_t": pynvml.c_nvmlFieldValue_t,
     "nvmlValue_t": pynvml.c_nvmlValue_t,
     "nvmlEventData_t": pynvml.c_nvmlEventData_t,

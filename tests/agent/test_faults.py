@@ -71,7 +71,8 @@ def test_events_and_lines_of_one_fault_are_one_fault(machine, agent):
 
 
 def test_a_harmless_xid_does_not_stick_and_stays_in_its_instance(machine, agent):
-    Path("xids.csv").write_text("DCGM_FI_DEV_XID_ERRORS,gauge\nDCGM_EXP_XID_ERRORS_COUNT,gauge")
+    fields = ("DCGM_FI_DEV_GPU_TEMP", "DCGM_FI_DEV_XID_ERRORS", "DCGM_EXP_XID_ERRORS_COUNT")
+    Path("xids.csv").write_text("".join(f"{field},gauge\n" for field in fields))
     machine.set(0, mig=2)
     running = agent(machine, "-f", "xids.csv", "-x", "4000").ready()
 
@@ -265,5 +266,6 @@ def test_its_state_opens_whole_and_is_never_overwritten_unread(tmp_path):
     assert file.read_bytes() == VERSION_1
     for data in (VERSION_1[:-9], json.dumps({"version": 2}).encode()):
         file.write_bytes(data)
-        assert notebook.recall() == memory.Memory()
+        notebook = memory.Notebook(StateFolder(tmp_path))
+        assert (notebook.recall(), "agent.json" in notebook.loss) == (memory.Memory(1), True)
         assert (tmp_path / "agent.json.unread").read_bytes() == data

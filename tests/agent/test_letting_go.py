@@ -59,7 +59,9 @@ def test_pause_fails_while_a_worker_is_stuck(machine, agent):
 
 
 def test_a_pause_that_reaches_no_agent_says_so():
-    assert "No agent has used elsewhere" in gpuvigil("pause", "--state-dir=elsewhere").err
+    for _ in range(2):
+        astray = gpuvigil("pause", "--state-dir=elsewhere")
+        assert (astray.code, astray.out, "No agent has used" in astray.err) == (3, "", True)
 
 
 def test_sigterm_closes_the_session(machine, agent):

@@ -9,7 +9,7 @@ import pytest
 import trustme
 
 from gpuvigil.clients.access import basic_auth
-from gpuvigil.node.agent.server import LONGEST_REQUEST, MOST_CONNECTIONS
+from gpuvigil.node.server import LONGEST_REQUEST, MOST_CONNECTIONS
 from tests.support.command import audit, gpuvigil
 from tests.support.control_plane import eventually
 
@@ -100,12 +100,41 @@ def test_tls_and_basic_auth_and_a_renewed_certificate(machine, agent):
 
 
 def test_client_certificates(machine, agent):
-    ca, verify = trustme.CA(), "RequireAndVerifyClientCert"
-    context = web_config(ca, tls={"client_auth_type": verify, "client_ca_file": "ca.crt"})
+    ca, stranger = trustme.CA(), trustme.CA()
+    web_config(ca)
     running = agent(machine, "--web-config-file=web.yml")
-    with pytest.raises((ssl.SSLError, ConnectionError)):
-        running.request("/health", tls=context)
-    ca.issue_cert("prometheus").configure_cert(context)
+
+    def admitted(policy, **tls):
+        """With no certificate, with a stranger's, and with two of our CA."""
+        web_config(ca, tls={"client_auth_type": policy, **tls})
+        answers = []
+        for issuer, name in ((None, ""), (stranger, "prom"), (ca, "prom"), (ca, "other")):
+            context = ssl.create_default_context(cafile="ca.crt")
+            if issuer:
+                issuer.issue_cert(name).configure_cert(context)
+            try:
+                answers.append(running.request("/metrics", tls=context).status == 200)
+            except (ssl.SSLError, ConnectionError):
+                answers.append(False)
+        return answers
+
+    ours, sans = {"client_ca_file": "ca.crt"}, {"client_allowed_sans": ["prom"]}
+    assert admitted("RequireAndVerifyClientCert", **ours) == [False, False, True, True]
+    assert admitted("RequestClientCert", **ours) == [True] * 4
+    assert admitted("RequireAnyClientCert") == [False, True, True, True]
+    assert admitted("VerifyClientCertIfGiven", **ours) == [True, False, True, True]
+    assert admitted("RequireClientCert", max_version="TLS12", **sans) == [False, True, True, False]
+    inline = {"client_ca": ca.cert_pem.bytes().decode(), **sans}
+    assert admitted("RequireAndVerifyClientCert", **inline) == [False, False, True, False]
+
+
+def test_other_web_configs_that_the_toolkit_accepts(machine, agent):
+    context = web_config(trustme.CA())
+    Path("web.yml").write_text("{tls_server_config: {}, rate_limit: {interval: 1s, burst: 9}}")
+    running = agent(machine, "--web-config-file=web.yml")
+    assert running.request("/health").status == 200
+    inline = {"cert": Path("tls.crt").read_text(), "key": Path("tls.key").read_text()}
+    Path("web.yml").write_text(json.dumps({"tls_server_config": inline}))
     assert running.request("/health", tls=context).status == 200
 
 
@@ -116,9 +145,14 @@ def test_client_certificates(machine, agent):
         ("basic_auth_user: {bob: hunter2}", "unknown field `basic_auth_user`"),
         (
             "tls_server_config: {cert_file: a, key_file: b, client_allowed_sans: [x]}",
-            "client_allowed_sans",
+            "client_allowed_sans needs",
         ),
-        ("tls_server_config: {cert_file: a, key_file: b, client_ca_file: c}", "go together"),
+        (
+            "tls_server_config: {cert_file: a, key_file: b, client_ca_file: c}",
+            "client_ca_file needs",
+        ),
+        ("tls_server_config: {client_auth_type: RequestClientCert}", "needs both"),
+        ("tls_server_config: {cert: a, key: hunter2}", "cannot be used"),
         ("tls_server_config: {cert_file: a, key_file: b}", "No such file"),
         ("a: [hunter2", "not valid YAML"),
     ],

@@ -44,6 +44,8 @@ agent:
   enabled: false
   # Serve Prometheus in dcgm-exporter's place: adds pod labels and a Service.
   asExporter: false
+  # Lets NVML tell which pod a process is in. --kubernetes-virtual-gpus needs it for each pod's share.
+  hostPID: false
   # The text of a counters file. Empty means dcgm-exporter's default fields.
   counters: ""
   # It runs on the nodes that match any one of these.

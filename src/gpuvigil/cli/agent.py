@@ -23,15 +23,17 @@ from gpuvigil.cli.options import (
     key_file_option,
     state_dir_option,
 )
+from gpuvigil.cli.output import never_wait_for_readers
 from gpuvigil.cli.xid_options import xid_options, xid_policy_from
 from gpuvigil.clients.files import read_key, read_text
 from gpuvigil.core.errors import InputError
-from gpuvigil.formats.address import spelled_address
+from gpuvigil.formats.address import hostengine_host, spelled_address
 from gpuvigil.formats.counters import read_counters
 from gpuvigil.formats.devices import parse_devices
 from gpuvigil.formats.tables import packaged_text
 from gpuvigil.formats.text import UnreadableError, printable
-from gpuvigil.node.agent import catalogue, sockets
+from gpuvigil.node import sockets
+from gpuvigil.node.agent import catalogue
 from gpuvigil.node.agent.derived import Counts
 from gpuvigil.node.agent.door import Door
 from gpuvigil.node.agent.gpu_page import Style
@@ -40,9 +42,9 @@ from gpuvigil.node.agent.jobs import follow_jobs
 from gpuvigil.node.agent.memory import Notebook
 from gpuvigil.node.agent.routes import Routes
 from gpuvigil.node.agent.sampler import Plan
-from gpuvigil.node.agent.server import Server
 from gpuvigil.node.agent.station import Faults, Station
 from gpuvigil.node.reloaded import Reloaded
+from gpuvigil.node.server import Server
 from gpuvigil.node.state import StateFolder, default_state_dir
 
 log = logging.getLogger(__name__)
@@ -125,6 +127,7 @@ async def _run(options: Options) -> None:
         options["driver_root"],
         events=not options["no_faults"],
         briefly=options["session"] == "per-sample",
+        shares=options["kubernetes"] and options["kubernetes_virtual_gpus"],
     )
     with _listener(options) as listener:
         station = Station(
@@ -169,6 +172,13 @@ def _node_name() -> str:
     return os.environ.get("NODE_NAME") or socket.gethostname()
 
 
+def _host_name(options: Options) -> str:
+    remote = None if options["kubernetes"] else options["remote_hostengine_info"]
+    # The release that renamed the label also stopped calling a host "localhost".
+    keeps_loopback = options["host_label"] == "Hostname"
+    return (remote and hostengine_host(remote, keeps_loopback)) or _node_name()
+
+
 def _selection(path: Path) -> catalogue.Selection:
     is_built_in = path in _BUILT_IN and not path.exists()
     try:
@@ -197,7 +207,7 @@ def _style(options: Options, selection: catalogue.Selection) -> Style:
     return Style(
         selection.counters,
         frozenset(source.field for source in selection.sources if source.per_instance),
-        None if options["no_hostname"] else (options["host_label"], _node_name()),
+        None if options["no_hostname"] else (options["host_label"], _host_name(options)),
         devices,
         Naming(
             ",".join(options["nvidia_resource_names"]).split(","),
@@ -222,14 +232,7 @@ def _listener(options: Options) -> socket.socket:
         if os.environ.get("LISTEN_PID") != str(os.getpid()):
             raise InputError("--web-systemd-socket: systemd has passed us no socket")
         return socket.socket(fileno=_SYSTEMD_SOCKET)
-    try:
-        return sockets.listen(*options["address"])
-    except OSError as error:
-        address, cause = (
-            spelled_address(*options["address"]),
-            str(error.strerror).partition(" (")[0],
-        )
-        raise InputError(f"cannot listen on {address}: {cause}") from None
+    return sockets.listen(*options["address"])
 
 
 class _JsonLines(logging.Formatter):
@@ -240,6 +243,7 @@ class _JsonLines(logging.Formatter):
 
 
 def _set_up_logging(options: Options) -> None:
+    never_wait_for_readers()
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("gpuvigil").setLevel(logging.DEBUG if options["debug"] else logging.INFO)
     if options["log_format"] == "json":

@@ -12,12 +12,13 @@ from gpuvigil.cli.options import Address, Decorator, Duration, several
 DEFAULT_COUNTERS = Path("/etc/dcgm-exporter/default-counters.csv")
 
 _NO_DCGM = "the agent uses no DCGM"
+_ONLY_A_LABEL = f"{_NO_DCGM}, and takes only the host label from it, unless -k is given"
 _NO_API = "the agent holds no cluster credentials"
 _BY_ITSELF = "the agent does that by itself"
 _NOT_HERE = "the agent has no such thing"
 # The flags, the variable, whether it is a switch, and why it has no effect.
 _WITHOUT_EFFECT = (
-    ("-r --remote-hostengine-info", "DCGM_REMOTE_HOSTENGINE_INFO", False, _NO_DCGM),
+    ("-r --remote-hostengine-info", "DCGM_REMOTE_HOSTENGINE_INFO", False, _ONLY_A_LABEL),
     ("-s --switch-devices", "*_OTHER_DEVICES_STR", False, _NO_DCGM),
     ("-p --cpu-devices", "*_CPU_DEVICES_STR", False, _NO_DCGM),
     ("--fake-gpus", "*_USE_FAKE_GPUS", True, _NO_DCGM),

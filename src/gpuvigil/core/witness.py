@@ -72,9 +72,19 @@ class GpuStatus(Struct, frozen=True):
     """Whether its XIDs would be seen."""
 
     @property
+    def place(self) -> str:
+        return self.pci or self.uuid
+
+    @property
     def is_sound(self) -> bool:
         waits = self.recovery in RESET_OR_REBOOT
         return self.health is Health.WELL and not waits and not self.memory_failed
+
+
+class XidEvidence(Struct, frozen=True):
+    xid: Xid
+    detail: Detail
+    time: float
 
 
 class Fault(Struct, frozen=True, omit_defaults=True):
@@ -96,6 +106,8 @@ class Fault(Struct, frozen=True, omit_defaults=True):
     """Why it may be over."""
     over: bool = False
     """The GPU has been sound since that proof."""
+    other_xids: Annotated[tuple[XidEvidence, ...], Meta(max_length=1024)] = ()
+    """The GPU's other fatal XIDs, oldest first: the first line of each code."""
 
     def __post_init__(self) -> None:
         if self.code.kind is not Kind.GPU:
@@ -118,6 +130,30 @@ class Sighting(Struct, frozen=True, omit_defaults=True):
     """The UUIDs of the MIG devices that it is about. None for the whole GPU."""
 
 
+class Unknown(Struct, frozen=True, omit_defaults=True):
+    """A reason why a GPU could have a fault that the agent does not report."""
+
+    cause: Name
+    """One of `Cause`, or one that a later release has added."""
+    detail: Detail
+    id: Name = ""
+    """Set for an event of the past, which `release` can accept. Empty for a lasting state."""
+    gpu: Name = ""
+    pci: Name = ""
+    boot: Name = ""
+    load: Name = ""
+
+
+class Cause(StrEnum):
+    LOG_UNREAD = "log-unread"
+    LOG_GAP = "log-gap"
+    LINE_UNKNOWN = "line-unknown"
+    OLD_XID = "old-xid"
+    GPU_UNKNOWN = "gpu-unknown"
+    STATE_LOST = "state-lost"
+    STATE_UNSAVED = "state-unsaved"
+
+
 class AgentReport(Struct, frozen=True):
     """Times are seconds since the epoch, by the agent's clock."""
 
@@ -137,6 +173,7 @@ class AgentReport(Struct, frozen=True):
     gpus: Annotated[tuple[GpuStatus, ...], Meta(max_length=1024)]
     faults: Annotated[tuple[Fault, ...], Meta(max_length=1024)] = ()
     sightings: Annotated[tuple[Sighting, ...], Meta(max_length=1024)] = ()
+    unknowns: Annotated[tuple[Unknown, ...], Meta(max_length=1024)] = ()
 
 
 class Witness(Struct, frozen=True):

@@ -43,6 +43,17 @@ def agent_beside(url: str, port: int | None) -> Agent | None:
     return Agent(f"{parts.scheme}://{_bracketed(host)}:{port}", host) if port else None
 
 
+def hostengine_host(address: str, keeps_loopback: bool) -> str | None:
+    """What dcgm-exporter takes from `-r` for its host label. None stands for this host."""
+    if address.lower().startswith(("unix:", "vsock:")):
+        return None
+    address = re.sub(r"(?i)^tcp://", "", address)
+    with_port = re.fullmatch(r"(?:\[(.*)\]|([^:]*)):\d*", address)
+    host = (with_port[1] or with_port[2]) if with_port else address
+    is_loopback = re.fullmatch(r"(?i)localhost|127(?:\.\d+){3}|\[?::1\]?", host or "")
+    return None if is_loopback and not keeps_loopback else host
+
+
 def spelled_address(host: str | None, port: int) -> str:
     return f"{_bracketed(host or '0.0.0.0')}:{port}"
 

@@ -1,7 +1,6 @@
 """One look at this node's GPUs, with the agent's own parts, for a process that does not stay."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +18,7 @@ from gpuvigil.node.agent.station import Faults, Station
 from gpuvigil.node.driver import boot_id
 from gpuvigil.node.state import StateFolder
 
-_POLL, _LONGEST_READ = 0.05, 3.0
+_POLL = 0.05
 # A GPU's first answer may take three of these. That leaves time for the others if one hangs.
 _SHARES = 8
 # An agent may run here too. We share its pause and its lock on NVML, but not its place in the log.
@@ -47,7 +46,7 @@ def brief_plan(deadline: float, host_root: Path, driver_root: Path | None) -> Pl
 
 
 async def look(
-    node: str, plan: Plan, faults: Faults, folder: Path
+    node: str, plan: Plan, faults: Faults, folder: Path, clock: Callable[[], float]
 ) -> tuple[AgentReport, Straggler | None]:
     """It ends after one round of all GPUs, and at the latest after the plan's interval."""
     counts = Counts(faults.policy, plan.interval, plan.interval)
@@ -62,14 +61,15 @@ async def look(
         report = station.report
         running.cancel()
     pids = (leaver.worker.process.pid for leaver in station.crew.stuck)
-    stragglers = (Straggler(pid, start, time.time()) for pid in pids if (start := start_of(pid)))
+    stragglers = (Straggler(pid, start, clock()) for pid in pids if (start := start_of(pid)))
     return report, next(stragglers, None)
 
 
-def report_on(straggler: Straggler, node: str, host_root: Path, hung_after: float) -> AgentReport:
+def report_on(
+    straggler: Straggler, node: str, host_root: Path, hung_after: float, now: float
+) -> AgentReport:
     """In place of a look, which would only add one more worker that nothing can end."""
-    now, boot = time.time(), boot_id(host_root)
-    age = now - straggler.killed_at
+    boot, age = boot_id(host_root), now - straggler.killed_at
     detail = f"a worker is still blocked in the driver {span(age)} after SIGKILL"
     fault = Fault(f"stuck-{straggler.start}", Code.DRIVER_HUNG, detail, now, boot=boot)
     faults = (fault,) if age > hung_after else ()
@@ -89,13 +89,8 @@ async def _settled(station: Station) -> None:
         state = station.report.driver.state
         return not station.board.samples and state in (DriverState.STARTING, DriverState.HUNG)
 
-    def is_reading() -> bool:
-        return not all(gpu.monitored for gpu in station.report.gpus)
-
     await _while(is_asking)
-    # It may never end: the kernel log can be unreadable.
-    with suppress(TimeoutError):
-        await asyncio.wait_for(_while(is_reading), _LONGEST_READ)
+    await _while(lambda: not station.is_settled)
 
 
 async def _while(condition: Callable[[], bool]) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 
 import msgspec
@@ -26,12 +26,13 @@ _INTERVAL = 30.0
 class SimAgent:
     """Call its methods on the loop that serves it."""
 
-    def __init__(self, host: SimHost) -> None:
+    def __init__(self, host: SimHost, clock: Callable[[], float] = time.time) -> None:
         self.host = host
+        self._clock = clock
         self.address = ("127.0.0.1", 0)
         self.sequence = 0
         self.news = asyncio.Event()
-        self._book = FaultBook(_POLICY, patience=0)
+        self.book = FaultBook(_POLICY, patience=0)
         self.reboot()
 
     @property
@@ -42,19 +43,19 @@ class SimAgent:
         """Gives the line that the kernel would have written."""
         line = f"NVRM: Xid (PCI:{gpu.pci}): {code}, pid=4242, name=python3, {text}"
         for record in LogReader().feed(f"{line}\n".encode()):
-            self._book.note_record(record, time.time())
+            self.book.note_record(record, self._clock())
         self.sample()
         return line
 
     def reboot(self) -> None:
-        self._book.boot = str(uuid.uuid4())
+        self.book.note_driver(str(uuid.uuid4()), "")
         self.sample()
 
     def sample(self) -> None:
         """Look at the host again, and tell those who wait."""
-        self._book.slots |= {gpu.pci: Slot(gpu.uuid) for gpu in self.host.gpus}
+        self.book.slots |= {gpu.pci: Slot(gpu.uuid) for gpu in self.host.gpus}
         for gpu in self._statuses():
-            self._book.note_poll(gpu, now := time.time(), now)
+            self.book.note_poll(gpu, now := self._clock(), now)
         self.sequence += 1
         self.news.set()
         self.news = asyncio.Event()
@@ -66,14 +67,15 @@ class SimAgent:
             nonce,
             self.sequence,
             time.time(),
-            self._book.boot,
+            self.book.boot,
             _INTERVAL,
             _INTERVAL,
             len(self.host.gpus),
             Driver(DriverState.READY if self.host.driver_up else DriverState.ABSENT),
             self._statuses(),
-            tuple(self._book.faults.values()),
-            self._book.sightings,
+            tuple(self.book.faults.values()),
+            tuple(self.book.sightings),
+            tuple(self.book.unknowns),
         )
 
     def _statuses(self) -> tuple[GpuStatus, ...]:

@@ -172,7 +172,39 @@ nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *out, unsigned int size
 nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci) {
     ENTER(device);
     *pci = (nvmlPciInfo_t){.bus = number(0, "%d.bus", gpu_of(device)), .pciDeviceId = 0x233010DE};
-    snprintf(pci->busId, sizeof pci->busId, NVML_DEVICE_PCI_BUS_ID_FMT, 0, pci->bus, 0);
+    pci->domain = number(0, "%d.domain", gpu_of(device));
+    snprintf(pci->busId, sizeof pci->busId, NVML_DEVICE_PCI_BUS_ID_FMT, pci->domain, pci->bus, 0);
+    return 0;
+}
+
+/* The setting is "pid:MiB:percent" for each process, with a blank after it. */
+static unsigned int processes(nvmlDevice_t device, unsigned int found[8][3]) {
+    const char *rest = text("%d.processes", gpu_of(device));
+    unsigned int count = 0;
+    for (int used; count < 8; rest += used, count++)
+        if (sscanf(rest, "%u:%u:%u%n", found[count], found[count] + 1, found[count] + 2, &used) < 3) break;
+    return count;
+}
+
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(
+    nvmlDevice_t device, unsigned int *count, nvmlProcessInfo_t *out) {
+    ENTER(device);
+    unsigned int found[8][3], room = *count;
+    if ((*count = processes(device, found)) > room) return NVML_ERROR_INSUFFICIENT_SIZE;
+    for (unsigned int i = 0; i < *count; i++)
+        out[i] = (nvmlProcessInfo_t){.pid = found[i][0], .usedGpuMemory = found[i][1] * MIB};
+    return 0;
+}
+
+nvmlReturn_t nvmlDeviceGetProcessUtilization(
+    nvmlDevice_t device, nvmlProcessUtilizationSample_t *out, unsigned int *count, unsigned long long since) {
+    ENTER(device);
+    NOT_IN_MIG_MODE(device);
+    unsigned int found[8][3], room = out ? *count : 0;
+    if (!(*count = processes(device, found))) return NVML_ERROR_NOT_FOUND;
+    if (*count > room) return NVML_ERROR_INSUFFICIENT_SIZE;
+    for (unsigned int i = 0; i < *count; i++)
+        out[i] = (nvmlProcessUtilizationSample_t){.pid = found[i][0], .timeStamp = now() * 1e6, .smUtil = found[i][2]};
     return 0;
 }
 

@@ -55,8 +55,8 @@ class Machine:
     def set(self, gpu=None, **settings):
         """For the host: count, model, gpm, licensed, fabric_status, wsl.
 
-        For a GPU: uuid, bus, minor, mig, temperature, clock_events, and field<id>, where a negative
-        value is that field's return code.
+        For a GPU: uuid, domain, bus, minor, mig, temperature, clock_events, processes, and
+        field<id>, where a negative value is that field's return code.
         """
         prefix = "" if gpu is None else f"{gpu}."
         self._settings |= {prefix + key: value for key, value in settings.items()}
@@ -69,6 +69,13 @@ class Machine:
 
     def set_field(self, gpu, field, value):
         self.set(gpu, **{f"field{field}": value})
+
+    def start_process(self, pid, namespace, pod):
+        """As the kubelet and its systemd cgroup driver leave it on the host."""
+        uid = uuid.uuid5(uuid.NAMESPACE_URL, f"{namespace}/{pod}")
+        group = f"kubepods.slice/kubepods-pod{str(uid).replace('-', '_')}.slice"
+        self._write(f"proc/{pid}/cgroup", f"0::/{group}/cri-containerd-{pid:064x}.scope\n")
+        self._write(f"var/log/pods/{namespace}_{pod}_{uid}/main/0.log", "")
 
     def send_event(self, gpu, data=0, kind=XID_EVENT, instance=WHOLE_GPU):
         with (self.root / "nvml/events").open("a") as events:

@@ -48,6 +48,9 @@ spec:
       serviceAccountName: gpuvigil-agent
       automountServiceAccountToken: false
       {{- include "gpuvigil.pod" (list $ $agent) | nindent 6 }}
+      {{- if $agent.hostPID }}
+      hostPID: true
+      {{- end }}
       {{- if $isClient }}
       nodeSelector:
         {{ $client }}: "true"

@@ -16,9 +16,9 @@ _SILENT = "its PCI configuration reads as all ones, so it has left the bus"
 
 
 class Board:
-    """`now` is on a clock that does not jump. `time` is the time of day."""
+    """All its times are on the monotonic clock."""
 
-    def __init__(self, max_age: float, time: float) -> None:
+    def __init__(self, max_age: float, now: float) -> None:
         self.max_age = max_age
         self.is_brief = False
         """NVML is closed between samples, so its events are missed."""
@@ -27,11 +27,13 @@ class Board:
         self.samples = 0
         self.restarts = Counter[str]()
         self.last_sample: tuple[float, float] | None = None
-        """On both clocks."""
-        self._driver = Driver(DriverState.STARTING, since=time)
+        """When it ended, and when it began."""
+        self._driver = Driver(DriverState.STARTING, since=now)
         self._count = 0
         self._readings: dict[int, tuple[Reading, float]] = {}
         self._identities: dict[int, Identity] = {}
+        self.last_well: dict[str, Reading] = {}
+        """By UUID. It gives the labels of a GPU that no longer answers."""
         self._suspects: dict[int, tuple[Health, str]] = {}
 
     @property
@@ -48,9 +50,9 @@ class Board:
     def note_sessions(self, is_brief: bool, max_age: float) -> None:
         self.is_brief, self.max_age = is_brief, max_age
 
-    def darken(self, state: DriverState, detail: str, time: float) -> None:
+    def darken(self, state: DriverState, detail: str, now: float) -> None:
         self._readings.clear()
-        self._set_state(state, detail, time)
+        self._set_state(state, detail, now)
 
     def note_count(self, counted: Counted) -> None:
         if counted.gpus != self._count:
@@ -64,14 +66,16 @@ class Board:
             self._identities[reading.index] = reading.identity
         if reading.health is Health.WELL:
             self.last_sample = now, reading.began
+            if reading.identity:
+                self.last_well[reading.identity.uuid] = reading
 
     def note_suspect(self, index: int, health: Health, detail: str) -> None:
         self._readings.pop(index, None)
         self._suspects[index] = health, detail
 
-    def note_round(self, time: float) -> None:
+    def note_round(self, now: float) -> None:
         self.samples += 1
-        self._set_state(DriverState.READY, "" if self._count else "NVML lists no GPU", time)
+        self._set_state(DriverState.READY, "" if self._count else "NVML lists no GPU", now)
 
     def readings(self, now: float) -> list[Reading]:
         """Those that may be served."""
@@ -115,8 +119,11 @@ class Board:
         return {index: it for index, (it, at) in in_order if now - at <= self.max_age}
 
     def _places(self) -> dict[int, str]:
-        """A lost GPU does not tell its address. NVML numbers GPUs in the order of the bus."""
-        places = {index: slot_of(it.bus_id) for index, it in self._identities.items()}
+        """A lost GPU does not tell its address, nor do some others.
+
+        NVML numbers GPUs in the order of the bus.
+        """
+        places = {index: slot_of(it.bus_id) for index, it in self._identities.items() if it.bus_id}
         nameless = [index for index in range(self._count) if index not in places]
         free = sorted(set(self.on_bus or ()) - set(places.values()))
         return places | (
@@ -143,7 +150,7 @@ class Board:
             monitored=reading.sends_events and not self.is_brief,
         )
 
-    def _set_state(self, state: DriverState, detail: str, time: float) -> None:
-        since = self._driver.since if state is self._driver.state else time
+    def _set_state(self, state: DriverState, detail: str, now: float) -> None:
+        since = self._driver.since if state is self._driver.state else now
         detail = clipped(detail, LONGEST_DETAIL)
         self._driver = replace(self._driver, state=state, detail=detail, since=since)

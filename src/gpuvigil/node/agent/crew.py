@@ -1,7 +1,6 @@
 """The workers. One that is dismissed is asked to end, then killed, and never waited for."""
 
 import asyncio
-import fcntl
 import os
 import signal
 import subprocess
@@ -15,7 +14,7 @@ import msgspec
 
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.node.nvml.messages import Alarm, Answer, Round, Setup
-from gpuvigil.node.state import StateFolder
+from gpuvigil.node.state import StateFolder, is_in_place
 
 MOST_STUCK = 4
 # Killing a process in the middle of a call has frozen GPUs, so it gets time to end by itself.
@@ -30,7 +29,7 @@ class Worker:
     ) -> None:
         self.reaching: int | None = None
         """The GPU that it is busy with."""
-        self._lock = lock
+        self.lock = lock
         self._on_alarm = on_alarm
         self._answers = asyncio.Queue[Answer | None]()
         self._rest = b""
@@ -64,8 +63,8 @@ class Worker:
     def has_ended(self) -> bool:
         if self.process.poll() is None:
             return False
-        if self._lock:
-            self._lock.close()
+        if self.lock:
+            self.lock.close()
         return True
 
     def _read(self) -> None:
@@ -109,11 +108,9 @@ class Crew:
         Raises OSError if no process can be started.
         """
         lock = None
-        with suppress(PlatformError):
-            lock = self._state.open_nvml_lock()
         try:
-            if lock:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            with suppress(PlatformError):
+                lock = self._state.share_nvml_lock()
             if may_start():
                 self.working.append(worker := Worker(setup, lock, on_alarm))
                 lock = None
@@ -124,6 +121,15 @@ class Crew:
             if lock:
                 lock.close()
         return None
+
+    def renew_locks(self) -> None:
+        """If the state folder was deleted, `pause` would find a new lock that nobody holds."""
+        for worker in (*self.working, *(leaver.worker for leaver in self.leaving)):
+            if not (worker.lock and is_in_place(worker.lock)):
+                with suppress(PlatformError, BlockingIOError):
+                    old, worker.lock = worker.lock, self._state.share_nvml_lock()
+                    if old:
+                        old.close()
 
     def dismiss(self, worker: Worker) -> None:
         self.working.remove(worker)

@@ -3,7 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from gpuvigil.core.findings import Code
 from gpuvigil.core.log_record import Record
+from gpuvigil.core.proof import OFF_THE_BUS
 from gpuvigil.core.scrape import LAST_XID
 from gpuvigil.core.witness import Fault
 from gpuvigil.core.xid_policy import XidPolicy
@@ -17,7 +19,7 @@ _Rows = list[tuple[Attributes, int]]
 
 
 class Counts:
-    """By PCI address. `now` is on a clock that does not jump."""
+    """By a GPU's place. `now` is on a clock that does not jump."""
 
     def __init__(self, policy: XidPolicy, xid_window: float, clock_window: float) -> None:
         self._policy = policy
@@ -39,6 +41,9 @@ class Counts:
             for code, count in _of_instance(tally.total, None).items():
                 yield pci, code, count
 
+    def all_xids(self, pci: str) -> int:
+        return self._xids[pci].total.total()
+
     def of_clocks(self, pci: str, now: float) -> Derived:
         tally = self._clock_events[pci]
         return {
@@ -48,7 +53,9 @@ class Counts:
 
     def of_xids(self, pci: str, instance: int | None, fault: Fault | None, now: float) -> Derived:
         recent = _of_instance(self._xids[pci].in_window(now), instance)
-        standing = fault.xid if fault and not fault.over else None
+        standing = None
+        if fault and not fault.over:
+            standing = fault.xid or (OFF_THE_BUS if fault.code is Code.GPU_LOST else None)
         code = standing or next(reversed(recent), 0)
         name = self._policy.entry(code).name if code else "No Error"
         return {

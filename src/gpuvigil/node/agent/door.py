@@ -2,16 +2,17 @@
 
 import asyncio
 import base64
-import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from gpuvigil.node.server import Tls
 
 _MOST_REMEMBERED = 64
 
 
 @dataclass
 class Door:
-    tls: ssl.SSLContext | None = None
+    tls: Tls | None = None
     users: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Their bcrypt hashes."""
     headers: Mapping[str, str] = field(default_factory=dict)

@@ -21,6 +21,12 @@ class Naming(Struct, frozen=True):
     dra: bool = False
     old_names: bool = False
 
+    @property
+    def keys(self) -> tuple[str, str, str]:
+        if self.old_names:
+            return "pod_name", "pod_namespace", "container_name"
+        return "pod", "namespace", "container"
+
 
 class Holders(Struct, frozen=True):
     allocations: Sequence[Allocation] = ()
@@ -44,13 +50,8 @@ class Holders(Struct, frozen=True):
             names = {*instance.uuids, f"nvidia{gpu.index}/gi{instance.id}"}
         else:
             names = {gpu.identity.uuid, f"nvidia{gpu.index}"}
-        keys = (
-            ("pod_name", "pod_namespace", "container_name")
-            if naming.old_names
-            else ("pod", "namespace", "container")
-        )
         for it in self.allocations:
-            holder = dict(zip(keys, (it.pod, it.namespace, it.container), strict=True))
+            holder = dict(zip(naming.keys, (it.pod, it.namespace, it.container), strict=True))
             if claim := it.claim:
                 # The DRA driver names a GPU after its minor, which need not be its index.
                 is_it = not instance and it.device == f"gpu-{gpu.identity.minor}"
@@ -68,6 +69,12 @@ class Holders(Struct, frozen=True):
                 and parts[1] in names
             ):
                 yield holder | ({"vgpu": parts[2]} if parts[2] and naming.every_sharer else {})
+
+
+def sharing_pod(attributes: Attributes, naming: Naming) -> str | None:
+    """As "namespace/name", for a pod that has its GPU from the device plugin."""
+    pod, namespace, _ = map(attributes.get, naming.keys)
+    return f"{namespace}/{pod}" if pod and "dra_claim_name" not in attributes else None
 
 
 def _is_gpu(resource: str, naming: Naming) -> bool:

@@ -1,126 +1,151 @@
 """Follows /dev/kmsg or a text log, from where the agent last stopped."""
 
 import asyncio
-import logging
+import errno
 import os
+import re
 import stat
-from collections import deque
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 
-from msgspec import Struct
-
 from gpuvigil.core.log_record import Record, Topic
+from gpuvigil.core.words import counted
 from gpuvigil.formats.kernel_log import LogReader
-from gpuvigil.node.agent.sockets import ready
+from gpuvigil.node.agent.text_log import Cursor, TextLog
 from gpuvigil.node.kmsg import read_records
-
-log = logging.getLogger(__name__)
+from gpuvigil.node.sockets import ready
 
 _POLL, _RETRY = 0.05, 1.0
-_CHUNK = 1 << 16
-_MOST_OLD_RECORDS = 2000
-_LONGEST_PAST = 8 << 20
+_SEQUENCE = re.compile(rb"\d++,(\d{1,20}+),")
+_ROTATED_AWAY = Record(Topic.GAP, text="the log was rotated or cut, and its rest cannot be found")
 
 OnRecords = Callable[[Sequence[Record], bool], None]
-"""The flag is set for records from before the agent's first start."""
-
-
-class Cursor(Struct, frozen=True):
-    boot: str
-    file: int = 0
-    """The inode of a text log. 0 for /dev/kmsg."""
-    position: int = -1
-    """A text log's offset, or the sequence number of a record."""
+"""The flag is set for records that we did not watch arrive, and whose fault may be over."""
 
 
 class KernelLog:
-    def __init__(self, path: Path, boot: str, cursor: Cursor | None, on_records: OnRecords) -> None:
+    """With `lost_its_place`, an earlier agent may have read any of the log, so none is old."""
+
+    def __init__(
+        self,
+        path: Path,
+        boot: str,
+        cursor: Cursor | None,
+        lost_its_place: bool,
+        on_records: OnRecords,
+        on_followed: Callable[[], None],
+    ) -> None:
         self.cursor = cursor
         self.is_followed = False
+        self.trouble: str | None = None
         self._path = path
         self._boot = boot
+        self._lost_its_place = lost_its_place
         self._on_records = on_records
+        self._on_followed = on_followed
 
     async def run(self) -> None:
-        said = ""
         while True:
             try:
-                file = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
-                try:
-                    is_text = stat.S_ISREG(os.fstat(file).st_mode)
-                    await (self._follow_text(file) if is_text else self._follow_device(file))
-                finally:
-                    os.close(file)
+                is_text = stat.S_ISREG(self._path.stat().st_mode)
+                await (self._follow_text() if is_text else self._follow_device())
             except OSError as error:
                 self.is_followed = False
-                if str(error) != said:
-                    log.warning(
-                        "cannot read the kernel log %s (%s): XIDs 79, 119 and 120 may go unseen",
-                        self._path,
-                        error.strerror,
-                    )
-                said = str(error)
+                self.trouble = f"cannot read the kernel log {self._path} ({error.strerror})"
                 await asyncio.sleep(_RETRY)
 
-    async def _follow_device(self, file: int) -> None:
-        reader, cursor = LogReader(), self.cursor
-        is_old = cursor is None or bool(cursor.file)
-        # The ring starts anew at each boot, and all of it is then later than our first start.
-        seen = cursor.position if cursor and not is_old and cursor.boot == self._boot else -1
-        while True:
-            data, is_drained = read_records(file)
-            records = [it for it in reader.feed(data) if it.sequence is None or it.sequence > seen]
-            seen = max([seen, *(record.sequence or -1 for record in records)])
-            self._on_records(records, is_old)
-            is_old &= not is_drained
-            # With a cursor from the middle of the past, a restart would take the rest as new.
-            if not is_old:
-                self.cursor = Cursor(self._boot, 0, seen)
-            self.is_followed |= is_drained
-            # A pipe with no writer is always ready.
-            await asyncio.sleep(0 if data else _POLL)
-            if is_drained:
-                await ready(file)
+    async def _follow_device(self) -> None:
+        cursor = None if not self.cursor or self.cursor.file else self.cursor
+        is_old = cursor is None and not self._lost_its_place
+        if cursor and cursor.boot != self._boot:
+            # The ring starts anew at each boot, and all of it is then later than our first start.
+            cursor = Cursor(self._boot, is_exact=True)
+        ring = _Ring(cursor or Cursor(self._boot, position=-1))
+        with open(self._path, "rb", buffering=0, opener=_without_blocking) as file:  # noqa: ASYNC230
+            while True:
+                data, is_drained = read_records(file.fileno())
+                if not data and os.path.samestat(os.fstat(file.fileno()), os.stat(os.devnull)):  # noqa: PTH116
+                    raise OSError(errno.ENODATA, "it is the null device")
+                self._on_records(ring.new_records(data), is_old)
+                is_old &= not is_drained
+                # With a cursor from the middle of the past, a restart would take the rest as new.
+                if not is_old:
+                    self.cursor = Cursor(self._boot, 0, ring.seen, is_exact=ring.is_exact)
+                if is_drained:
+                    self._note_followed()
+                # A pipe with no writer is always ready.
+                await asyncio.sleep(0 if data else _POLL)
+                if is_drained:
+                    await ready(file.fileno())
 
-    async def _follow_text(self, file: int) -> None:
-        """Returns once the file has been rotated and read to its end."""
-        reader, status = LogReader(), os.fstat(file)
-        position = await self._read_the_past(file, status, reader)
-        while True:
-            rotated = self._is_rotated(status)
-            data = os.pread(file, _CHUNK, position)
-            position += len(data)
-            self._on_records([*reader.feed(data)], False)
-            self.cursor = Cursor(self._boot, status.st_ino, position - reader.pending)
-            self.is_followed |= position >= status.st_size
-            if not data and rotated:
-                return
-            if not data and os.fstat(file).st_size < position:
-                reader, position = LogReader(), 0
-            await asyncio.sleep(0 if data else _POLL)
+    async def _follow_text(self) -> None:
+        cursor = self.cursor if self.cursor and self.cursor.file else None
+        old, reader = await self._count_old(cursor), LogReader()
+        with closing(TextLog(self._path, self._boot, cursor)) as log:
+            while True:
+                async for records in _records(log, reader):
+                    self._on_records(records[:old], True)
+                    self._on_records(records[old:], False)
+                    old = max(0, old - len(records))
+                    if not old and log.cursor and log.cursor.boot == self._boot:
+                        self.cursor = log.cursor
+                self.cursor, old = log.cursor, 0
+                self._note_followed()
+                await asyncio.sleep(_POLL)
 
-    async def _read_the_past(self, file: int, status: os.stat_result, reader: LogReader) -> int:
-        """Gives the offset of what is new. A file outlives a reboot, unlike its faults."""
-        cursor, size = self.cursor, status.st_size
-        same_file = cursor and cursor.file == status.st_ino and cursor.position <= size
-        start = cursor.position if cursor and same_file else 0
-        if cursor and cursor.file and cursor.boot == self._boot:
-            return start
-        latest = deque[Record](maxlen=_MOST_OLD_RECORDS)
-        for position in range(max(start, size - _LONGEST_PAST), size, _CHUNK):
-            latest.extend(reader.feed(os.pread(file, min(_CHUNK, size - position), position)))
-            await asyncio.sleep(0)
-        # If we ran before this boot, what follows the driver's last load is not old.
-        records = list(latest)
-        loads = [at for at, record in enumerate(records) if cursor and record.topic is Topic.LOADED]
-        new_from = loads[-1] + 1 if loads else len(records)
-        self._on_records(records[:new_from], True)
-        self._on_records(records[new_from:], False)
-        return size
+    async def _count_old(self, cursor: Cursor | None) -> int:
+        """How many of the records that are there now are old. A file outlives a reboot."""
+        if cursor and cursor.boot == self._boot:
+            return 0
+        if not cursor and not self._lost_its_place:
+            return sys.maxsize
+        # We ran before, so what follows the driver's last load is ours to act on.
+        count, old = 0, sys.maxsize if cursor else 0
+        with closing(TextLog(self._path, self._boot, cursor)) as log:
+            async for records in _records(log, LogReader()):
+                for record in records:
+                    count += 1
+                    old = count if record.topic is Topic.LOADED else old
+        return old
 
-    def _is_rotated(self, opened: os.stat_result) -> bool:
-        try:
-            return self._path.stat().st_ino != opened.st_ino
-        except FileNotFoundError:
-            return False
+    def _note_followed(self) -> None:
+        if not self.is_followed:
+            self.is_followed, self.trouble = True, None
+            self._on_followed()
+
+
+class _Ring:
+    """The records of /dev/kmsg after a cursor. A skipped sequence number is a lost record."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self.seen, self.is_exact = cursor.position, cursor.is_exact
+        self._reader = LogReader()
+
+    def new_records(self, data: bytes) -> list[Record]:
+        records = []
+        for line in data.splitlines(keepends=True):
+            if found := _SEQUENCE.match(line):
+                if (sequence := int(found[1])) <= self.seen:
+                    self.is_exact |= sequence == self.seen
+                    continue
+                if self.is_exact and sequence > self.seen + 1:
+                    records.append(_overrun(sequence - self.seen - 1))
+                self.seen, self.is_exact = sequence, True
+            records += self._reader.feed(line)
+        return records
+
+
+async def _records(log: TextLog, reader: LogReader) -> AsyncIterator[list[Record]]:
+    for lines in log.read():
+        yield [_ROTATED_AWAY] if lines is None else reader.feed(lines)
+        await asyncio.sleep(0)
+
+
+def _without_blocking(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
+def _overrun(lost: int) -> Record:
+    return Record(Topic.GAP, text=f"the kernel's ring buffer lost {counted(lost, 'record')}")

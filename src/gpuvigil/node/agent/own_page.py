@@ -35,12 +35,12 @@ def moving_part(station: Station, now: float) -> str:
 
 def _steady_families(station: Station, now: float) -> Iterator[str]:
     report, board = station.report, station.board
-    by_pci = {gpu.pci: gpu for gpu in report.gpus}
+    by_pci = {gpu.place: gpu for gpu in report.gpus}
     versions = [("version", __version__), ("driver_version", report.driver.version)]
     yield _own("info", "gauge", "The versions in use.", [(versions, 1)])
     states = (([("state", it)], int(it is report.driver.state)) for it in DriverState)
     yield _own("driver_state", "gauge", "1 for how the driver answers.", states)
-    sampled_at = board.last_sample[1] if board.last_sample else 0
+    sampled_at = station.time_of_day(board.last_sample[1]) if board.last_sample else 0
     yield family(AGENT_SAMPLED_AT, "gauge", "When any GPU last gave a sample.", [("", sampled_at)])
     expected = [] if report.expected is None else [((), report.expected)]
     yield _own("gpus_expected", "gauge", "GPUs on the PCI bus.", expected)
@@ -68,6 +68,17 @@ def _steady_families(station: Station, now: float) -> Iterator[str]:
         if pci in by_pci
     )
     yield _own("xids_total", "counter", "XIDs since the agent started.", xids)
+    # A series that starts at 1 shows no increase. The index is left out: a lost GPU may have none.
+    totals = (
+        (_about(gpu)[1:], station.counts.all_xids(gpu.place))
+        for gpu in report.gpus
+        if gpu.monitored or station.counts.all_xids(gpu.place)
+    )
+    yield _own("xid_events_total", "counter", "XIDs of any code, from 0.", totals)
+    unknowns = (
+        ([("UUID", it.gpu), ("pci", it.pci), ("cause", it.cause)], 1) for it in report.unknowns
+    )
+    yield _own("unknown", "gauge", "1 for each reason why a fault could be unseen.", unknowns)
     yield _own("samples_total", "counter", "Rounds over all GPUs.", [((), board.samples)])
     restarts = (([("cause", cause)], board.restarts[cause]) for cause in _CAUSES)
     yield _own("worker_restarts_total", "counter", "Workers that had to be replaced.", restarts)

@@ -2,9 +2,8 @@
 
 import asyncio
 import re
-import time
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace as replace_fields
 from functools import cached_property
@@ -14,17 +13,18 @@ from urllib.parse import parse_qsl
 import msgspec
 from msgspec.structs import replace
 
-from gpuvigil.core.words import slot_of
+from gpuvigil.core.scrape import LAST_XID
+from gpuvigil.core.witness import GpuStatus, Health
 from gpuvigil.formats import agent_report
 from gpuvigil.formats.pod_resources import Allocation
 from gpuvigil.node.agent import own_page
 from gpuvigil.node.agent.catalogue import CLOCK_EVENT_MASK
 from gpuvigil.node.agent.door import Door
-from gpuvigil.node.agent.gpu_page import Derived, Style, gpu_page
+from gpuvigil.node.agent.gpu_page import Derived, Served, Style, gpu_page
 from gpuvigil.node.agent.holders import Holders
-from gpuvigil.node.agent.server import Request, Response, refusal
 from gpuvigil.node.agent.station import Station
-from gpuvigil.node.nvml.messages import Reading
+from gpuvigil.node.nvml.messages import Identity, Reading
+from gpuvigil.node.server import Request, Response, refusal
 
 _TEXT = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8", "Vary": "Accept-Encoding"}
 _TAKES_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))", re.IGNORECASE)
@@ -103,10 +103,8 @@ class Routes:
         readings = station.board.readings(now)
         made_of = station.revision, len(readings), self._holders
         if made_of != self._made_of:
-            derived = {
-                key: rows for gpu in readings for key, rows in self._derived(gpu, now).items()
-            }
-            text = gpu_page(self._style, readings, self._holders, derived)
+            served = [*self._served(readings, now)]
+            text = gpu_page(self._style, served, self._holders)
             self._page, self._made_of = _Page(text + own_page.steady_part(station, now)), made_of
         last_lines = own_page.moving_part(station, now).encode()
         if gzipped:
@@ -115,19 +113,33 @@ class Routes:
             )
         return Response(200, self._page.plain(last_lines), _TEXT)
 
-    def _derived(self, gpu: Reading, now: float) -> dict[tuple[int, int | None], Derived]:
+    def _served(self, readings: Sequence[Reading], now: float) -> Iterator[Served]:
+        """A GPU that no longer answers keeps its XID rows, or no alert on them would see 79."""
+        station, by_index = self._station, {it.index: it for it in readings}
+        on_bus = sorted(gpu.pci for gpu in station.report.gpus)
+        for gpu in station.report.gpus:
+            if gpu.index is not None and (reading := by_index.get(gpu.index)):
+                yield Served(reading, self._derived(gpu, reading, now))
+            elif gpu.place:
+                place = gpu.index if gpu.index is not None else on_bus.index(gpu.pci)
+                reading = station.board.last_well.get(gpu.uuid) or _without_values(gpu, place)
+                derived = self._derived(gpu, reading, now)
+                if any(xid for rows in derived.values() for _, xid in rows.get(LAST_XID, ())):
+                    yield Served(reading, derived, has_values=False)
+
+    def _derived(self, gpu: GpuStatus, reading: Reading, now: float) -> dict[int | None, Derived]:
         report, counts = self._station.report, self._station.counts
-        pci = slot_of(gpu.identity.bus_id) if gpu.identity else ""
-        fault = next((it for it in report.faults if it.pci == pci), None)
+        fault = next((it for it in report.faults if it.place == gpu.place), None)
         # Where no XID would be seen, a 0 would be made up.
-        sees_xids = any(it.monitored for it in report.gpus if it.index == gpu.index)
-        clocks = counts.of_clocks(pci, now) if CLOCK_EVENT_MASK in gpu.values else {}
+        sees_xids = gpu.monitored or (fault and not fault.over)
+        has_clocks = gpu.health is Health.WELL and CLOCK_EVENT_MASK in reading.values
+        clocks = counts.of_clocks(gpu.place, now) if has_clocks else {}
         return {
-            (gpu.index, instance): {
+            instance: {
                 **clocks,
-                **(counts.of_xids(pci, instance, fault, now) if sees_xids else {}),
+                **(counts.of_xids(gpu.place, instance, fault, now) if sees_xids else {}),
             }
-            for instance in (None, *(it.id for it in gpu.instances))
+            for instance in (None, *(it.id for it in reading.instances))
         }
 
     async def _report(self, query: Mapping[str, str]) -> Response:
@@ -144,10 +156,16 @@ class Routes:
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(wait, agent_report.LONGEST_WAIT)):
                     await self._station.news.wait()
-        body = msgspec.json.encode(replace(self._station.report, nonce=nonce, time=time.time()))
+        body = msgspec.json.encode(self._station.dated_report(nonce))
         signed = (
             {agent_report.SIGNATURE: agent_report.signature(self._key, body)} if self._key else {}
         )
         return Response(
             200, [body], {"Content-Type": "application/json", "Cache-Control": "no-store", **signed}
         )
+
+
+def _without_values(gpu: GpuStatus, index: int) -> Reading:
+    """For a GPU that has not answered since the agent started."""
+    bus_id = f"{gpu.pci.upper():0>14}.0" if gpu.pci else ""
+    return Reading(index, gpu.health, 0, Identity(gpu.uuid, bus_id, gpu.model, None))

@@ -5,7 +5,6 @@ worker leaves it out, and it is tried by a worker of its own until it answers.
 """
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -49,6 +48,7 @@ class Plan:
     driver_root: Path | None
     events: bool
     briefly: bool
+    shares: bool = False
 
     @property
     def first_deadline(self) -> float:
@@ -148,7 +148,7 @@ class Sampler:
     def _after_round(self, library: str, permit: Permit) -> None:
         plan, self._library, self._retry = self._plan, library, 0.0
         self._permits.note_library(library)
-        self._board.note_round(time.time())
+        self._board.note_round(self._now())
         self._listener.on_change()
         is_brief = plan.briefly or permit.briefly or self._listener.wants_brief_sessions
         self._board.note_sessions(is_brief, plan.max_age(is_brief))
@@ -181,7 +181,8 @@ class Sampler:
         self, library: str, permit: Permit, events: bool
     ) -> AsyncIterator[Worker | Ended | None]:
         """None if a pause is just beginning."""
-        setup = Setup(library, self._plan.sources, events)
+        plan = self._plan
+        setup = Setup(library, plan.sources, events, str(plan.host_root) if plan.shares else None)
         worker: Worker | Ended | None
         try:
             worker = self._crew.hire(
@@ -237,5 +238,5 @@ class Sampler:
         self._listener.on_change()
 
     def _darken(self, state: DriverState, detail: str) -> None:
-        self._board.darken(state, detail, time.time())
+        self._board.darken(state, detail, self._now())
         self._listener.on_change()

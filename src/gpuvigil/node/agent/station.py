@@ -1,19 +1,26 @@
 """Joins all that the agent learns of its node, and says when there is news."""
 
 import asyncio
-import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.fault_book import FaultBook, Slot
 from gpuvigil.core.log_record import Record, Topic
-from gpuvigil.core.witness import SCHEMA, AgentReport, DriverState, GpuStatus, Health
-from gpuvigil.core.words import slot_of, span
+from gpuvigil.core.witness import (
+    LONGEST_DETAIL,
+    SCHEMA,
+    AgentReport,
+    Cause,
+    DriverState,
+    GpuStatus,
+    Health,
+    Unknown,
+)
+from gpuvigil.core.words import clipped, slot_of, span
 from gpuvigil.core.xid_policy import XidPolicy
 from gpuvigil.node import host
 from gpuvigil.node.agent import memory
@@ -27,11 +34,10 @@ from gpuvigil.node.agent.sampler import Plan, Sampler
 from gpuvigil.node.driver import boot_id
 from gpuvigil.node.nvml.messages import Alarm, Reading
 
-log = logging.getLogger(__name__)
-
 _TICK = 0.25
 _BUS_INTERVAL = 5.0
 _SAVE_INTERVAL = 1.0
+_CLOCK_STEP = 0.25
 # A reset takes a GPU off the bus too, but not for this many deadlines.
 _SILENT_DEADLINES = 3
 
@@ -56,7 +62,8 @@ class Station:
         counts_gpus: bool,
     ) -> None:
         """Without `counts_gpus` some are left off the page on purpose, so none is expected."""
-        self.board = Board(plan.max_age(plan.briefly), time.time())
+        self._now = asyncio.get_running_loop().time
+        self.board = Board(plan.max_age(plan.briefly), self._now())
         self.crew = Crew(notebook.state)
         self.counts = counts
         self.revision = 0
@@ -65,33 +72,59 @@ class Station:
         """Set, and replaced, when the report changes."""
         self._node, self._plan, self._faults, self._notebook = node, plan, faults, notebook
         self._counts_gpus = counts_gpus
-        self._now = asyncio.get_running_loop().time
         self._sampler = Sampler(
             plan, self.board, self.crew, Permits(plan.host_root, notebook.state), self
         )
-        self._saved = notebook.recall()
+        saved = notebook.recall() if faults else notebook.saved
         policy = faults.policy if faults else XidPolicy({})
-        self._book = FaultBook(policy, plan.deadline, self._saved.faults if faults else ())
-        self._book.boot = boot_id(plan.host_root)
-        self._book.slots = {pci: Slot(uuid) for pci, uuid in self._saved.uuids.items()}
+        self._book = book = FaultBook(policy, plan.deadline, saved.faults, saved.unknowns)
+        book.note_driver(boot_id(plan.host_root), "")
+        book.slots = {pci: Slot(uuid) for pci, uuid in saved.uuids.items()}
+        self._follow_the_date()
         self._log = faults and KernelLog(
-            faults.kernel_log, self._book.boot, self._saved.cursor, self._on_records
+            faults.kernel_log,
+            book.boot,
+            saved.cursor,
+            notebook.loss is not None,
+            self._on_records,
+            self.on_change,
         )
         self._note_bus(host.read_host(plan.host_root))
-        if self._saved.cursor and self._saved.cursor.boot != self._book.boot:
-            self._book.forget_the_replaced(self.board.on_bus or (), len(self._saved.uuids))
+        if saved.cursor and saved.cursor.boot != book.boot:
+            book.forget_the_replaced(self.board.on_bus or (), len(saved.uuids))
+        else:
+            book.failed_starts = set(saved.failed_starts)
         # A restarted agent must not repeat a number that a listener waits to see change.
         self.report = self._report(int(time.time() * 1000))
 
     async def run(self) -> None:
-        loops = (self._sampler.run, self.crew.run, self._tick, self._watch_bus, self._save)
+        loops = (self._sampler.run, self.crew.run, self._tick, self._watch_bus)
         try:
             async with asyncio.TaskGroup() as tasks:
-                for loop in (*loops, *([self._log.run] if self._log else [])):
+                for loop in loops:
                     tasks.create_task(loop())
+                if self._log:
+                    tasks.create_task(self._follow(self._log))
+                    tasks.create_task(self._save(self._log))
         finally:
-            self._keep()
+            if self._log and self._notebook.needs(current := self._memory(self._log)):
+                self._notebook.keep(current)
             await self.crew.close()
+
+    def dated_report(self, nonce: str) -> AgentReport:
+        """The report with times of day, as it is served."""
+        driver = replace(self.report.driver, since=self.time_of_day(self.report.driver.since))
+        return replace(self.report, nonce=nonce, time=time.time(), driver=driver)
+
+    def time_of_day(self, moment: float) -> float:
+        self._follow_the_date()
+        return self._book.epoch + moment
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the log has been read, and each of its records judged."""
+        is_reading = self._log and not (self._log.is_followed or self._log.trouble)
+        return not is_reading and not self._book.has_questions
 
     @property
     def wants_brief_sessions(self) -> bool:
@@ -109,24 +142,27 @@ class Station:
         self._publish()
 
     def on_reading(self, reading: Reading) -> None:
-        if reading.identity and (pci := slot_of(reading.identity.bus_id)):
+        gpu = next((it for it in self._statuses() if it.index == reading.index), None)
+        if gpu and reading.identity:
             instances = {it.id: it.uuids for it in reading.instances}
-            self._book.slots[pci] = Slot(reading.identity.uuid, instances)
-            self.counts.note_reading(pci, reading, self._now())
-        if self._faults:
-            gpu = next((it for it in self._statuses() if it.index == reading.index), None)
-            if gpu:
-                self._book.note_poll(gpu, reading.began, time.time())
+            self._book.slots[gpu.place] = Slot(reading.identity.uuid, instances)
+            self.counts.note_reading(gpu.place, reading, self._now())
+        if gpu and self._faults:
+            self._book.note_poll(gpu, reading.began, self._now())
         self.on_change()
 
     def on_alarm(self, alarm: Alarm) -> None:
         self._sampler.nudge()
-        if alarm.xid is None or not self._faults:
+        if alarm.xid is None or not alarm.gpu or not self._faults:
             return
-        record = Record(Topic.XID, slot_of(alarm.bus_id), alarm.xid, instance=alarm.instance)
+        uuid = alarm.gpu.uuid
+        known = (gpu.place for gpu in self.report.gpus if gpu.uuid == uuid)
+        place = slot_of(alarm.gpu.bus_id) or next(known, uuid)
+        self._book.slots.setdefault(place, Slot(uuid))
+        record = Record(Topic.XID, place, alarm.xid, instance=alarm.instance)
         self.counts.note_xid(record, "events", self._now())
         if not (self._sees_log and self._faults.policy.needs_its_text(alarm.xid)):
-            self._book.note_record(record, time.time())
+            self._book.note_record(record, self._now())
         self._after_news()
 
     @property
@@ -136,15 +172,26 @@ class Station:
     def _on_records(self, records: Sequence[Record], are_old: bool) -> None:
         for record in records:
             if are_old:
-                self._book.note_old_record(record, time.time())
+                self._book.note_old_record(record, self._now())
                 continue
             # Anyone can write to syslog. While we watch, sysfs tells of a reload.
             if not (record.topic is Topic.LOADED and self._sees_log and self._book.load):
-                self._book.note_record(record, time.time())
+                self._book.note_record(record, self._now())
             if record.topic is Topic.XID and record.pci in self._book.slots:
                 self.counts.note_xid(record, "log", self._now())
         if records:
             self._after_news()
+
+    def _follow_the_date(self) -> None:
+        if abs((epoch := time.time() - self._now()) - self._book.epoch) > _CLOCK_STEP:
+            self._book.epoch = epoch
+
+    async def _follow(self, log: KernelLog) -> None:
+        # The sampler has told the book which load of the driver this is about.
+        if loss := self._notebook.loss:
+            detail = f"{loss}, so a fault from before this start may be forgotten"
+            self._book.unknowns.add(Cause.STATE_LOST, detail, self._now())
+        await log.run()
 
     def _after_news(self) -> None:
         """The driver's word on an XID is in the next poll."""
@@ -155,15 +202,16 @@ class Station:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
+            self._follow_the_date()
+            self.crew.renew_locks()
             if self._faults:
-                self._book.tick(time.time())
-                self._book.note_stuck(
-                    self._stuck(self._faults.hung_after), self.report.gpus, time.time()
-                )
+                self._book.tick(self._now())
+                stuck = self._stuck(self._faults.hung_after)
+                self._book.note_stuck(stuck, self.report.gpus, self._now())
             self._publish()
 
     def _stuck(self, after: float) -> dict[str, str]:
-        places = {gpu.index: gpu.pci for gpu in self.report.gpus if gpu.health is Health.HUNG}
+        places = {gpu.index: gpu.place for gpu in self.report.gpus if gpu.health is Health.HUNG}
         any_answers = any(gpu.health is Health.WELL for gpu in self.report.gpus)
         detail = f"a worker is still blocked in the driver {span(after)} after SIGKILL"
         found = {}
@@ -203,42 +251,51 @@ class Station:
             self._book.slots.setdefault(pci, Slot())
 
     def _note_absent(self) -> None:
-        now, gpus = time.time(), self._statuses()
+        now, gpus = self._now(), self._statuses()
         for gpu in gpus:
             if gpu.pci in self.board.silent_on_bus and gpu.health is Health.LOST:
                 self._book.note_poll(gpu, now, now)
             elif gpu.index is None and any(it.health is Health.WELL for it in gpus):
                 self._book.note_absence(gpu.pci, now)
 
-    async def _save(self) -> None:
+    async def _save(self, log: KernelLog) -> None:
         while True:
             await asyncio.sleep(_SAVE_INTERVAL)
-            if (current := self._memory()) != self._saved:
-                await asyncio.to_thread(self._keep, current)
+            if self._notebook.needs(current := self._memory(log)):
+                await asyncio.to_thread(self._notebook.keep, current)
 
-    def _memory(self) -> memory.Memory:
-        if not self._log:
-            return self._saved
-        uuids = {pci: slot.uuid for pci, slot in self._book.slots.items() if slot.uuid}
-        return memory.Memory(memory.VERSION, self._log.cursor, uuids, self.report.faults)
+    def _memory(self, log: KernelLog) -> memory.Memory:
+        book = self._book
+        # A record that is not judged yet must be read again after a restart.
+        cursor = self._notebook.saved.cursor if book.has_questions else log.cursor
+        return memory.Memory(
+            memory.VERSION,
+            cursor,
+            {pci: slot.uuid for pci, slot in book.slots.items() if slot.uuid},
+            tuple(book.faults.values()),
+            tuple(book.unknowns),
+            frozenset(book.failed_starts),
+        )
 
-    def _keep(self, current: memory.Memory | None = None) -> None:
-        current = current or self._memory()
-        try:
-            if current != self._saved:
-                self._notebook.keep(current)
-                self._saved = current
-        except PlatformError as error:
-            log.debug("%s", error)
+    def _unknowns(self) -> Iterator[Unknown]:
+        if self._log and not self._log.is_followed:
+            cause = self._log.trouble or "the kernel log is still being read"
+            detail = f"{cause}: XIDs 79, 119 and 120 may go unseen"
+            yield Unknown(Cause.LOG_UNREAD, clipped(detail, LONGEST_DETAIL))
+        if self._notebook.trouble:
+            detail = f"{self._notebook.trouble}, so a restart may forget a fault"
+            yield Unknown(Cause.STATE_UNSAVED, clipped(detail, LONGEST_DETAIL))
+        for unknown in self._book.unknowns:
+            yield replace(unknown, gpu=self._book.slots.get(unknown.pci, Slot()).uuid)
 
     def _statuses(self) -> list[GpuStatus]:
         uuids = {pci: slot.uuid for pci, slot in self._book.slots.items()}
         return self.board.statuses(self._now(), uuids, self._sees_log)
 
     def _report(self, sequence: int) -> AgentReport:
-        """Less its nonce and time, which each answer has of its own."""
+        """With no nonce and no time, and with the driver's `since` on the monotonic clock."""
         driver, on_bus = self.board.driver(self._now()), self.board.on_bus
-        self._book.load = driver.load
+        self._book.note_driver(self._book.boot, driver.load)
         return AgentReport(
             SCHEMA,
             self._node,
@@ -252,7 +309,8 @@ class Station:
             driver,
             tuple(self._statuses()),
             tuple(self._book.faults.values()),
-            self._book.sightings,
+            tuple(self._book.sightings),
+            tuple(self._unknowns()),
         )
 
     def _publish(self) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 import pynvml
 
 _MIB = 1 << 20
-_HOTTEST = 200
 _BRANDS = {
     pynvml.NVML_BRAND_QUADRO: "Quadro",
     pynvml.NVML_BRAND_TESLA: "Tesla",
@@ -45,7 +44,6 @@ CONVERSIONS: dict[str, Callable[[Any], int | float | str | None]] = {
     "": lambda value: value,
     "text": str,
     "brand": lambda brand: _BRANDS.get(brand, "Unknown"),
-    "celsius": lambda degrees: degrees if degrees <= _HOTTEST else None,
     "milli": lambda value: value / 1000,
     "whole-milli": lambda value: float(value // 1000),
     "mib": lambda size: size // _MIB,

@@ -8,7 +8,7 @@ from typing import Any
 
 import pynvml
 
-from gpuvigil.node.nvml.messages import Alarm
+from gpuvigil.node.nvml.messages import Alarm, Identity
 
 _XID = 0x8
 # A MIG change, a failed retirement of memory, a GPU that is unavailable, a new recovery action.
@@ -23,23 +23,23 @@ class Events:
         self._set: Any = None
         self._works = True
         # An event names its GPU by handle, and by then that GPU may answer no question.
-        self._bus_ids: dict[int | None, str] = {}
+        self._gpus: dict[int | None, Identity] = {}
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._wait, daemon=True)
 
-    def register(self, handle: Any, bus_id: str) -> bool:
+    def register(self, handle: Any, identity: Identity) -> bool:
         """Whether this GPU's XIDs arrive. It may be called again and again."""
-        if _address(handle) not in self._bus_ids:
+        if _address(handle) not in self._gpus:
             with suppress(pynvml.NVMLError):
                 supported = pynvml.nvmlDeviceGetSupportedEventTypes(handle)
                 if supported & _XID:
                     self._set = self._set or pynvml.nvmlEventSetCreate()
                     wanted = supported & (_XID | _WORTH_A_POLL)
                     pynvml.nvmlDeviceRegisterEvents(handle, wanted, self._set)
-                    self._bus_ids[_address(handle)] = bus_id
-        if self._bus_ids and self._thread.ident is None:
+                    self._gpus[_address(handle)] = identity
+        if self._gpus and self._thread.ident is None:
             self._thread.start()
-        return self._works and _address(handle) in self._bus_ids
+        return self._works and _address(handle) in self._gpus
 
     def close(self) -> None:
         self._stopping.set()
@@ -59,10 +59,10 @@ class Events:
                     self._tell(Alarm())
                 self._stopping.wait(0 if self._works else 1)
                 continue
-            bus_id = self._bus_ids.get(_address(event.device), "")
+            gpu = self._gpus.get(_address(event.device))
             instance = None if event.gpuInstanceId == _NO_INSTANCE else event.gpuInstanceId
-            is_xid = event.eventType == _XID and bus_id
-            self._tell(Alarm(bus_id, event.eventData if is_xid else None, instance))
+            is_xid = event.eventType == _XID and gpu
+            self._tell(Alarm(gpu, event.eventData if is_xid else None, instance))
 
 
 def _address(handle: Any) -> int | None:

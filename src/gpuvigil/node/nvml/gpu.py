@@ -5,15 +5,19 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import pynvml
+from msgspec.structs import replace
 
+from gpuvigil.core.ranges import is_possible
 from gpuvigil.core.witness import Health
 from gpuvigil.node.nvml.conversions import CONVERSIONS
-from gpuvigil.node.nvml.messages import Identity, Instance, Reading, Source, Values
+from gpuvigil.node.nvml.messages import Identity, Instance, Reading, Shares, Source, Values
 from gpuvigil.node.nvml.rates import Profiler, Traffic
 from gpuvigil.node.nvml.session import ENDS_THE_SESSION, UNSUPPORTED, described
+from gpuvigil.node.nvml.shares import read_shares
 
 _TRAFFIC_FIELDS = (
     pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX,
@@ -27,12 +31,14 @@ _FABRIC_FAILED, _FABRIC_UNRECOGNISED = 4, 5
 class GpuReader:
     """Only an error that ends the session is raised."""
 
-    def __init__(self, index: int, sources: Sequence[Source]) -> None:
+    def __init__(self, index: int, sources: Sequence[Source], shares_from: str | None) -> None:
         self.handle: Any = None
         self.identity: Identity | None = None
         self._index = index
         self._sources = sources
-        self._has_gpm = False
+        self._shares_from = shares_from
+        self._has_gpm = None if any(it.function == "gpm" for it in sources) else False
+        """None until NVML has told."""
         self._profilers: dict[int | None, Profiler] = {}
         self._traffic = Traffic()
         self._failed: dict[str, int] = {}
@@ -48,11 +54,12 @@ class GpuReader:
                     self._profiler(instance).prime()
 
     def read(self) -> Reading:
-        began, self._failed = time.time(), {}
+        began, self._failed = time.monotonic(), {}
         try:
             self._open()
             values = self._read(self.handle, None, self._sources)
-            instances = self._instances()
+            instances = self._optional("MIG", self._instances) or ()
+            shares = {} if instances else self._shares(self.handle, is_instance=False)
         except pynvml.NVMLError as error:
             if error.value in ENDS_THE_SESSION:
                 raise
@@ -72,6 +79,7 @@ class GpuReader:
             values=values,
             failed=self._failed,
             instances=instances,
+            shares=shares,
         )
 
     def _unwell(self, code: int, began: float) -> Reading:
@@ -81,18 +89,40 @@ class GpuReader:
         return Reading(self._index, health, began, self.identity, detail, needs_reset=needs_reset)
 
     def _open(self) -> None:
-        if self.identity:
-            return
-        handle = self.handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
-        if any(source.function == "gpm" for source in self._sources):
-            support = _if_supported(pynvml.nvmlGpmQueryDeviceSupport, handle)
-            self._has_gpm = bool(support and support.isSupportedDevice)
-        self.identity = Identity(
-            pynvml.nvmlDeviceGetUUID(handle),
-            getattr(_if_supported(pynvml.nvmlDeviceGetPciInfo, handle), "busId", ""),
-            pynvml.nvmlDeviceGetName(handle),
-            _if_supported(pynvml.nvmlDeviceGetMinorNumber, handle),
-        )
+        """What failed before is asked again."""
+        if not self.identity:
+            self.handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
+            self.identity = Identity(pynvml.nvmlDeviceGetUUID(self.handle), "", "", None)
+        handle, known = self.handle, self.identity
+        if not known.bus_id and (pci := self._optional("PCI", pynvml.nvmlDeviceGetPciInfo, handle)):
+            known = replace(known, bus_id=pci.busId)
+        if not known.model:
+            model = self._optional("name", pynvml.nvmlDeviceGetName, handle)
+            known = replace(known, model=model or "")
+        if known.minor is None:
+            minor = self._optional("minor", pynvml.nvmlDeviceGetMinorNumber, handle)
+            known = replace(known, minor=minor)
+        self.identity = known
+        if self._has_gpm is None:
+            support = self._optional("GPM", pynvml.nvmlGpmQueryDeviceSupport, handle)
+            if "GPM" not in self._failed:
+                self._has_gpm = bool(support and support.isSupportedDevice)
+
+    def _optional(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """None if it fails. The GPU's other values are still worth having."""
+        try:
+            return function(*arguments)
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_RESET_REQUIRED:
+                raise
+            self._note_failure(name, error.value)
+            return None
+
+    def _shares(self, handle: Any, is_instance: bool) -> Shares:
+        if self._shares_from is None:
+            return {}
+        root = Path(self._shares_from)
+        return self._optional("processes", read_shares, handle, root, is_instance) or {}
 
     def _read(self, handle: Any, instance: int | None, sources: Sequence[Source]) -> Values:
         """Each function is called once, however many fields it gives."""
@@ -105,7 +135,9 @@ class GpuReader:
             answer = answers[key]
             if isinstance(answer, pynvml.NVMLError):
                 self._note_failure(source.field, answer.value)
-            elif (value := _converted(source, answer)) is not None:
+            elif (value := _converted(source, answer)) is not None and (
+                isinstance(value, str) or is_possible(source.field, value)
+            ):
                 values[source.field] = value
         return values
 
@@ -162,14 +194,14 @@ class GpuReader:
         for instance, handle in self._mig_devices():
             uuid = pynvml.nvmlDeviceGetUUID(handle)
             if known := found.get(instance):
-                found[instance] = Instance(
-                    instance, known.profile, (*known.uuids, uuid), known.values
-                )
+                # The shares of several compute instances in one GPU instance are not added up.
+                found[instance] = replace(known, uuids=(*known.uuids, uuid), shares={})
                 continue
             # A name ends in "MIG 3g.40gb", or for a part of that, in "MIG 1c.3g.40gb".
             profile = pynvml.nvmlDeviceGetName(handle).rpartition(" MIG ")[2].rpartition("c.")[2]
             values = self._read(handle, instance, sources)
-            found[instance] = Instance(instance, profile, (uuid,), values)
+            shares = self._shares(handle, is_instance=True)
+            found[instance] = Instance(instance, profile, (uuid,), values, shares)
         for gone in self._profilers.keys() - found.keys() - {None}:
             self._profilers.pop(gone).close()
         return tuple(found.values())

@@ -5,6 +5,8 @@ from msgspec import Struct
 from gpuvigil.core.witness import DriverState, Health
 
 Values = dict[str, int | float | str]
+Shares = dict[str, dict[str, int]]
+"""By field, the value of each pod that has work on the GPU, as in "namespace/name"."""
 
 
 class Source(Struct, frozen=True):
@@ -26,6 +28,8 @@ class Setup(Struct, frozen=True, tag=True):
     library: str
     sources: tuple[Source, ...]
     events: bool
+    shares_from: str | None = None
+    """The host's root, if each pod's share is wanted."""
 
 
 class Round(Struct, frozen=True, tag=True):
@@ -50,6 +54,7 @@ class Instance(Struct, frozen=True):
     uuids: tuple[str, ...]
     """One for each compute instance in it."""
     values: Values
+    shares: Shares = {}
 
 
 class Identity(Struct, frozen=True):
@@ -65,6 +70,7 @@ class Reading(Struct, frozen=True, tag=True):
     index: int
     health: Health
     began: float
+    """On the monotonic clock, which all processes share."""
     identity: Identity | None = None
     detail: str = ""
     values: Values = {}
@@ -72,6 +78,7 @@ class Reading(Struct, frozen=True, tag=True):
     instances: tuple[Instance, ...] = ()
     sends_events: bool = False
     needs_reset: bool = False
+    shares: Shares = {}
 
 
 class Done(Struct, frozen=True, tag=True):
@@ -86,7 +93,7 @@ class Ended(Struct, frozen=True, tag=True):
 class Alarm(Struct, frozen=True, tag=True):
     """An event of NVML's. With no XID, it only means that a poll would show something new."""
 
-    bus_id: str = ""
+    gpu: Identity | None = None
     xid: int | None = None
     instance: int | None = None
 

@@ -64,7 +64,7 @@ def _serve(setup: Setup, rounds: Iterable[Round], line: _Line, events: Events) -
         for index in due:
             if index not in readers and line.is_open:
                 line.tell(Reaching(index))
-                readers[index] = GpuReader(index, setup.sources)
+                readers[index] = GpuReader(index, setup.sources, setup.shares_from)
                 readers[index].prime()
         for index in due:
             if not line.is_open:
@@ -73,7 +73,7 @@ def _serve(setup: Setup, rounds: Iterable[Round], line: _Line, events: Events) -
             reader = readers[index]
             reading = reader.read()
             if setup.events and reader.identity:
-                registered = events.register(reader.handle, reader.identity.bus_id)
+                registered = events.register(reader.handle, reader.identity)
                 reading = replace(reading, sends_events=registered)
             line.tell(reading)
         line.tell(Done())

@@ -13,7 +13,7 @@ from http import HTTPStatus
 
 import httptools
 
-from gpuvigil.node.agent.sockets import patiently, send_all
+from gpuvigil.node.sockets import most_files, patiently, send_all
 
 log = logging.getLogger(__name__)
 
@@ -77,16 +77,29 @@ class _Client:
     served: bool = False
 
 
+@dataclass(frozen=True)
+class Tls:
+    wrap: Callable[[socket.socket], ssl.SSLSocket]
+    """The handshake is still to be made."""
+    admits: Callable[[ssl.SSLSocket], bool] = lambda _: True
+
+
+def most_connections() -> int:
+    """Clients must leave us the files that our own work needs."""
+    return min(MOST_CONNECTIONS, most_files() // 8)
+
+
 @dataclass
 class Server:
     answer: Callable[[Request], Awaitable[Response]]
-    tls: Callable[[], ssl.SSLContext | None]
+    tls: Callable[[], Tls | None] = lambda: None
     read_timeout: float = 10.0
     write_timeout: float = 30.0
     _clients: dict[asyncio.Task[None], _Client] = field(default_factory=dict)
 
     async def run(self, listener: socket.socket) -> None:
         listener.setblocking(False)
+        most = most_connections()
         async with asyncio.TaskGroup() as tasks:
             while True:
                 try:
@@ -94,7 +107,7 @@ class Server:
                 except OSError:
                     await asyncio.sleep(0.1)  # Out of files, or the client has left already.
                     continue
-                if len(self._clients) >= MOST_CONNECTIONS:
+                if len(self._clients) >= most:
                     self._make_room()
                 client = _Client(address[0] if address else "")
                 task = tasks.create_task(self._serve(connection, client))
@@ -115,13 +128,17 @@ class Server:
             if connection.family != socket.AF_UNIX:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if tls := self.tls():
-                connection = tls.wrap_socket(connection, True, do_handshake_on_connect=False)
+                connection = tls.wrap(connection)
                 async with asyncio.timeout(self.read_timeout):
                     await patiently(connection, connection.do_handshake)
+                if not tls.admits(connection):
+                    return
             while await self._exchange(connection, client):  # noqa: ASYNC110 (takes turns)
                 await asyncio.sleep(0)
         except OSError as error:
             log.debug("a client at %s is gone: %r", client.address, error)
+        except Exception:
+            log.exception("a request from %s could not be answered", client.address)
         finally:
             connection.close()
 

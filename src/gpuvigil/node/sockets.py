@@ -5,11 +5,16 @@ handshake before we could count it.
 """
 
 import asyncio
+import resource
 import socket
 import ssl
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
+
+from gpuvigil.core.errors import InputError
+from gpuvigil.formats.address import spelled_address
 
 Result = TypeVar("Result")
 
@@ -47,9 +52,19 @@ async def send_all(connection: socket.socket, data: bytes) -> None:
 
 
 def listen(host: str | None, port: int) -> socket.socket:
-    """With no host, on every address. Raises OSError."""
+    """With no host, on every address. Raises InputError."""
     both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in (host or "") else socket.AF_INET
-    return socket.create_server(
-        (host or "", port), family=family, backlog=1024, dualstack_ipv6=both
-    )
+    try:
+        return socket.create_server(
+            (host or "", port), family=family, backlog=1024, dualstack_ipv6=both
+        )
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0]
+        raise InputError(f"cannot listen on {spelled_address(host, port)}: {cause}") from None
+
+
+def most_files() -> int:
+    """How many this process may have open."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit

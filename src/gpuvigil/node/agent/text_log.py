@@ -1,0 +1,169 @@
+"""Reads a text log from a saved position, through any rotation since."""
+
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import BinaryIO
+
+from msgspec import Struct
+
+_CHUNK = 1 << 16
+_CHECKED = 1024
+_LONGEST_PAST = 64 << 20
+_COMPRESSORS = {".gz": "gzip", ".xz": "lzma", ".bz2": "bz2"}
+_ROTATED = re.compile(r"(?:\.(\d{1,4})|[._-]\d[\d_-]++)(\.[a-z]\w++)?")
+
+
+class Cursor(Struct, frozen=True, omit_defaults=True):
+    """How far the kernel log has been read. It is part of a stored format."""
+
+    boot: str
+    file: int = 0
+    """The inode of a text log. 0 for /dev/kmsg."""
+    position: int = -1
+    """A text log's offset, or the sequence number of a record."""
+    checksum: int | None = None
+    """Of the bytes before the offset. It finds the file after a copy or a compression."""
+    modified: int | None = None
+    """The file's time, in nanoseconds."""
+    is_exact: bool = False
+    """The sequence number is that of the last record of any kind, so a jump is a loss."""
+
+
+class TextLog:
+    """With no cursor, it starts near the end of the file."""
+
+    def __init__(self, path: Path, boot: str, cursor: Cursor | None) -> None:
+        self.cursor = cursor
+        self._path = path
+        self._boot = boot
+        self._file: BinaryIO | None = None
+        """The cursor's, kept open: a writer goes on writing to it after it is renamed."""
+        self._seen: tuple[int, int, int] | None = None
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None
+
+    def read(self) -> Iterator[bytes | None]:
+        """The whole lines that are new, and None where some were lost. Raises OSError."""
+        try:
+            status = self._path.stat()
+        except FileNotFoundError:
+            if not self._file:
+                raise
+            status = None
+        is_read = False
+        if self._file and self.cursor and self.cursor.position and self._holds(self._file):
+            yield from self._lines(self._file, self.cursor.position)
+            is_read = True
+            if not status or not status.st_size or status.st_ino == self.cursor.file:
+                return
+        if status and (seen := (status.st_ino, status.st_size, status.st_mtime_ns)) != self._seen:
+            yield from self._catch_up(status, is_read)
+            self._seen = seen
+
+    def _catch_up(self, status: os.stat_result, is_read: bool) -> Iterator[bytes | None]:
+        """`is_read` says that the cursor's own file has been read to its end."""
+        cursor = self.cursor
+        if cursor is None:
+            files, start, is_found = [self._path], max(0, status.st_size - _LONGEST_PAST), True
+        else:
+            files, is_found = self._unread_files(cursor, status)
+            start = cursor.position if is_found else 0
+        if not (is_found or is_read):
+            yield None
+        for path in files:
+            if path == self._path and not status.st_size and is_found and len(files) > 1:
+                return  # The writer may not have moved to the new file yet.
+            self.close()
+            try:
+                self._file = _opened(path)
+                yield from self._lines(self._file, start)
+            # Each compressor has errors of its own.
+            except Exception:
+                if path == self._path:
+                    raise
+                yield None
+            if path.suffix in _COMPRESSORS:
+                self.close()
+            start = 0
+
+    def _unread_files(self, cursor: Cursor, status: os.stat_result) -> tuple[list[Path], bool]:
+        """Oldest first, and whether the first is the cursor's own."""
+        is_same = status.st_ino == cursor.file
+        if is_same and cursor.position and self._path_holds(self._path):
+            return [self._path], True
+        rotated = self._rotated(cursor)
+        newer = [path for path, it in rotated if it.st_mtime_ns > (cursor.modified or 2**63)]
+        if not cursor.position:
+            renamed = [path for path, it in rotated if it.st_ino == cursor.file]
+            files = [path for path, _ in rotated if path in renamed or path in newer]
+            return [*files, self._path], is_same or bool(files)
+        files = [*(path for path, _ in rotated), self._path]
+        own = next((at for at, path in enumerate(files) if self._path_holds(path)), None)
+        return ([*newer, self._path], False) if own is None else (files[own:], True)
+
+    def _rotated(self, cursor: Cursor) -> list[tuple[Path, os.stat_result]]:
+        """Those that may have been written to since the cursor, oldest first."""
+        name, found = self._path.name, []
+        with suppress(OSError):
+            for path in self._path.parent.iterdir():
+                ending = _ROTATED.fullmatch(path.name, len(name))
+                # While a file is being compressed, it is there twice.
+                if ending and path.name.startswith(name) and not _has_original(path, ending[2]):
+                    status = path.stat()
+                    found.append((status.st_mtime_ns, -int(ending[1] or 0), path, status))
+        return [(path, it) for time, _, path, it in sorted(found) if time >= (cursor.modified or 0)]
+
+    def _path_holds(self, path: Path) -> bool:
+        with suppress(Exception), _opened(path) as file:
+            return self._holds(file)
+        return False
+
+    def _holds(self, file: BinaryIO) -> bool:
+        """Whether this is the cursor's file, by its content."""
+        assert self.cursor
+        if self.cursor.checksum is None:
+            status = os.fstat(file.fileno())
+            return status.st_ino == self.cursor.file and status.st_size >= self.cursor.position
+        return zlib.crc32(_before(file, self.cursor.position)) == self.cursor.checksum
+
+    def _lines(self, file: BinaryIO, position: int) -> Iterator[bytes]:
+        tail, rest = _before(file, position), b""
+        while True:
+            status = os.fstat(file.fileno())
+            data = rest + (chunk := file.read(_CHUNK))
+            whole = data.rfind(b"\n") + 1 or (len(data) if len(data) > _CHUNK else 0)
+            lines, rest = data[:whole], data[whole:]
+            if lines:
+                yield lines
+            position, tail = position + whole, (tail + lines)[-_CHECKED:]
+            self.cursor = Cursor(
+                self._boot, status.st_ino, position, zlib.crc32(tail), status.st_mtime_ns
+            )
+            if not chunk:
+                return
+
+
+def _opened(path: Path) -> BinaryIO:
+    if path.suffix in _COMPRESSORS:
+        file: BinaryIO = import_module(_COMPRESSORS[path.suffix]).open(path)
+        return file
+    if path.suffix in (".zst", ".lz4"):
+        raise OSError(f"{path} cannot be unpacked")
+    return path.open("rb", buffering=0)
+
+
+def _has_original(path: Path, suffix: str | None) -> bool:
+    return bool(suffix) and path.with_suffix("").exists()
+
+
+def _before(file: BinaryIO, position: int) -> bytes:
+    start = file.seek(max(0, position - _CHECKED))
+    return file.read(position - start)
