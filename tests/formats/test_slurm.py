@@ -28,6 +28,8 @@ def record(*lines, state="IDLE", gres="gpu:8"):
         ("gpu", Gres(1)),
         ("gpu:a100", Gres(1)),
         ("gpu:4090:2", Gres(2)),
+        ("gpu:MI300X:8,gpu:amd_instinct_mi250:4,gpu:pvc:6,gpu:l40s:1", Gres(1)),
+        ("gpu:a100_amd:4,gpu:intel-h100:2", Gres(6)),
         ("gpu:nvidia_a100-pcie-40gb:2(S:0,2-3),gpu:tesla:1(S:1)", Gres(3)),
         ("gpu:h100:no_consume:4,nvme:1T,gpumem:80G", Gres(4)),
         ("gpu:2(S:0-1),mps:200,shard:h100:64(S:0-1)", Gres(2, is_shared=True)),

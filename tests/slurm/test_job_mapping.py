@@ -13,6 +13,7 @@ def run(folder, step, job, gpus="0"):
     env = {
         "GPUVIGIL_JOB_MAPPING_DIR": str(folder),
         "SLURM_SCRIPT_CONTEXT": f"{step}_slurmd",
+        "GPUVIGIL_HOST_ROOT": str(folder.parent),
         "SLURM_JOB_ID": str(job),
         "SLURM_JOB_GPUS": gpus,
     }
@@ -53,6 +54,13 @@ def test_a_reboot_forgets_old_jobs(tmp_path):
     (tmp_path / ".boot").write_text("an earlier one\n")
     run(tmp_path, "prolog", 2, "1,../x,GPU-1").wait()
     assert mapping(tmp_path) == {"1": ["2"]}
+
+
+def test_numbers_that_mig_has_shifted_label_nothing(tmp_path):
+    for instance in ("gpu0/mig", "gpu10/mig/gi1", "gpu2/mig/gi7"):
+        (tmp_path / "proc/driver/nvidia/capabilities" / instance).mkdir(parents=True)
+    run(tmp_path / "mapping", "prolog", 5, "0,1,2,3").wait()
+    assert mapping(tmp_path / "mapping") == {"0": ["5"], "1": ["5"]}
 
 
 def test_it_never_fails_a_job(tmp_path):

@@ -7,6 +7,12 @@ from msgspec import Struct
 _BRACKETS = re.compile(r"\([^)]*\)")
 _COUNT = re.compile(r"([0-9]{1,9})([KMG]?)", re.IGNORECASE)
 _MIG_PROFILE = re.compile(r"[0-9]g[._][0-9]+gb", re.IGNORECASE)
+# By model. "amd" or "intel" in a type can mean the host's CPU.
+_OTHER_VENDOR = re.compile(
+    r"(?:^|[_.-])(?:instinct|radeon|mi[0-9]{2,3}[a-z]?|gfx[0-9a-f]+|pvc|gaudi[0-9]?)"
+    r"(?:$|[_.-])",
+    re.IGNORECASE,
+)
 
 
 class Gres(Struct, frozen=True):
@@ -28,6 +34,8 @@ def read_gres(text: str) -> Gres:
     for item in _BRACKETS.sub("", text).split(","):
         name, *details = item.strip().split(":")
         count = _count(details[-1]) if details else 1
+        if details and _OTHER_VENDOR.search(details[0]):
+            continue
         if name == "gpu" and _MIG_PROFILE.search(item):
             mig_devices += count
         elif name == "gpu":
