@@ -52,9 +52,10 @@ def test_what_it_publishes(serve, watch):
 def test_the_users_command_gets_text_and_no_shell(serve, watch):
     target = serve(frozen_until_restarted()).url + "?a=$(touch${IFS}pwned);b"
     command = shlex.join([sys.executable, "-c", RECORD, "{node}", "on {host}"])
-    assert gpuvigil("pause", "--state-dir=state").code == 0
+    assert gpuvigil("pause", "--state-dir=state").code == 3
     watchers = [watch(target, "--repair", "--restart-command", command, *FAST) for _ in range(2)]
     eventually(lambda: any(it.events(reason="switched-off") for it in watchers))
+    assert gpuvigil("pause", "--state-dir=state").code == 0
     assert "repairs are off" in gpuvigil("status", "--state-dir=state").out
 
     assert gpuvigil("resume", "--state-dir=state").code == 0

@@ -1,6 +1,7 @@
 import asyncio
 import gzip
 import socket
+import threading
 
 import pytest
 
@@ -112,6 +113,28 @@ def test_gzip(serve):
 def test_large_pages_that_overfill_the_shared_buffer_all_arrive(serve):
     server = serve(always(PAGE + b"#" * (12 << 20) + b"\n"))
     assert [len(page.gpus) for page in scrape_all([server.url] * 6)] == [8] * 6
+
+
+def test_large_pages_that_stall_hold_no_other_page_up(serve):
+    body, sent, done = PAGE + b"#" * (3 << 20) + b"\n", threading.Semaphore(0), threading.Event()
+
+    def stalling(_, connection):
+        connection.sendall(response(body)[:-9])
+        sent.release()
+        done.wait(150)
+
+    async def main():
+        async with open_http(150) as http, asyncio.TaskGroup() as tasks:
+            stalled = [tasks.create_task(scrape(http, slow.url, Access())) for _ in range(20)]
+            for _ in stalled:
+                assert await asyncio.to_thread(sent.acquire, timeout=60)
+            page = await scrape(http, quick.url, Access())
+            waiting = sum(not task.done() for task in stalled)
+            done.set()
+        return len(page.gpus), waiting
+
+    slow, quick = serve(stalling), serve(always(body))
+    assert asyncio.run(main()) == (8, 20)
 
 
 def moved(request, _):

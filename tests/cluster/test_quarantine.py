@@ -173,7 +173,7 @@ def test_what_only_looks_like_a_fault(plane, gpu_node, quarantining, tmp_path):
     watcher.wait_for(node="troubled", code="exporter-down")
     assert (taints(plane), cordoned(plane), watcher.events(event="acted")) == ([], [], [])
     healths = [gpu_health(plane, it) for it in ("old-line", "troubled", "foreign", "liar")]
-    assert healths == ["True", "Unknown", "Unknown", "Unknown"]
+    assert healths == ["Unknown"] * 4
 
 
 def test_the_fallback_and_its_budget_and_other_peoples_cordons(plane, gpu_node, quarantining):

@@ -1,82 +1,17 @@
-"""The real watch, fault book and quarantiner on a simulated fleet, by a virtual clock."""
-
-import asyncio
 from asyncio import sleep
-from contextlib import asynccontextmanager, suppress
 
+import pytest
 from msgspec.structs import replace
 
-from gpuvigil.control.keeper import Keeper
-from gpuvigil.control.quarantiner import Quarantiner
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.ledger import HOUR, with_release
-from gpuvigil.core.policy import Policy
-from gpuvigil.core.quarantine import Terms
-from gpuvigil.core.scrape import ROW_REMAP_FAILURE
-from gpuvigil.core.witness import Silence, Witness
-from gpuvigil.fleet.watch import Settings, Watch
+from gpuvigil.core.ledger import HOUR
+from gpuvigil.core.log_record import Record, Topic
+from gpuvigil.core.scrape import RECOVERY_ACTION, ROW_REMAP_FAILURE
 from gpuvigil.formats.ledger import read_ledger
-from gpuvigil.formats.page import read_page
-from gpuvigil.sim.agent import SimAgent
-from gpuvigil.sim.gpu import gpus_of
-from gpuvigil.sim.host import SimHost
 from gpuvigil.sim.marker import SimMarker
-from gpuvigil.sim.platform import MemoryStore, SimPlatform
 from tests.support.clock import virtual
+from tests.support.quarantine import HOLD, Fleet
 from tests.support.simulation import now
-
-HOLD = 300
-
-
-class Fleet(SimPlatform):
-    def __init__(self, size=1, agents=True):
-        hosts = [SimHost(f"n{n}", gpus_of(f"n{n}", 2), 30) for n in range(size)]
-        super().__init__(hosts, None, 2, agents={it.name: SimAgent(it) for it in hosts if agents})
-        for host in hosts:
-            host.boot()
-        self.silent, self.events = set(), []
-        self.store, self.marker = MemoryStore(), SimMarker(self.by_name)
-
-    async def scrape(self, node):
-        return read_page(self.by_name[node.name].exporter.page(now()))
-
-    async def inquire(self, _node):
-        return None
-
-    async def hear(self, node, _agent, news=None):
-        agent = self.agents[node.name]
-        if news and news.after == agent.sequence:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(agent.news.wait(), news.wait)
-        return Silence("gone") if node.name in self.silent else Witness(agent.report(""), True)
-
-    def xid(self, code, node="n0", gpu=0):
-        self.agents[node].log_xid(self.by_name[node].gpus[gpu], code)
-
-    def marked(self):
-        return sorted(self.marker.marks())
-
-    def said(self, kind):
-        return [event for event in self.events if event.event == kind]
-
-    async def release(self):
-        await Keeper(self.store, now).change(lambda ledger: with_release(ledger, ["n0"], now()))
-
-    @asynccontextmanager
-    async def watched(self, acting=True):
-        emit, keeper = self.events.append, Keeper(self.store, now)
-        self.watch = Watch(self, Policy(), Settings(hold=HOLD), emit, now)
-        acts = (self.marker, self.store) if acting else None
-        async with asyncio.TaskGroup() as tasks:
-            loops = (
-                self.watch.run(),
-                Quarantiner(self.watch, keeper, emit, Terms(HOLD), acts).run(15),
-            )
-            running = [tasks.create_task(loop) for loop in loops]
-            await sleep(60)
-            yield
-            for task in running:
-                task.cancel()
 
 
 @virtual
@@ -268,3 +203,110 @@ async def test_a_place_in_the_budget_is_not_free_until_its_mark_is_gone():
         fleet.marker.settle = settle
         await sleep(60)
     assert fleet.marked() == ["n1"]
+
+
+@pytest.mark.parametrize("earlier", ["lifted", "held"])
+@virtual
+async def test_an_older_ledger_lifts_no_mark(earlier):
+    fleet = Fleet()
+    async with fleet.watched():
+        fleet.xid(48)
+        await sleep(1)
+        backups = {"held": fleet.store.text}
+        fleet.agents["n0"].reboot()
+        await sleep(2 * HOLD)
+        backups["lifted"] = fleet.store.text
+        fleet.xid(79)
+        await sleep(1)
+    fleet.store.restore(backups[earlier])
+    fleet.agents["n0"].book.faults.clear()
+    async with fleet.watched():
+        await sleep(HOUR)
+        assert fleet.marked() == ["n0"]
+        fleet.agents["n0"].reboot()
+        await sleep(2 * HOLD)
+    assert [event.action for event in fleet.said("acted")] == ["taint", "untaint"] * 2
+
+
+@virtual
+async def test_a_release_in_an_older_ledger_lifts_no_mark():
+    fleet = Fleet()
+    await fleet.release(ahead=9 * HOUR)
+    backup, fleet.store.text = fleet.store.text, None
+    async with fleet.watched():
+        fleet.xid(79)
+        await sleep(60)
+        fleet.store.restore(backup)
+        await sleep(HOUR)
+    assert fleet.marked() == ["n0"]
+
+
+@virtual
+async def test_an_older_ledger_marks_no_node_that_was_mended_since():
+    fleet = Fleet()
+    async with fleet.watched():
+        fleet.xid(79)
+        await sleep(1)
+        backup = fleet.store.text
+        fleet.agents["n0"].reboot()
+        await sleep(2 * HOLD)
+    fleet.store.restore(backup)
+    async with fleet.watched():
+        await sleep(2 * HOLD)
+    assert [event.action for event in fleet.said("acted")] == ["taint", "untaint"]
+    assert read_ledger(fleet.store.text).quarantines == {}
+
+
+@virtual
+async def test_a_change_of_the_date_ends_no_hold_and_a_release_covers_no_later_fault():
+    fleet = Fleet()
+    async with fleet.watched():
+        fleet.xid(79)
+        await sleep(1)
+        fleet.agents["n0"].reboot()
+        await sleep(40)
+        fleet.date.shift = 600
+        await sleep(HOLD - 60)
+        assert fleet.marked() == ["n0"]
+        await fleet.release(ahead=HOUR)
+        fleet.agents["n0"].book.epoch = -HOUR
+        fleet.xid(119)
+        await sleep(2 * HOUR)
+    assert fleet.marked() == ["n0"]
+
+
+@virtual
+async def test_a_node_whose_agent_may_have_missed_a_fault_is_neither_healthy_nor_marked():
+    fleet = Fleet()
+    agent = fleet.agents["n0"]
+    async with fleet.watched():
+        agent.book.note_record(Record(Topic.GAP, text="records were lost"), now())
+        agent.sample()
+        await sleep(60)
+        outlook = fleet.watch.dockets.outlooks()["n0"]
+        assert (outlook.healthy, outlook.reason) == (None, "FaultsUnknown")
+        assert (fleet.watch.report().verdict, fleet.marked()) == ("unknown", [])
+        agent.reboot()
+        await sleep(60)
+        assert fleet.watch.dockets.outlooks()["n0"].healthy
+
+
+@virtual
+async def test_each_request_for_a_reset_on_a_page_is_one_fault():
+    fleet = Fleet(agents=False)
+    gpu = fleet.hosts[0].exporter.gpus[0]
+
+    async def marked_after(action):
+        gpu.overrides = ((RECOVERY_ACTION, action),)
+        await sleep(2 * HOLD)
+        return bool(fleet.marked())
+
+    async with fleet.watched():
+        assert [await marked_after(it) for it in (0, 3, 1, 0)] == [False, False, True, False]
+    gpu.overrides = ((RECOVERY_ACTION, 2),)
+    async with fleet.watched():
+        assert await marked_after(2)
+        await fleet.release(gpu=gpu.uuid)
+        assert not await marked_after(2)
+    async with fleet.watched():
+        assert [await marked_after(it) for it in (2, 0, 1)] == [False, False, True]

@@ -1,4 +1,5 @@
-from asyncio import sleep
+from asyncio import sleep, wait_for
+from contextlib import suppress
 
 import pytest
 
@@ -6,10 +7,13 @@ from gpuvigil.control.by_hand import repair_by_hand
 from gpuvigil.core.budget import Budget, lined_up
 from gpuvigil.core.findings import Code
 from gpuvigil.core.ledger import DAY, HOUR, with_release
+from gpuvigil.core.policy import Policy
 from gpuvigil.core.scrape import ENERGY, GPU_UTIL, ROW_REMAP_FAILURE, Failure
+from gpuvigil.fleet.watch import Settings, Watch
 from gpuvigil.formats.ledger import unpack_evidence, write_ledger
+from gpuvigil.formats.page import read_page
 from tests.support.clock import virtual
-from tests.support.simulation import Fleet, deafen, freeze, now
+from tests.support.simulation import Fleet, deafen, freeze, now, release_at
 
 BOTH = ["hostengine", "exporter"]
 
@@ -475,3 +479,91 @@ async def test_a_new_watch_does_not_favour_the_first_names():
         await sleep(HOUR / 2)
     assert lined_up([], {"n1", "n5", "n9", "n10"}, fleet.ledger) == ["n9", "n10", "n1", "n5"]
     assert lined_up(["n2", "n1"], {"n1", "n9"}, fleet.ledger) == ["n1", "n9"]
+
+
+@pytest.mark.parametrize("ahead", [-9 * DAY, -600, 9 * DAY])
+@virtual
+async def test_a_release_gives_one_new_budget_whatever_its_clock(ahead):
+    fleet = Fleet()
+    host = fleet.hosts[0]
+    async with fleet.watched():
+        await sleep(60)
+        freeze(host.gpus + host.hostengine.gpus + host.exporter.gpus)
+        await sleep(HOUR)
+        assert outcomes(fleet) == ["failed"] * 2
+        await release_at(now() + ahead, fleet.store, None, "n0")
+        await sleep(2 * HOUR)
+    assert outcomes(fleet) == ["failed"] * 4
+
+
+@pytest.mark.parametrize("repair", [False, True])
+@virtual
+async def test_a_slow_exporters_interval_is_learnt_and_kept(repair):
+    fleet = Fleet()
+    exporter = fleet.hosts[0].exporter
+    exporter.interval = 300
+    async with fleet.watched(repair=repair):
+        await sleep(1200)
+        del fleet.events[:], fleet.deletions[:]
+        await sleep(HOUR)
+        assert fleet.codes() == [Code.EXPORTER_SLOW]
+    async with fleet.watched(repair=repair):
+        await sleep(HOUR)
+        frozen = [it for it in fleet.events if it.code == Code.EXPORTER_FROZEN]
+        assert (frozen, fleet.deletions) == ([], [])
+        freeze(exporter.gpus)
+        await sleep(1500)
+    assert Code.EXPORTER_FROZEN in [it.code for it in fleet.said("raised")]
+
+
+@virtual
+async def test_a_restored_ledger_repeats_no_restart():
+    fleet = Fleet()
+    deafen(fleet.hosts[0])
+    async with fleet.watched():
+        await sleep(900)
+    for version in fleet.store.versions.copy():
+        fleet.store.restore(version)
+        async with fleet.watched():
+            await sleep(400)
+        assert (fleet.deleted(), fleet.ledger.open_attempts) == (BOTH, [])
+
+
+@virtual
+async def test_exporters_that_stall_leave_slots_for_the_others():
+    fleet = Fleet(30)
+    scrape, looks = fleet.scrape, []
+
+    async def stalling(node):
+        if node.name == "n0":
+            looks.append(now())
+        elif int(node.name[1:]) <= 20:
+            await sleep(10)
+            return Failure(Code.EXPORTER_HUNG, "only a part of the answer")
+        return await scrape(node)
+
+    fleet.scrape = stalling
+    watch = Watch(fleet, Policy(), Settings(concurrency=4), fleet.events.append, now)
+    with suppress(TimeoutError):
+        await wait_for(watch.run(), 600)
+    assert sum(time > 150 for time in looks) >= 450 / 15 - 1
+
+
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [
+        (lambda page: page + b"# TYPE DCGM_FI_DRIVER_VERSION label\n", Code.PAGE_REJECTED),
+        (lambda _: b'DCGM_FI_DEV_XID_ERRORS{gpu="0",UUID="GPU-1"} 119\n', Code.GPU_MISSING),
+    ],
+)
+@virtual
+async def test_no_restart_for_a_rejected_page_or_one_with_only_an_xid(change, code):
+    fleet = Fleet()
+
+    async def scrape(_):
+        return read_page(change(fleet.hosts[0].exporter.page(now())))
+
+    fleet.scrape = scrape
+    async with fleet.watched():
+        await sleep(900)
+    assert (code in fleet.codes(), fleet.deleted()) == (True, [])

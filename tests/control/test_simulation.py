@@ -1,4 +1,4 @@
-"""Random faults, crashes and API errors. The injector holds the truth."""
+"""Random faults, crashes, API errors, full disks and changed dates. The test holds the truth."""
 
 import asyncio
 from collections import Counter
@@ -7,7 +7,7 @@ import pytest
 
 from gpuvigil.core.controls import Role
 from gpuvigil.core.findings import Code
-from gpuvigil.core.ledger import HOUR
+from gpuvigil.core.ledger import DAY, HOUR
 from gpuvigil.core.scrape import GPU_UTIL, ROW_REMAP_FAILURE, Failure
 from gpuvigil.formats.ledger import unpack_evidence
 from tests.support.clock import virtual
@@ -130,8 +130,16 @@ async def test_no_safety_rule_is_broken_and_every_curable_fault_is_cured(seed):
                 timer.cancel()
             await asyncio.sleep(dice.uniform(0, 60))
 
+    async def upset():
+        for _ in range(12):
+            await asyncio.sleep(dice.uniform(0, 600))
+            fleet.date.shift = dice.choice([-9 * DAY, -600, 600, 2 * DAY, 9 * DAY])
+            fleet.store.is_full = dice.random() < 0.4
+            await asyncio.sleep(dice.uniform(0, 200))
+            fleet.store.is_full = False
+
     chaos = asyncio.create_task(live_and_crash())
-    await asyncio.gather(*(inject(*it, dice.uniform(0, 2 * HOUR)) for it in truth.items()))
+    await asyncio.gather(upset(), *(inject(*it, dice.uniform(0, 2 * HOUR)) for it in truth.items()))
     await asyncio.sleep(HOUR)
     assert not chaos.done(), chaos.exception()
     chaos.cancel()

@@ -159,3 +159,24 @@ tests:
       - expr: *firing
         eval_time: 40m
         exp_samples: [{labels: '{alertname="GpuvigilNobodyActs"}', value: 1}]
+
+  - name: what hides a fault warns under its own name, and does not page
+    interval: 1m
+    input_series:
+      - *watch
+      - {series: 'gpuvigil_findings{kind="sight", code="faults-unknown"}', values: 1x40 0x9}
+      - {series: 'gpuvigil_findings{kind="sight", code="ledger-unusable"}', values: 1x40 0x9}
+      - {series: 'gpuvigil_findings{kind="sight", code="agent-unheard"}', values: 1x20 0x29}
+      - {series: 'gpuvigil_node_finding{node="a", code="faults-unknown"}', values: 1x40 stale}
+      - {series: 'gpuvigil_nodes{state="down"}', values: 9x40 0x9}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 14m, exp_samples: []}
+      - expr: *firing
+        eval_time: 19m
+        exp_samples: [{labels: '{alertname="GpuvigilFaultsUnknown", node="a"}', value: 1}]
+      - expr: *firing
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="GpuvigilFaultsUnknown", node="a"}', value: 1}
+          - {labels: '{alertname="GpuvigilNodeDown"}', value: 1}
+      - {expr: *firing, eval_time: 42m, exp_samples: []}

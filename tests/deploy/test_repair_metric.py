@@ -28,7 +28,8 @@ def test_a_blind_node_shows_how_its_last_repair_ended(endings, age, value):
         for node in ("frozen", "ok-0")
         for ending in endings
     )
-    families = Readings(report, Totals(), Ledger(attempts=attempts), True, {}, True, 1, 0).collect()
+    ledger = Ledger(attempts=attempts)
+    families = Readings(report, Totals(), ledger, True, {}, True, 1, 0, True, then + age).collect()
     (family,) = (it for it in families if it.name == "gpuvigil_node_repair_failed")
     values = {it.labels["node"]: it.value for it in family.samples}
     assert (values["frozen"], values["gappy"], "ok-0" in values) == (value, 0, False)

@@ -36,6 +36,10 @@ RECOVERED = (
     '"steps":[{"role":"exporter","name":"ns/x","identity":"1"}],"step_since":130.0,'
     '"outcome":"failed","recovered":true}'
 )
+WITH_OPTIONAL_FIELDS = (
+    VERSION_2.replace("[],", f'[{RECOVERED[:-1]},"release":50.0}}],')[:-1]
+    + ',"intervals":{"gpu-a":300}}'
+)
 
 
 def test_version_1_opens_whole():
@@ -45,7 +49,9 @@ def test_version_1_opens_whole():
     assert unpack_evidence(ledger.attempts[0].evidence) == {"page": "text"}
 
 
-@pytest.mark.parametrize("text", [VERSION_2, VERSION_2.replace("[],", f"[{RECOVERED}],")])
+@pytest.mark.parametrize(
+    "text", [VERSION_2, VERSION_2.replace("[],", f"[{RECOVERED}],"), WITH_OPTIONAL_FIELDS]
+)
 def test_version_2_opens_whole(text):
     assert write_ledger(read_ledger(text), 200) == text
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -195,8 +196,8 @@ def test_an_unread_kernel_log_is_not_ok(node):
         syslog.bind("syslog")
         code, said = node.check()
         logged = syslog.recv(1024, socket.MSG_DONTWAIT)
-    assert (code, "unknown: the kernel log is not read" in said) == (0, True)
-    assert b"gpuvigil-healthcheck: cannot read the kernel log" in logged
+    assert (code, said.startswith("unknown: ") and "ok" not in said.split()) == (0, True)
+    assert b"gpuvigil-healthcheck: unknown: faults-unknown: cannot read the kernel log" in logged
 
 
 def test_a_worker_that_cannot_be_killed_is_a_fault_and_gets_no_company(node):
@@ -258,3 +259,23 @@ def test_the_shipped_settings_as_windows_saves_them(slurm, slurm_node):
     node.set_field(0, REMAP_FAILURE, 1)
     assert node.check()[0] == 1
     assert slurm.drains()["gpu1"].startswith("gpuvigil: memory-failed at 0000:18:00")
+
+
+def test_a_fault_in_a_log_that_was_rotated_between_two_checks(node):
+    node.log("usb 1-1: new device")
+    assert node.check()[0] == 0
+    node.log_xid(1, 119)
+    node.kernel_log.rename(node.root / "kern.log.1")
+    node.log("usb 1-1: gone")
+    code, said = node.check()
+    assert (code, "XID 119" in said) == (1, True)
+
+
+def test_a_release_covers_what_came_before_it_whatever_its_clock(node):
+    node.log_xid(0, 119)
+    assert node.check()[1].startswith("unknown: faults-unknown")
+    next_year = {"version": 2, "released": {"gpu1": time.time() + 365 * 86_400}}
+    (node.state / "ledger.json").write_text(json.dumps(next_year))
+    assert node.check() == (0, "ok: 2 GPUs\n")
+    node.log_xid(1, 79)
+    assert [node.check()[0] for _ in range(2)] == [1, 1]

@@ -3,12 +3,14 @@
 import asyncio
 import random
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 from msgspec.structs import replace
 
 from gpuvigil.control.attempts import Attempts
-from gpuvigil.control.keeper import Keeper
+from gpuvigil.control.keeper import Keeper, steady_clock
+from gpuvigil.control.release import release
 from gpuvigil.control.repairer import Repairer
 from gpuvigil.core.budget import Budget
 from gpuvigil.core.causes import EngineAnswer, Testimony
@@ -33,6 +35,47 @@ def now():
 
 
 @dataclass
+class Date:
+    """A machine's date, which can be set."""
+
+    shift: float = 0.0
+
+    def __call__(self):
+        return now() + self.shift
+
+
+@dataclass
+class Store(MemoryStore):
+    """Like the API server, it has a clock. It keeps each version, as a backup would."""
+
+    is_full: bool = False
+    versions: list = field(default_factory=lambda: [None])
+
+    async def load(self):
+        return replace(await super().load(), time=now())
+
+    async def save(self, text, revision):
+        if self.is_full:
+            raise PlatformError("no space left on device")
+        if saved := await super().save(text, revision):
+            self.versions.append(text)
+        return saved
+
+    def restore(self, text):
+        self.text, self.writes = text, self.writes + 1
+
+
+async def release_at(date, store, marker, node, gpu=None):
+    """`gpuvigil release` on a machine that has this date, and is told no better one."""
+
+    async def load():
+        return replace(await store.load(), time=None)
+
+    keeper = Keeper(SimpleNamespace(load=load, save=store.save), lambda: date)
+    await release(keeper, marker, node, gpu, lambda _: None)
+
+
+@dataclass
 class Deletion:
     time: float
     node: str
@@ -50,7 +93,8 @@ class Fleet(SimPlatform):
         for host in hosts:
             host.boot()
         self.random, self.error_rate = random.Random(seed), error_rate
-        self.store, self.events, self.deletions = MemoryStore(), [], []
+        self.store, self.events, self.deletions = Store(), [], []
+        self.date = Date()
         self.answers, self.used, self.changes = {}, {}, {}
         """By node: a failure in place of the page; memory as a function of age; Node fields."""
         self.hands_off, self.paused = set(), set()
@@ -80,11 +124,10 @@ class Fleet(SimPlatform):
     async def scrape(self, node):
         if failure := self.answers.get(node.name):
             return failure
+        collection = int(now() / self.by_name[node.name].exporter.interval)
         return Page(
             {
-                gpu.uuid: Gpu(
-                    gpu.uuid, str(gpu.index), gpu.model, "", gpu.read(int(now() / 30)), {}
-                )
+                gpu.uuid: Gpu(gpu.uuid, str(gpu.index), gpu.model, "", gpu.read(collection), {})
                 for gpu in self.by_name[node.name].exporter.gpus
             }
         )
@@ -131,8 +174,9 @@ class Fleet(SimPlatform):
             raise PlatformError("the API server is away")
 
     def attempts(self, **options):
-        self.watch = Watch(self, Policy(), Settings(), self.events.append, now)
-        return Attempts(self.watch, self, Keeper(self, now), self.events.append, Pace(), **options)
+        keeper = Keeper(self, steady_clock(self.date, now))
+        self.watch = Watch(self, Policy(), Settings(), self.events.append, keeper.clock)
+        return Attempts(self.watch, self, keeper, self.events.append, Pace(), **options)
 
     async def process(self, repair=True, budget=None):
         """One life of `gpuvigil watch`. It keeps nothing but the store."""

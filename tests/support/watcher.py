@@ -15,13 +15,13 @@ from tests.support.control_plane import eventually
 
 
 class Watcher:
-    def __init__(self, *args, env=None):
+    def __init__(self, *args, env=None, prefix=()):
         self._folder = tempfile.TemporaryDirectory()
         self._out, self._err = (Path(self._folder.name, name) for name in ("out", "err"))
         command = [GPUVIGIL, "watch", "--listen=127.0.0.1:0", "--interval=300ms", *map(str, args)]
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
-                command, stdout=out, stderr=err, env=os.environ | (env or {})
+                [*prefix, *command], stdout=out, stderr=err, env=os.environ | (env or {})
             )
 
     def __enter__(self):

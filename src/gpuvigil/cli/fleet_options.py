@@ -7,7 +7,7 @@ import click
 from gpuvigil.cli.access import access_options
 from gpuvigil.cli.options import FILE, Duration, host_root_option, key_file_option, several
 from gpuvigil.cli.slurm import slurm_options
-from gpuvigil.fleet.audit import DEFAULT_CONCURRENCY
+from gpuvigil.fleet.slots import DEFAULT_CONCURRENCY
 from gpuvigil.formats.host_list import expanded
 
 

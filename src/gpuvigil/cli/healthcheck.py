@@ -6,7 +6,7 @@ import logging
 import os
 import subprocess
 import sys
-import time
+from collections.abc import Callable
 
 import click
 
@@ -25,6 +25,7 @@ from gpuvigil.control.keeper import Keeper
 from gpuvigil.control.self_check import follow, settle_own
 from gpuvigil.core.docket import Docket
 from gpuvigil.core.errors import InputError, PlatformError
+from gpuvigil.core.findings import Kind
 from gpuvigil.core.witness import AgentReport, DriverState, Witness
 from gpuvigil.core.words import counted, span
 from gpuvigil.core.xid_policy import XidPolicy
@@ -77,45 +78,52 @@ def healthcheck() -> None:
 
 async def _check(name: str, settings: Settings, state: StateFolder) -> bool:
     """Whether a fault stands."""
-    memory, keeper = memories.recall(state), Keeper(StateDir(state.folder), time.time)
-    report, straggler = await _look(name, settings, memory.straggler)
+    memory, keeper = memories.recall(state), Keeper(StateDir(state.folder), state.now)
+    report, straggler = await _look(name, settings, memory.straggler, state.now)
     docket, word = Docket(name, settings.hold), Witness(report, trusted=True)
-    docket.cases = memory.cases
+    docket.cases, docket.doubts, docket.release = memory.cases, memory.doubts, memory.release
     try:
-        follow(docket, name, word, await keeper.read(), time.time())
+        follow(docket, name, word, await keeper.read(), keeper.clock())
         if settings.drain:
             await _settle(docket, name, word, keeper, settings)
     finally:
-        current = memories.Memory(cases=dict(docket.cases), straggler=straggler)
+        current = memories.Memory(
+            memories.VERSION, dict(docket.cases), straggler, docket.doubts, docket.release
+        )
         if current != memory:
             memories.keep(state, current)
 
     findings = list(docket.findings())
     for finding in findings:
-        log.error("faulty: %s: %s. %s", finding.code, finding.evidence, finding.remedy)
-    if findings:
+        is_fault = finding.kind is Kind.GPU
+        level, verdict = (logging.ERROR, "faulty") if is_fault else (logging.WARNING, "unknown")
+        log.log(level, "%s: %s: %s. %s", verdict, finding.code, finding.evidence, finding.remedy)
+    if any(finding.kind is Kind.GPU for finding in findings):
         return True
     if doubt := _doubt(report):
         log.warning("unknown: %s", doubt)
         return False
-    log.info("ok: %s", counted(len(report.gpus), "GPU"))
+    if not findings:
+        log.info("ok: %s", counted(len(report.gpus), "GPU"))
     if settings.repair:
         _start_repair(settings)
     return False
 
 
 async def _look(
-    name: str, settings: Settings, straggler: checkup.Straggler | None
+    name: str, settings: Settings, straggler: checkup.Straggler | None, clock: Callable[[], float]
 ) -> tuple[AgentReport, checkup.Straggler | None]:
     if straggler and straggler.is_there:
-        report = checkup.report_on(straggler, name, settings.host_root, settings.hung_after)
+        report = checkup.report_on(
+            straggler, name, settings.host_root, settings.hung_after, clock()
+        )
         return report, straggler
     policy = XidPolicy(
         catalogue(), settings.fatal_xids, settings.harmless_xids, settings.strict_xids
     )
     plan = checkup.brief_plan(settings.deadline, settings.host_root, settings.driver_root)
     faults = Faults(policy, settings.kernel_log, settings.hung_after)
-    return await checkup.look(name, plan, faults, settings.state_dir)
+    return await checkup.look(name, plan, faults, settings.state_dir, clock)
 
 
 async def _settle(
@@ -137,8 +145,6 @@ def _doubt(report: AgentReport) -> str | None:
     driver = report.driver
     if driver.state is not DriverState.READY or not report.gpus:
         return driver.detail or "NVML has not answered in time"
-    if not all(gpu.monitored for gpu in report.gpus):
-        return "the kernel log is not read, so an XID would go unseen"
     unwell = (f"the GPU at {it.pci} is {it.health}" for it in report.gpus if not it.is_sound)
     return next(unwell, None)
 

@@ -5,7 +5,7 @@ import logging
 import msgspec
 from msgspec import Struct
 
-from gpuvigil.core.cases import Case
+from gpuvigil.core.cases import Case, Doubt
 from gpuvigil.node.checkup import Straggler
 from gpuvigil.node.state import StateFolder
 
@@ -19,6 +19,8 @@ class Memory(Struct, frozen=True):
     version: int = VERSION
     cases: dict[str, Case] = {}
     straggler: Straggler | None = None
+    doubts: dict[str, Doubt] = {}
+    release: float | None = None
 
 
 def recall(state: StateFolder) -> Memory:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 
 from gpuvigil.cli.healthcheck_log import log_to_syslog
 from gpuvigil.cli.healthcheck_settings import Settings, load_settings, own_name
@@ -49,8 +48,8 @@ async def _repair(name: str, settings: Settings, state: StateDir) -> None:
     node = Node(name, Exporter(exporter_url(settings.exporter, "http", 9400)))
     async with open_http(policy.timeout) as http:
         platform = LocalPlatform(http, Access(), node, settings.host_root, services)
-        keeper = Keeper(state, time.time)
-        sight = watch.Watch(platform, policy, watch.Settings(only=[name]), _tell, time.time)
+        keeper = Keeper(state)
+        sight = watch.Watch(platform, policy, watch.Settings(only=[name]), _tell, keeper.clock)
         repairer = Repairer(Attempts(sight, platform, keeper, _tell, _PACE), Budget(), state)
         sight.adopt(await keeper.read())
         await sight.take_inventory()

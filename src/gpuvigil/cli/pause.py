@@ -21,7 +21,8 @@ from gpuvigil.node.state import StateFolder, default_state_dir
 def pause(duration: float, timeout: float, state_dir: Path | None) -> None:
     """Make this host's agent let go of the driver, and stop the actions of its watch.
 
-    It returns once no process of the agent has NVML loaded. Exits 1 if one is stuck in the driver.
+    It returns once no process of the agent has NVML loaded. Exits 1 if one is stuck in the driver,
+    and 3 if no agent or watch has used the state folder.
     """
     state = StateFolder(state_dir or default_state_dir(os.environ))
     state.pause(duration)
@@ -32,6 +33,8 @@ def pause(duration: float, timeout: float, state_dir: Path | None) -> None:
             "pause as its user, or give its --state-dir.",
             err=True,
         )
+        if not state.has_had_a_watch():
+            click.get_current_context().exit(3)
     while state.has_had_an_agent() and not state.nvml_is_free():
         if time.monotonic() > give_up:
             raise click.ClickException(

@@ -1,7 +1,6 @@
 """`gpuvigil release`."""
 
 import asyncio
-import time
 from typing import Any
 
 import click
@@ -35,7 +34,7 @@ def release(node: str | None, gpu: str | None, **options: Any) -> None:
 
 async def _release(node: str | None, gpu: str | None, options: Options) -> bool:
     async with existing_site(options) as site:
-        keeper = Keeper(site.store, time.time)
+        keeper = Keeper(site.store)
         return await releasing.release(
             keeper, site.marker, node, gpu, lambda line: click.echo(printable(line))
         )

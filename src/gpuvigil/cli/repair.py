@@ -72,8 +72,8 @@ async def _repair(name: str, options: Options) -> End:
 
     async with open_fleet(options, policy, services_from(options)) as (platform, _):
         site = await site_for_repair(platform, options)
-        keeper = Keeper(site.store, time.time)
-        sight = Watch(platform, policy, Settings(only=[name]), emit, time.time)
+        keeper = Keeper(site.store)
+        sight = Watch(platform, policy, Settings(only=[name]), emit, keeper.clock)
         sight.adopt(await keeper.read())
         inventory = await sight.take_inventory()
         if all(node.name != name for node in inventory.nodes):

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
-import time
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
+from gpuvigil.cli.output import dropped_lines
 from gpuvigil.cli.site import Site
 from gpuvigil.control.attempts import Attempts
 from gpuvigil.control.keeper import Keeper
@@ -22,9 +22,10 @@ from gpuvigil.core.quarantine import Terms
 from gpuvigil.fleet.audit import Storage
 from gpuvigil.fleet.watch import Settings, Watch
 from gpuvigil.formats.address import spelled_address
+from gpuvigil.node import sockets
 from gpuvigil.platforms.kubernetes.notices import Outlooks
 from gpuvigil.report.metrics import Readings, Totals
-from gpuvigil.report.server import serving
+from gpuvigil.report.server import watch_server
 
 log = logging.getLogger(__name__)
 
@@ -54,9 +55,9 @@ class Sentry:
         self._site, self._lead, self._tell = site, site.lead, tell
         self._settings = orders.settings
         self._may_act = orders.repair or site.marker is not None
-        self._totals, self._keeper = Totals(), Keeper(site.store, time.time)
+        self._totals, self._keeper = Totals(), Keeper(site.store)
         self._sight = Watch(
-            platform, orders.policy, orders.settings, self._emit, time.time, storage
+            platform, orders.policy, orders.settings, self._emit, self._keeper.clock, storage
         )
         attempts = Attempts(self._sight, platform, self._keeper, self._emit, orders.pace)
         self._repairer = Repairer(attempts, orders.budget, site.lead if orders.repair else None)
@@ -65,12 +66,14 @@ class Sentry:
 
     async def run(self, listen: tuple[str | None, int] | None = None) -> None:
         sight, interval = self._sight, self._settings.interval
-        async with asyncio.TaskGroup() as tasks, AsyncExitStack() as server:
+        async with AsyncExitStack() as listening, asyncio.TaskGroup() as tasks:
             for loop in self._site.loops:
                 tasks.create_task(loop())
             if listen:
-                pages = serving(*listen, self.readings, lambda: sight.is_alive, interval)
-                port = await server.enter_async_context(pages)
+                listener = listening.enter_context(sockets.listen(*listen))
+                server = watch_server(self.readings, lambda: sight.is_alive, interval)
+                tasks.create_task(server.run(listener))
+                port = listener.getsockname()[1]
                 log.info("serving on http://%s", spelled_address(listen[0], port))
             # The repairer says what is wrong with the ledger, once it runs.
             with suppress(PlatformError):
@@ -95,6 +98,8 @@ class Sentry:
             self._sight.sweeps,
             self._sight.last_sweep,
             self._may_act,
+            self._keeper.clock(),
+            dropped_lines(),
         )
 
     def _emit(self, event: Event) -> None:

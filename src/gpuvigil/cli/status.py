@@ -14,7 +14,7 @@ from gpuvigil.cli.state import ledger_options
 from gpuvigil.control.keeper import Keeper
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.formats.text import printable
-from gpuvigil.report.status import Marks, status_json, status_table
+from gpuvigil.report.status import Marks, shifted, status_json, status_table
 
 
 @click.command(short_help="Show our marks, repair attempts and saved evidence.")
@@ -32,8 +32,8 @@ def status(node: str | None, **options: Any) -> None:
 async def _status(node: str | None, options: Options) -> str:
     marks: Marks = {}
     async with existing_site(options) as site:
-        keeper = Keeper(site.store, time.time)
-        ledger = await keeper.read()
+        keeper = Keeper(site.store)
+        ledger = shifted(await keeper.read(), time.time() - keeper.clock())
         try:
             if site.marker:
                 await site.marker.survey()

@@ -17,6 +17,7 @@ from gpuvigil.cli import terminal
 from gpuvigil.cli.fleet import open_fleet
 from gpuvigil.cli.fleet_options import fleet_options
 from gpuvigil.cli.options import Address, Duration, Options, Size
+from gpuvigil.cli.output import never_wait_for_readers
 from gpuvigil.cli.sentry import Orders, Sentry
 from gpuvigil.cli.site import site_for_watch
 from gpuvigil.cli.state import ledger_options, restart_options, services_from
@@ -103,6 +104,7 @@ def watch(**options: Any) -> None:
 
     Each event is one line of JSON on standard output. TARGETs are as for `gpuvigil audit`.
     """
+    never_wait_for_readers()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     # Each agent takes a connection for as long as we run.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -121,10 +123,8 @@ async def _collect_garbage(interval: float) -> None:
 
 def _print(event: Event) -> None:
     line = json.dumps({"time": stamp(time.time()), **msgspec.to_builtins(event)})
-    # Repairs go on when nobody reads about them.
-    with suppress(OSError, AttributeError):
+    if sys.stdout:
         sys.stdout.write(f"{line}\n")
-        sys.stdout.flush()
 
 
 async def _watch(options: Options) -> None:

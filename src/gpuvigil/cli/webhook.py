@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from gpuvigil.cli.options import FILE, Address, Duration, Options
+from gpuvigil.cli.output import never_wait_for_readers
 from gpuvigil.cli.terminal import until_interrupted
 from gpuvigil.guard.pods import ON_REQUEST, Settings
 from gpuvigil.guard.server import reloading_tls, serving
@@ -53,6 +54,7 @@ def webhook(**options: Any) -> None:
     and a liveness probe that fails with no GPU. Their DRA claims tolerate our taints. It denies
     nothing, and needs no access to the cluster.
     """
+    never_wait_for_readers()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     asyncio.run(until_interrupted(_serve(options)))
 

@@ -6,9 +6,10 @@ import os
 import ssl
 import urllib.request
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from tempfile import SpooledTemporaryFile
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -24,7 +25,8 @@ from gpuvigil.formats.text import MAX_BYTES
 _HEADERS = {"User-Agent": f"gpuvigil/{__version__}", "Accept-Encoding": "gzip"}
 _FORGET_AFTER = 120.0
 _SMALL_BODY = 256 * 1024
-_SHARED_BUFFER = MAX_BYTES
+_FAIR_SHARE = 4 << 20
+_MOST_IN_MEMORY, _MOST_IN_FILES = MAX_BYTES, 16 * MAX_BYTES
 
 
 class Fault(Enum):
@@ -48,7 +50,7 @@ class RequestError(Exception):
 class Reply:
     status: int
     headers: Mapping[str, str]
-    body: bytes | bytearray
+    body: bytes
     """As it was sent: `formats.text.decode` unpacks gzip, under the same cap."""
 
 
@@ -60,7 +62,6 @@ class Payload:
 
 @dataclass(slots=True)
 class _Progress:
-    deadline: asyncio.Timeout
     connected: bool = False
     received: int = 0
 
@@ -72,7 +73,6 @@ class Http:
         self._plain: dict[str, tuple[PlainGet, float]] = {}
         self._tidied_at = 0.0
         self._buffered = 0
-        self._overdraft = asyncio.Lock()
 
     async def request(
         self,
@@ -131,17 +131,17 @@ class Http:
                     raise _too_large()
                 for line in lines:
                     on_line(line)
-            return Reply(200, response.headers, bytearray())
+            return Reply(200, response.headers, b"")
 
     @asynccontextmanager
     async def _open(
         self, url: str, access: Access, method: str, payload: Payload | None, seconds: float
     ) -> AsyncIterator[tuple[aiohttp.ClientResponse, _Progress]]:
-        progress = _Progress(asyncio.timeout(seconds))
+        progress = _Progress()
         kind = {"Content-Type": payload.content_type} if payload else {}
         try:
             async with (
-                progress.deadline,
+                asyncio.timeout(seconds),
                 self._session.request(
                     method,
                     url,
@@ -162,26 +162,25 @@ class Http:
         finally:
             self._buffered -= progress.received
 
-    async def _read(self, response: aiohttp.ClientResponse, progress: _Progress) -> bytearray:
-        """Large bodies share one buffer. Once it is full, they go on one at a time."""
-        body = bytearray()
-        deadline, overdrawn = progress.deadline, False
-        async with AsyncExitStack() as held:
+    async def _read(self, response: aiohttp.ClientResponse, progress: _Progress) -> bytes:
+        """Once memory is full, large bodies go to temporary files. So none waits for another."""
+        with SpooledTemporaryFile() as body:
             async for chunk in response.content.iter_any():
-                body += chunk
                 progress.received += len(chunk)
                 self._buffered += len(chunk)
-                if max(len(body), response.content_length or 0) > MAX_BYTES:
+                if max(progress.received, response.content_length or 0) > MAX_BYTES:
                     raise _too_large()
-                if not overdrawn and len(body) > _SMALL_BODY and self._buffered > _SHARED_BUFFER:
-                    # Our own queue is not the server's fault, so the deadline stands still.
-                    loop = asyncio.get_running_loop()
-                    left = (deadline.when() or 0) - loop.time()
-                    deadline.reschedule(None)
-                    await held.enter_async_context(self._overdraft)
-                    deadline.reschedule(loop.time() + left)
-                    overdrawn = True
-        return body
+                if self._buffered > _MOST_IN_FILES and progress.received > _FAIR_SHARE:
+                    raise RequestError(Fault.UNREACHABLE, "too many large answers came at once")
+                try:
+                    if self._buffered > _MOST_IN_MEMORY and progress.received > _SMALL_BODY:
+                        body.rollover()
+                    body.write(chunk)
+                except OSError as error:
+                    reason = f"cannot keep the answer in a temporary file: {error.strerror}"
+                    raise RequestError(Fault.UNREACHABLE, reason) from None
+            body.seek(0)
+            return body.read()
 
 
 @asynccontextmanager

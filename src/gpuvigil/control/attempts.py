@@ -71,7 +71,8 @@ class Attempts:
         refusal = None
 
         def add(ledger: Ledger) -> Ledger | None:
-            nonlocal refusal
+            nonlocal attempt, refusal
+            attempt = replace(attempt, release=ledger.released.get(attempt.node, 0))
             refusal = veto(ledger)
             return None if refusal else replace(ledger, attempts=(*ledger.attempts, attempt))
 

@@ -16,7 +16,7 @@ from gpuvigil.core.fault_findings import described, release_command
 from gpuvigil.core.findings import Code
 from gpuvigil.core.ledger import Ledger, Quarantine
 from gpuvigil.core.platform import Lead, Marker
-from gpuvigil.core.quarantine import Change, Survey, Terms, rule, with_strays
+from gpuvigil.core.quarantine import Change, Survey, Terms, rule, to_mark, with_strays
 from gpuvigil.core.witness import Fault
 
 _LONGEST_PAUSE = 5.0
@@ -91,7 +91,10 @@ class Quarantiner:
             if it not in survey.vetoes or (it in survey.in_the_way and it in quarantines)
         ]
         self._placed = {name: it for name, it in self._placed.items() if name in quarantines}
-        troubles = await asyncio.gather(*(self._settle(marker, name, survey) for name in names))
+        cases = self._faults.cases(survey.machines)
+        troubles = await asyncio.gather(
+            *(self._settle(marker, name, cases.get(name, {}), survey) for name in names)
+        )
         return {**refusals, **{name: it for name, it in zip(names, troubles, strict=True) if it}}
 
     async def _record(self, survey: Survey) -> Mapping[str, Refusal]:
@@ -111,9 +114,11 @@ class Quarantiner:
         self._sight.adopt(self._keeper.ledger)
         return refusals
 
-    async def _settle(self, marker: Marker, name: str, survey: Survey) -> Refusal | None:
+    async def _settle(
+        self, marker: Marker, name: str, cases: Cases, survey: Survey
+    ) -> Refusal | None:
         async with self._slots:
-            faults = self._keeper.ledger.held(name)
+            faults = to_mark(name, self._keeper.ledger, cases, survey)
             try:
                 async for change in marker.settle(name, faults):
                     self._announce(name, change, faults, survey)

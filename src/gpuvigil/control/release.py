@@ -6,7 +6,7 @@ from gpuvigil.control.keeper import Keeper
 from gpuvigil.core.errors import InputError, PlatformError
 from gpuvigil.core.ledger import Ledger, with_release, with_waiver
 from gpuvigil.core.platform import Marker
-from gpuvigil.core.quarantine import Survey, with_strays
+from gpuvigil.core.quarantine import Survey, with_marks_closed, with_strays
 from gpuvigil.core.witness import Fault
 from gpuvigil.core.words import counted, listed, slot_of
 
@@ -31,13 +31,19 @@ async def release(
     def with_marked(ledger: Ledger) -> Ledger:
         return with_strays(ledger, survey, keeper.clock())
 
+    async def record(edit: Callable[[Ledger], Ledger]) -> None:
+        await keeper.change(
+            lambda stored: with_marks_closed(held := with_marked(stored), edit(held), survey),
+            prune=False,
+        )
+
     if node and gpu:
         names, faults = [node], _faults_of(with_marked(ledger), node, gpu)
-        await keeper.change(lambda ledger: with_waiver(with_marked(ledger), node, faults))
+        await record(lambda ledger: with_waiver(ledger, node, faults))
         say(f"Released {gpu} on {node}")
     else:
         names = _names(ledger, survey, node)
-        await keeper.change(lambda ledger: with_release(with_marked(ledger), names, keeper.clock()))
+        await record(lambda ledger: with_release(ledger, names, keeper.clock()))
         say(f"Released {counted(len(names), 'node')}: {listed(names)}")
 
     lifted_all = True

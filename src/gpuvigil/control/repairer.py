@@ -55,6 +55,7 @@ class Repairer:
                 "%s", f"{trouble}; nothing is repaired" if trouble else "the ledger is back"
             )
         self.ledger_trouble = trouble
+        self._sight.note_ledger_trouble(trouble)
         if self._lead and not self._lead.held:
             self.refusals.clear()
             return

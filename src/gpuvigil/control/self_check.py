@@ -7,15 +7,16 @@ from gpuvigil.core.docket import Docket
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.ledger import Ledger
 from gpuvigil.core.platform import Marker
-from gpuvigil.core.quarantine import Change, Survey, Terms, rule, with_strays
+from gpuvigil.core.quarantine import Change, Survey, Terms, rule, to_mark, with_strays
 from gpuvigil.core.witness import Silence, Witness
 
 
 def follow(docket: Docket, name: str, word: Witness | Silence, ledger: Ledger, now: float) -> None:
+    if (stamp := ledger.released.get(name, docket.release)) and stamp != docket.release:
+        docket.release = stamp
+        docket.waive(stamp)
     held = ledger.quarantines.get(name)
     docket.adopt(ledger, held.machine if held else "", now)
-    if name in ledger.released:
-        docket.waive(ledger.released[name])
     docket.note_word(word, now)
 
 
@@ -41,7 +42,7 @@ async def settle_own(
     follow(docket, name, word, keeper.ledger, keeper.clock())
     veto = own.vetoes.get(name)
     if not (refusal := keeper.switched_off or (veto and veto.detail)):
-        async for change in marker.settle(name, keeper.ledger.held(name)):
+        async for change in marker.settle(name, to_mark(name, keeper.ledger, docket.cases, own)):
             yield change
     elif docket.cases:
         raise PlatformError(refusal)

@@ -26,6 +26,9 @@ class Sight(Protocol):
     def adopt(self, ledger: Ledger) -> None:
         """Take note of what is remembered, and of releases."""
 
+    def note_ledger_trouble(self, trouble: str | None) -> None:
+        """Why the ledger cannot be read or written. None if it can."""
+
     def with_knowledge(self, ledger: Ledger) -> Ledger | None:
         """The ledger with what was learnt since. None if there is nothing new."""
 

@@ -67,7 +67,8 @@ def _during_outage(node: str, ledger: Ledger, census: Census, now: float) -> Ref
         for attempt in ledger.attempts
         if attempt.in_outage
         and attempt.outcome in (Outcome.CURED, Outcome.FAILED)
-        and attempt.started > max(now - DAY, ledger.released.get(attempt.node, -DAY))
+        and attempt.started > now - DAY
+        and not ledger.is_released(attempt)
     ]
     last = max(telling, key=lambda attempt: attempt.ended or 0, default=None)
     many = "much of the fleet is failing"

@@ -5,13 +5,10 @@ from collections.abc import Collection, Iterable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core.findings import Code
-from gpuvigil.core.history import History
 from gpuvigil.core.proof import Present, gravity, is_sound, proof_of
-from gpuvigil.core.witness import Fault, GpuStatus, Health, Witness
-from gpuvigil.core.words import slot_of
+from gpuvigil.core.witness import Fault, Unknown, Witness
 
-_FROM_A_PAGE = "page/"
+FROM_A_PAGE = "page/"
 
 
 class Case(Struct, frozen=True):
@@ -23,6 +20,15 @@ class Case(Struct, frozen=True):
     sound_until: float = 0.0
     """When it was last seen so. Silence leaves this as it is."""
     waived: bool = False
+    recalled: bool = False
+    """Only the ledger has told of it."""
+    looked_at: bool = True
+    """False from its recall until the next look at its node."""
+
+    @property
+    def may_be_stale(self) -> bool:
+        """A ledger that was restored from an older copy holds faults that ended long ago."""
+        return self.recalled and (not self.looked_at or bool(self.fault.proof))
 
     def is_over(self, hold: float) -> bool:
         return self.sound_since is not None and self.sound_until - self.sound_since >= hold
@@ -30,6 +36,14 @@ class Case(Struct, frozen=True):
 
 Cases = Mapping[str, Case]
 """By the fault's place."""
+
+
+class Doubt(Struct, frozen=True):
+    """A reason why the agent may have missed a fault. `release` accepts one that has an id."""
+
+    unknown: Unknown
+    heard_at: float
+    waived: bool = False
 
 
 class Account(Struct, frozen=True):
@@ -41,7 +55,7 @@ class Account(Struct, frozen=True):
     by_agent: bool = True
 
     def speaks_to(self, case: Case) -> bool:
-        knows = self.by_agent or case.fault.id.startswith(_FROM_A_PAGE)
+        knows = self.by_agent or case.fault.id.startswith(FROM_A_PAGE)
         return knows and (self.trusted or not case.trusted)
 
 
@@ -49,19 +63,6 @@ def agents_account(witness: Witness) -> Account:
     report = witness.report
     present = Present(report.gpus, report.boot, report.driver.load)
     return Account(report.faults, present, witness.trusted)
-
-
-def pages_account(history: History, trusted: bool, now: float) -> Account:
-    """Of all faults, dcgm-exporter's page can show only failed memory."""
-    faults, gpus = [], []
-    for uuid, track in history.tracks.items():
-        pci = slot_of(track.gpu.pci)
-        if track.memory_failed:
-            detail = "row remapping has failed"
-            faults.append(Fault(_FROM_A_PAGE + uuid, Code.MEMORY_FAILED, detail, now, uuid, pci))
-        if track.has_moved and not history.dark and history.page and uuid in history.page.gpus:
-            gpus.append(GpuStatus(uuid, pci, Health.WELL, memory_failed=track.memory_failed))
-    return Account(tuple(faults), Present(gpus), trusted, by_agent=False)
 
 
 def followed(cases: Cases, account: Account, closed: Collection[str], now: float) -> Cases:
@@ -76,15 +77,20 @@ def followed(cases: Cases, account: Account, closed: Collection[str], now: float
             result[place] = _with_fault(case, fault, account, now)
         elif case and not case.waived:
             result[place] = _with_proof(case, account, now)
-    return result
+    return {place: replace(case, looked_at=True) for place, case in result.items()}
 
 
 def with_ledger(cases: Cases, held: Iterable[Fault], closed: Collection[str], now: float) -> Cases:
-    remembered = {fault.place: Case(fault, True, now) for fault in held}
+    remembered = {it.place: Case(it, True, now, recalled=True, looked_at=False) for it in held}
+
+    def gives_way(case: Case, other: Case | None) -> bool:
+        is_other = other is not None and other.fault.id != case.fault.id
+        return bool(other and not case.trusted) or (case.recalled and is_other)
+
     still_open = {
         place: case
         for place, case in cases.items()
-        if case.fault.id not in closed and (case.trusted or place not in remembered)
+        if case.fault.id not in closed and not gives_way(case, remembered.get(place))
     }
     return remembered | still_open
 
@@ -98,6 +104,7 @@ def _with_fault(case: Case | None, fault: Fault, account: Account, now: float) -
             trusted=account.trusted,
             sound_since=None,
             sound_until=0.0,
+            recalled=False,
         )
     if case and case.trusted and not case.waived and gravity(case.fault) > gravity(fault):
         graver = _with_proof(case, account, now)

@@ -10,7 +10,7 @@ from gpuvigil.core.cases import Cases
 from gpuvigil.core.causes import Testimony, excuse_start, explain
 from gpuvigil.core.diagnosis import Diagnosis
 from gpuvigil.core.docket import Docket
-from gpuvigil.core.fault_findings import with_faults
+from gpuvigil.core.fault_findings import reported, with_faults
 from gpuvigil.core.findings import Code, Finding
 from gpuvigil.core.history import History, after_restart, heard, observe, recalled
 from gpuvigil.core.inventory import Node
@@ -64,9 +64,10 @@ class Dossier:
         lost = {
             uuid: tuple(sorted(it.lost_fields)) for uuid, it in tracks.items() if it.lost_fields
         }
-        if not (failed or lost or self._doubted):
+        doubted = self._doubted or any(track.needs_reset for track in tracks.values())
+        if not (failed or lost or doubted):
             return None
-        return Scars(self.node.machine, self.node.controls.version, failed, lost, self._doubted)
+        return Scars(self.node.machine, self.node.controls.version, failed, lost, doubted)
 
     @property
     def gpus(self) -> set[str]:
@@ -92,6 +93,10 @@ class Dossier:
 
     def recall(self, ledger: Ledger) -> None:
         """Take up what an earlier process knew, unless this one has seen the GPUs itself."""
+        count = ledger.counts.get(self.node.name)
+        if count and count.machine == self.node.machine and not self.history.page:
+            interval = (ledger.intervals or {}).get(self.node.name, 0)
+            self.history = replace(self.history, observed_interval=interval)
         scars = ledger.scars.get(self.node.name)
         if scars and scars.machine == self.node.machine and not self.history.tracks:
             same_version = self.node.controls.version in ("", scars.version)
@@ -149,7 +154,10 @@ class Dossier:
         """End a look. Gives what is now shown of the node."""
         node, settings = diagnosis.node, self._settings
         self.testimony = testimony
-        diagnosis = explain(with_faults(diagnosis, self.docket.findings()), testimony)
+        found = [*self.docket.findings()]
+        if (rows := self.history.agent_rows) and not self.history.witness:
+            found = [*reported(rows.faults, rows.unknowns, node.name), *found]
+        diagnosis = explain(with_faults(diagnosis, found), testimony)
         if self._memory_finding and node.source and not self.history.by_agent:
             diagnosis = diagnosis.with_findings(self._memory_finding)
         if stored:

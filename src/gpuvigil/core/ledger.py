@@ -7,11 +7,12 @@ adds a field that an older release may drop without harm.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from gpuvigil.core.controls import Unit
 from gpuvigil.core.inventory import Node
+from gpuvigil.core.page_faults import closing_ids
 from gpuvigil.core.witness import Fault
 
 VERSION = 2
@@ -21,7 +22,8 @@ WEEK = 7 * DAY
 
 _MOST_COUNTS = 20_000
 _MOST_SCARRED = 100
-_MOST_CLOSED = 16
+_MOST_CLOSED = 48
+_MOST_ACCEPTED = 32
 
 
 class Actor(StrEnum):
@@ -37,7 +39,7 @@ class Outcome(StrEnum):
 
 
 class Attempt(Struct, frozen=True, omit_defaults=True):
-    """Times are seconds since the epoch."""
+    """Times are seconds since the epoch, by the ledger's clock."""
 
     node: str
     by: Actor
@@ -58,6 +60,8 @@ class Attempt(Struct, frozen=True, omit_defaults=True):
     """Packed by `formats.ledger`."""
     recovered: bool = False
     """It failed, but the node has been seen well since. So it says nothing about a later fault."""
+    release: float | None = None
+    """The node's stamp in `released` as it began, or 0. None if an earlier version began it."""
 
     @property
     def failure_stands(self) -> bool:
@@ -110,9 +114,11 @@ class Ledger(Struct, frozen=True):
     """Oldest first."""
     quarantines: dict[str, Quarantine] = {}
     closed: dict[str, tuple[str, ...]] = {}
-    """By node, the latest faults that were lifted or waived. Its agent may still tell of them."""
+    """By node, the latest faults and unknowns that were closed. Its agent may repeat them."""
     strikes: dict[str, tuple[float, ...]] = {}
     """By UUID, when a GPU was quarantined within the last week."""
+    intervals: dict[str, int] | UnsetType = UNSET
+    """By node, how often an exporter was seen to collect, where that is slower than stated."""
 
     def held(self, node: str) -> tuple[Fault, ...]:
         return self.quarantines[node].faults if node in self.quarantines else ()
@@ -123,8 +129,14 @@ class Ledger(Struct, frozen=True):
 
     def attempts_on(self, node: str, now: float, within: float = DAY) -> list[Attempt]:
         """Those that still count against it."""
-        since = max(now - within, self.released.get(node, -WEEK))
-        return [it for it in self.attempts if it.node == node and it.started > since]
+        own = (it for it in self.attempts if it.node == node and it.started > now - within)
+        return [it for it in own if not self.is_released(it)]
+
+    def is_released(self, attempt: Attempt) -> bool:
+        """Whether a release came after it. The two may have had different clocks."""
+        if (stamp := self.released.get(attempt.node)) is None:
+            return False
+        return attempt.started <= stamp if attempt.release is None else attempt.release != stamp
 
 
 def with_attempt(ledger: Ledger, before: Attempt, after: Attempt) -> Ledger | None:
@@ -162,14 +174,25 @@ def with_waiver(ledger: Ledger, node: str, faults: Sequence[Fault]) -> Ledger:
 def with_closed(ledger: Ledger, node: str, faults: Sequence[Fault]) -> Ledger:
     places, quarantines = {fault.place for fault in faults}, dict(ledger.quarantines)
     ended = [*faults, *(it for it in ledger.held(node) if it.place in places)]
-    ids = tuple(dict.fromkeys((*ledger.closed.get(node, ()), *(fault.id for fault in ended))))
     if left := tuple(it for it in ledger.held(node) if it.place not in places):
         chronic = tuple(it.gpu for it in left if quarantines[node].is_chronic(it))
         quarantines[node] = replace(quarantines[node], faults=left, chronic=chronic)
     else:
         quarantines.pop(node, None)
-    closed = ledger.closed | {node: ids[-_MOST_CLOSED:]}
-    return replace(ledger, quarantines=quarantines, closed=closed)
+    ids = (it for fault in ended for it in closing_ids(fault))
+    return with_closed_ids(replace(ledger, quarantines=quarantines), node, ids)
+
+
+def with_closed_ids(ledger: Ledger, node: str, ids: Iterable[str]) -> Ledger:
+    closed = tuple(dict.fromkeys((*ledger.closed.get(node, ()), *ids)))[-_MOST_CLOSED:]
+    return replace(ledger, closed=ledger.closed | {node: closed}) if closed else ledger
+
+
+def with_accepted(ledger: Ledger, unknowns: Mapping[str, Sequence[str]]) -> Ledger:
+    """`unknowns` has, by node, the ids of those that a release has covered."""
+    for node, ids in unknowns.items():
+        ledger = with_closed_ids(ledger, node, ids[-_MOST_ACCEPTED:])
+    return ledger
 
 
 def with_knowledge(
@@ -195,6 +218,16 @@ def with_knowledge(
     # If they do not all fit, those that forbid a restart matter most.
     marked.sort(key=lambda each: (not (each[1].failed_memory or each[1].doubted), each[0]))
     return replace(ledger, counts=counts, scars=dict(marked[:_MOST_SCARRED]))
+
+
+def with_intervals(ledger: Ledger, seen: Mapping[str, float]) -> Ledger:
+    """`seen` is 0 for an exporter that is not slow. A small change is not worth a write."""
+    intervals = dict(ledger.intervals or {})
+    for name, interval in seen.items():
+        if abs(interval - intervals.get(name, 0)) > intervals.get(name, 0) / 2:
+            intervals[name] = round(interval)
+    kept = {name: it for name, it in intervals.items() if it and name in ledger.counts}
+    return replace(ledger, intervals=kept or UNSET)
 
 
 def remembered(node: Node, ledger: Ledger) -> Node:

@@ -45,6 +45,10 @@ def outlook_of(known: Dossier) -> Outlook | None:
     due = 0 if known.node.partly_hidden else known.node.expected or 0
     if len(report.gpus) < max(due, 1) or any(gpu.health is not Health.WELL for gpu in report.gpus):
         return Outlook(None, "GpuUnseen", "not every GPU answers the agent", hints)
+    if causes := sorted({it.cause for it in known.docket.unknowns}):
+        return Outlook(None, "FaultsUnknown", f"a fault may be unseen: {listed(causes)}", hints)
+    if not all(gpu.monitored for gpu in report.gpus):
+        return Outlook(None, "FaultsUnknown", "the agent does not see every GPU's XIDs", hints)
     return Outlook(True, "GpusWell", "every GPU answers, and none has a standing fault", hints)
 
 

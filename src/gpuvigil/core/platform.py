@@ -71,6 +71,8 @@ class Snapshot(Struct, frozen=True):
     revision: str | None
     switched_off: str | None = None
     """How a person has stopped all actions, if so."""
+    time: float | None = None
+    """By a clock that all who use this ledger share, if there is one."""
 
 
 class Store(Protocol):

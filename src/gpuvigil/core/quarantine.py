@@ -8,9 +8,12 @@ from msgspec.structs import replace
 
 from gpuvigil.core.cases import Case, Cases
 from gpuvigil.core.controls import Refusal, Why
-from gpuvigil.core.ledger import WEEK, Ledger, Quarantine, with_closed
+from gpuvigil.core.ledger import WEEK, Ledger, Quarantine, with_closed, with_closed_ids
 from gpuvigil.core.witness import Fault
 from gpuvigil.core.words import counted
+
+NO_ID = "drain"
+"""For the fault of a mark that has no room for its id. It is closed only while that mark lasts."""
 
 _STRIKES = 3
 _UNTRUSTED = Refusal(
@@ -36,6 +39,8 @@ class Survey(Struct, frozen=True):
     """The nodes that carry marks of ours, and the faults that those marks name."""
     in_the_way: Collection[str] = ()
     """Paused nodes whose marks could hold the maintenance up, and so are looked at all the same."""
+    names_one_fault: bool = False
+    """A node has one mark for all of its faults, and that names only the gravest."""
 
     @property
     def held(self) -> dict[str, tuple[Fault, ...]]:
@@ -64,12 +69,13 @@ def rule(
     ledger: Ledger, cases: Mapping[str, Cases], survey: Survey, nodes: int, terms: Terms, now: float
 ) -> Ruling:
     """`nodes` is the size of the fleet. Marks are then made to match the ledger."""
-    ledger = _without_departed(ledger, survey)
+    ledger = before = _without_departed(ledger, survey)
     present = {name: it.values() for name, it in cases.items() if name in survey.machines}
     for name, its_cases in present.items():
         for case in its_cases:
             if case.waived or (name not in survey.vetoes and _is_due(ledger, name, case, terms)):
                 ledger = with_closed(ledger, name, [case.fault])
+    ledger = with_marks_closed(before, ledger, survey)
 
     most = max(1, math.floor(nodes * terms.percent / 100))
     full = Refusal(Why.QUARANTINE_BUDGET, f"only {counted(most, 'node')} may be held at a time")
@@ -92,13 +98,45 @@ def rule(
 
 
 def with_strays(ledger: Ledger, survey: Survey, now: float) -> Ledger:
-    """Our marks that the ledger knows nothing of. That it was lost is no proof of anything."""
-    strays = {
-        name: Quarantine(survey.machines[name], now, faults)
-        for name, faults in survey.held.items()
-        if name not in ledger.quarantines and name not in ledger.closed
-    }
-    return replace(ledger, quarantines=ledger.quarantines | strays) if strays else ledger
+    """Our marks for faults that the ledger neither holds nor has closed. It may have been lost, or
+    replaced by an older copy, and that is no proof of anything."""
+    quarantines = dict(ledger.quarantines)
+    for name, marked in survey.held.items():
+        held = quarantines.get(name)
+        if not held or held.machine != survey.machines[name]:
+            held = Quarantine(survey.machines[name], now, ())
+        known = {*ledger.closed.get(name, ()), *(fault.id for fault in held.faults)}
+        by_place = {fault.place: fault for fault in held.faults}
+        for fault in marked:
+            if fault.id not in known and _may_be_later(fault, by_place.get(fault.place)):
+                held = quarantines[name] = _holding(held, fault)
+    return replace(ledger, quarantines=quarantines)
+
+
+def to_mark(name: str, ledger: Ledger, cases: Cases, survey: Survey) -> tuple[Fault, ...]:
+    """What the ledger holds. A fault that may be over keeps its mark, but gets no new one."""
+    held, marked = ledger.quarantines.get(name), {it.place for it in survey.held.get(name, ())}
+    if not held or (marked and survey.names_one_fault):
+        return ledger.held(name)
+    current = {place for place, case in cases.items() if not case.may_be_stale}
+    return tuple(it for it in held.faults if it.place in marked | current or held.is_chronic(it))
+
+
+def with_marks_closed(before: Ledger, after: Ledger, survey: Survey) -> Ledger:
+    """A mark may name an earlier fault of its GPU than the ledger does. Both end together."""
+    for name, marked in survey.held.items():
+        ended = {it.place for it in before.held(name)} - {it.place for it in after.held(name)}
+        after = with_closed_ids(after, name, (it.id for it in marked if it.place in ended))
+    return after
+
+
+def _may_be_later(marked: Fault, held: Fault | None) -> bool:
+    if held is None:
+        return True
+    # A drain reason has no time.
+    if marked.time:
+        return marked.time > held.time
+    return marked.boot not in ("", held.boot) or marked.load not in ("", held.load)
 
 
 def _without_departed(ledger: Ledger, survey: Survey) -> Ledger:
@@ -109,7 +147,11 @@ def _without_departed(ledger: Ledger, survey: Survey) -> Ledger:
         quarantines={
             name: it for name, it in ledger.quarantines.items() if here.get(name) == it.machine
         },
-        closed={name: ids for name, ids in ledger.closed.items() if name in here},
+        closed={
+            name: tuple(it for it in ids if it != NO_ID or name in survey.marked)
+            for name, ids in ledger.closed.items()
+            if name in here
+        },
     )
 
 
@@ -137,6 +179,10 @@ def _with_fault(ledger: Ledger, name: str, machine: str, fault: Fault, now: floa
         strikes = strikes | {fault.gpu: times[-_STRIKES:]}
         if len(times) >= _STRIKES:
             held = replace(held, chronic=(*held.chronic, fault.gpu))
+    quarantines = ledger.quarantines | {name: _holding(held, fault)}
+    return replace(ledger, quarantines=quarantines, strikes=strikes)
+
+
+def _holding(held: Quarantine, fault: Fault) -> Quarantine:
     others = (it for it in held.faults if it.place != fault.place)
-    held = replace(held, faults=tuple(sorted((*others, fault), key=lambda it: it.place)))
-    return replace(ledger, quarantines=ledger.quarantines | {name: held}, strikes=strikes)
+    return replace(held, faults=tuple(sorted((*others, fault), key=lambda it: it.place)))

@@ -1,7 +1,6 @@
 """Look at every node until it is decided."""
 
 import asyncio
-import resource
 from collections.abc import Awaitable, Callable, Sequence, Set
 from datetime import datetime
 
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 from gpuvigil.core import scraped
 from gpuvigil.core.causes import Testimony, excuse_start, explain, needs_testimony
 from gpuvigil.core.diagnosis import Diagnosis, diagnose, next_look
-from gpuvigil.core.fault_findings import finding_of, with_faults
+from gpuvigil.core.fault_findings import reported, with_faults
 from gpuvigil.core.findings import Code, Finding
 from gpuvigil.core.history import History, agent_of, heard, observe
 from gpuvigil.core.inventory import Inventory, Node, SavedPage, narrowed
@@ -19,9 +18,8 @@ from gpuvigil.core.policy import Policy
 from gpuvigil.core.report import Demands, Report, conclude
 from gpuvigil.core.scrape import Failure, Page, Scrape
 from gpuvigil.core.witness import Silence
+from gpuvigil.fleet.slots import DEFAULT_CONCURRENCY, Slots
 
-DEFAULT_CONCURRENCY = 128
-_SPARE_FILES = 32
 _CUT_SHORT = Finding(Code.UNDECIDED, "the audit was stopped early", "Let it finish.")
 
 Storage = Callable[[Set[str]], Awaitable[scraped.Stored | Finding]]
@@ -43,7 +41,7 @@ class Audit:
         self._policy = policy
         self._storage = storage
         self._only = only
-        self._slots = request_slots(concurrency)
+        self._slots = Slots(concurrency)
         self._inventory = Inventory("unknown", "nothing yet", (), (_CUT_SHORT,))
         self._histories: dict[str, History] = {}
         self._testimonies: dict[str, Testimony | None] = {}
@@ -75,8 +73,8 @@ class Audit:
 
     def _diagnosis(self, node: Node) -> Diagnosis:
         history = self._history(node)
-        faults = history.witness.report.faults if history.witness else ()
-        findings = (finding_of(fault, node.name) for fault in faults if not fault.over)
+        said = history.witness.report if history.witness else history.agent_rows
+        findings = reported(said.faults, said.unknowns, node.name) if said else ()
         diagnosis = with_faults(diagnose(node, history, self._policy), findings)
         return explain(diagnosis, self._testimonies.get(node.name))
 
@@ -90,7 +88,7 @@ class Audit:
         history = self._history(node)
         while (due := next_look(node, history, self._policy, now())) is not None:
             await asyncio.sleep(due - now())
-            async with self._slots:
+            async with self._slots.take(history):
                 started = now()
                 result = await self._platform.scrape(node)
             scrape = Scrape(started, now(), result)
@@ -99,7 +97,7 @@ class Audit:
         if not history.word:
             history = self._histories[node.name] = await self._hear(node, history)
         if needs_testimony(diagnose(node, history, self._policy)) and not history.by_agent:
-            async with self._slots:
+            async with self._slots.take(history):
                 self._testimonies[node.name] = await self._platform.inquire(node)
         self._decided += 1
 
@@ -110,14 +108,6 @@ class Audit:
         # Each try at an agent that is not there could cost a whole timeout.
         if not agent or isinstance(history.word, Silence):
             return history
-        async with self._slots:
+        async with self._slots.take(history):
             word = await self._platform.hear(node, agent)
         return heard(history, word, node, asyncio.get_running_loop().time())
-
-
-def request_slots(concurrency: int) -> asyncio.Semaphore:
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if limit != resource.RLIM_INFINITY:
-        # A host with IPv4 and IPv6 addresses can take two sockets while it connects.
-        concurrency = max(1, min(concurrency, (limit - _SPARE_FILES) // 2))
-    return asyncio.Semaphore(concurrency)

@@ -1,6 +1,8 @@
 """The audit, for ever: every node is looked at once an interval, each at its own moment."""
 
 import asyncio
+import math
+import time
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 
@@ -17,22 +19,36 @@ from gpuvigil.core.events import Emit, changes
 from gpuvigil.core.findings import Code, Finding
 from gpuvigil.core.history import agent_of
 from gpuvigil.core.inventory import Inventory, State
-from gpuvigil.core.ledger import Count, Ledger, with_knowledge, with_recoveries
+from gpuvigil.core.ledger import (
+    Count,
+    Ledger,
+    with_accepted,
+    with_intervals,
+    with_knowledge,
+    with_recoveries,
+)
 from gpuvigil.core.platform import Restarter
 from gpuvigil.core.policy import Policy
 from gpuvigil.core.repair import Situation, curable_finding
 from gpuvigil.core.report import Demands, Report, conclude
 from gpuvigil.core.scrape import Scrape
 from gpuvigil.core.witness import Silence, Witness
-from gpuvigil.fleet.audit import DEFAULT_CONCURRENCY, Storage, request_slots
+from gpuvigil.fleet.audit import Storage
 from gpuvigil.fleet.dockets import Dockets
-from gpuvigil.fleet.listeners import Listeners
+from gpuvigil.fleet.listeners import Listeners, most_listeners
+from gpuvigil.fleet.slots import DEFAULT_CONCURRENCY, Slots
+from gpuvigil.node.server import most_connections
 
 # Memory and Prometheus are asked once in this many sweeps: by default once a minute.
 _SLOW_SWEEPS = 4
 # Waking up costs more than a look does, so nodes are started a few at a time.
 _BATCHES = 50
+_CLOCK_SLACK = 15.0
 _STARTING = Finding(Code.UNDECIDED, "the watch has only just started", "Wait for a sweep.")
+_MEND = (
+    "Until the ledger can be read and written, nothing is repaired or marked, and a GPU that an "
+    "earlier watch saw fail or go is not known. Fix the cause that is named here."
+)
 
 
 class Settings(Struct, frozen=True):
@@ -46,7 +62,7 @@ class Settings(Struct, frozen=True):
 
 
 class Watch:
-    """`clock` tells the time of day. All waiting goes by the loop's own time."""
+    """`clock` is the ledger's. All waiting goes by the loop's own time."""
 
     def __init__(
         self,
@@ -66,7 +82,7 @@ class Watch:
         self._clock = clock
         self._storage = storage
         self._now = asyncio.get_running_loop().time
-        self._slots = request_slots(settings.concurrency)
+        self._slots = Slots(settings.concurrency, most_connections() + most_listeners())
         self._inventory = Inventory("unknown", "nothing yet", (), (_STARTING,))
         self._dossiers: dict[str, Dossier] = {}
         self.dockets = Dockets(self._dossiers, clock, self._show_fault)
@@ -75,6 +91,9 @@ class Watch:
         self._listeners: Listeners | None = None
         self._included = 0
         self._ledger = Ledger()
+        self._ledger_trouble: tuple[Finding, ...] = ()
+        self._releases: set[tuple[str, float]] = set()
+        self._adopted_at = -math.inf
         self._stored: scraped.Stored | Finding | None = None
         self._fleet_findings: tuple[Finding, ...] = ()
         self._swept_at = self._now()
@@ -91,7 +110,7 @@ class Watch:
     @property
     def is_alive(self) -> bool:
         """Whether sweeps still come to an end. One where every exporter hangs takes long."""
-        rounds = 1 + len(self._dossiers) / self._settings.concurrency
+        rounds = 1 + len(self._dossiers) / self._slots.count
         allowed = 3 * self._settings.interval + 6 * rounds * self._policy.timeout
         return self._now() - self._swept_at < allowed
 
@@ -100,9 +119,8 @@ class Watch:
             it.steady.shown if it.steady else diagnose(it.node, it.history, self._policy)
             for it in self._dossiers.values()
         ]
-        time = datetime.fromtimestamp(self._clock(), UTC)
         inventory = replace(self._inventory, findings=self._gaps())
-        return conclude(inventory, shown, self._settings.demands, time)
+        return conclude(inventory, shown, self._settings.demands, datetime.now(UTC))
 
     async def take_inventory(self) -> Inventory:
         listed_at, settings = self._now(), self._settings
@@ -155,15 +173,23 @@ class Watch:
             self._dossiers[name].note_restart()
 
     def adopt(self, ledger: Ledger) -> None:
-        for name, time in ledger.released.items():
-            if self._ledger.released.get(name) != time and name in self._dossiers:
-                self._dossiers[name].forget()
-                self._dossiers[name].docket.waive(time)
+        now = self._clock()
+        for name, stamp in ledger.released.items() - self._releases:
+            self._releases.add((name, stamp))
+            if known := self._dossiers.get(name):
+                known.forget()
+                # A clock that is ahead must not waive a fault that came after the release.
+                if stamp <= now + _CLOCK_SLACK:
+                    known.docket.waive(stamp if stamp <= now else self._adopted_at)
+        self._adopted_at = now
         for name in ledger.scars.keys() & self._dossiers.keys() - self._ledger.scars.keys():
             self._dossiers[name].recall(ledger)
         self._ledger = ledger
         self.dockets.adopt(ledger)
         self._platform.remember({name: count.machine for name, count in ledger.counts.items()})
+
+    def note_ledger_trouble(self, trouble: str | None) -> None:
+        self._ledger_trouble = (Finding(Code.LEDGER_UNUSABLE, trouble, _MEND),) if trouble else ()
 
     def with_knowledge(self, ledger: Ledger) -> Ledger | None:
         """None if nothing is new."""
@@ -171,12 +197,15 @@ class Watch:
         known = self._dossiers.items()
         # The first sweeps may have begun before the platform knew which nodes to remember.
         whole = self.sweeps > 1 and not self._inventory.findings and not self._settings.only
+        accepted = {name: it.docket.accepted for name, it in known if it.docket.doubts}
         changed = with_knowledge(
-            with_recoveries(ledger, self._is_well),
+            with_accepted(with_recoveries(ledger, self._is_well), accepted),
             {name: Count(it.node.machine, it.most_exported) for name, it in known},
             {name: it.scars for name, it in known if name in ledger.scars or it.findings},
             whole,
         )
+        intervals = {name: it.history.observed_interval for name, it in known if it.history.page}
+        changed = with_intervals(changed, intervals)
         return None if changed == ledger else changed
 
     async def _sweep(self, tasks: asyncio.TaskGroup) -> None:
@@ -197,7 +226,7 @@ class Watch:
         if looks:
             await asyncio.wait(looks)
         self.sweeps += 1
-        self.last_sweep, self._swept_at = self._clock(), self._now()
+        self.last_sweep, self._swept_at = time.time(), self._now()
         # A whole report is dear, and only in these cases can it add a finding.
         adds = self._settings.demands.expect_total or not self._included
         findings = self.report().findings if adds else self._gaps()
@@ -225,13 +254,14 @@ class Watch:
 
         scrape = None
         if (node := known.node).source:
-            async with self._slots:
+            async with self._slots.take(known.history):
                 started = self._now()
                 result = await self._platform.scrape(node)
             scrape = Scrape(started, self._now(), result)
         agent = agent_of(known.node, known.history, scrape.result if scrape else None)
-        if agent and (thorough or not known.history.word):
-            async with self._slots:
+        is_polled = self._listeners and self._listeners.has_no_room_for(name)
+        if agent and (thorough or is_polled or not known.history.word):
+            async with self._slots.take(known.history):
                 self._note_word(known, await self._platform.hear(known.node, agent))
         if overtaken():
             return False
@@ -243,7 +273,7 @@ class Watch:
 
         diagnosis, testimony = diagnose(known.node, known.history, self._policy), None
         if (thorough or needs_testimony(diagnosis)) and not known.history.by_agent:
-            async with self._slots:
+            async with self._slots.take(known.history):
                 testimony = await self._platform.inquire(known.node)
             if overtaken():
                 return False
@@ -280,7 +310,7 @@ class Watch:
 
     def _gaps(self) -> tuple[Finding, ...]:
         stored = (self._stored,) if isinstance(self._stored, Finding) else ()
-        return (*self._inventory.findings, *stored)
+        return (*self._inventory.findings, *stored, *self._ledger_trouble)
 
     def _tell(
         self, name: str | None, before: tuple[Finding, ...], after: tuple[Finding, ...]

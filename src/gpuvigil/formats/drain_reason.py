@@ -14,13 +14,14 @@ from msgspec import Struct
 
 from gpuvigil.core.findings import Code, Kind
 from gpuvigil.core.proof import gravity
+from gpuvigil.core.quarantine import NO_ID
 from gpuvigil.core.witness import Fault
 
 VERSION = 1
 PREFIX = "gpuvigil: "
 
 _KEPT = {"id": 48, "gpu": 40, "boot": 36, "load": 12}
-_PCI = r"[0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}"
+_PCI = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}"
 _CODES = {code.value: code for code in Code if code.kind is Kind.GPU}
 
 
@@ -70,7 +71,7 @@ def read_reason(text: str) -> Drain | None:
         return None
     kept = dict(word.split("=") for word in match["kept"].split())
     fault = Fault(
-        kept.get("id", "drain"),
+        kept.get("id", NO_ID),
         _CODES[match["code"]],
         f"Slurm has it drained for {match['summary']}",
         time=0,

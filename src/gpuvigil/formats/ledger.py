@@ -48,7 +48,10 @@ def write_ledger(ledger: Ledger, now: float) -> str:
         if attempt.outcome is None
         or attempt.started > now - (WEEK if age <= _MOST_ATTEMPTS else DAY)
     ]
-    released = {node: time for node, time in ledger.released.items() if time > now - WEEK}
+    tried = {attempt.node for attempt in attempts}
+    released = {
+        node: at for node, at in ledger.released.items() if at > now - WEEK or node in tried
+    }
     strikes = {
         gpu: times for gpu, times in ledger.strikes.items() if max(times, default=0) > now - WEEK
     }

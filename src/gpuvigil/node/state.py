@@ -6,12 +6,15 @@ import os
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import IO
 
 from gpuvigil.core.errors import PlatformError
+from gpuvigil.node.driver import boot_id
 
-PAUSE_VERSION = 1
+PAUSE_VERSION = CLOCK_VERSION = 1
+LEDGER, LEAD_LOCK = "ledger.json", "lead.lock"
 _NVML_LOCK = "nvml.lock"
 
 
@@ -50,6 +53,11 @@ class StateFolder:
             finally:
                 os.close(folder)
 
+    def check_writable(self) -> None:
+        with _explained("write to", self.folder):
+            (probe := self.folder / f".probe-{os.getpid()}").write_bytes(b"\n")
+            probe.unlink()
+
     def open_lock(self, name: str) -> IO[str]:
         with _explained("write to", self.folder):
             # Evidence holds logs, which not every user may read.
@@ -57,15 +65,20 @@ class StateFolder:
             return (self.folder / name).open("a")
 
     @contextmanager
-    def locked(self, name: str, how: int = fcntl.LOCK_EX) -> Iterator[None]:
+    def locked(self, name: str, how: int = fcntl.LOCK_EX) -> Iterator[IO[str]]:
         with self.open_lock(name) as file:
             with _explained("write to", self.folder):
                 fcntl.flock(file, how)
-            yield
+            yield file
 
     def pause(self, seconds: float) -> None:
         with self.locked("ledger.lock"):
-            pause = {"version": PAUSE_VERSION, "until": time.time() + seconds}
+            pause = {
+                "version": PAUSE_VERSION,
+                "until": time.time() + seconds,
+                "boot": _boot(),
+                "until_uptime": time.monotonic() + seconds,
+            }
             self.write("pause.json", json.dumps(pause).encode())
 
     def resume(self) -> bool:
@@ -76,17 +89,47 @@ class StateFolder:
         return was_paused
 
     def pause_left(self) -> float:
-        """In seconds. A pause that cannot be read lasts until `resume`."""
+        """In seconds. The date counts only after a reboot, since it can be changed. A pause that
+        cannot be read lasts until `resume`."""
         if (data := self.read("pause.json")) is None:
             return 0
         try:
-            return max(0, float(json.loads(data)["until"]) - time.time())
+            pause = dict(json.loads(data))
+            if pause.get("boot") == _boot() != "":
+                return max(0, float(pause["until_uptime"]) - time.monotonic())
+            return max(0, float(pause["until"]) - time.time())
         except (ValueError, LookupError, TypeError):
             return float("inf")
+
+    def now(self) -> float:
+        """The date when this folder was first used in this boot, plus the time since. So all who
+        use the folder agree on it, whatever was done to the date in between."""
+        with suppress(PlatformError, ValueError, LookupError, TypeError):
+            clock = json.loads(self.read("clock.json") or "")
+            if (clock["version"], clock["boot"]) == (CLOCK_VERSION, _boot() or None):
+                return float(clock["booted"]) + time.monotonic()
+        booted = time.time() - time.monotonic()
+        with suppress(PlatformError):
+            clock = {"version": CLOCK_VERSION, "boot": _boot(), "booted": booted}
+            self.write("clock.json", json.dumps(clock).encode())
+        return booted + time.monotonic()
 
     def open_nvml_lock(self) -> IO[str]:
         """Every process of ours that may have NVML loaded holds a shared lock on this."""
         return self.open_lock(_NVML_LOCK)
+
+    def share_nvml_lock(self) -> IO[str]:
+        """Raises BlockingIOError while `pause` is testing the lock."""
+        file = self.open_nvml_lock()
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:
+            file.close()
+            raise
+        return file
+
+    def has_had_a_watch(self) -> bool:
+        return any((self.folder / it).exists() for it in (LEDGER, LEAD_LOCK))
 
     def has_had_an_agent(self) -> bool:
         return (self.folder / _NVML_LOCK).exists()
@@ -96,6 +139,18 @@ class StateFolder:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True
         return False
+
+
+@cache
+def _boot() -> str:
+    return boot_id(Path("/"))
+
+
+def is_in_place(lock: IO[str]) -> bool:
+    """A lock on a file that was deleted or replaced keeps nobody out."""
+    with suppress(OSError):
+        return os.path.samestat(os.fstat(lock.fileno()), Path(lock.name).stat())
+    return False
 
 
 @contextmanager

@@ -43,7 +43,10 @@ class Readings:
     acts: bool
     sweeps: int
     last_sweep: float | None
-    may_act: bool = False
+    may_act: bool
+    now: float
+    """By the ledger's clock."""
+    dropped_lines: int = 0
 
     def collect(self) -> Iterator[Metric]:
         report, totals = self.report, self.totals
@@ -98,6 +101,9 @@ class Readings:
         refusals = {str(why): totals.refusals[why] for why in Why}
         yield _counter("refusals", "Decisions to leave a node as it is.", "reason", refusals)
         yield CounterMetricFamily("gpuvigil_sweeps", "Whole sweeps.", self.sweeps)
+        yield CounterMetricFamily(
+            "gpuvigil_dropped_lines", "Events and log lines that nobody read.", self.dropped_lines
+        )
         for name, about, value in (
             ("repairs_in_progress", "Open attempts in the ledger.", len(self.ledger.open_attempts)),
             ("ledger_ok", "Whether the ledger can be read and written.", self.ledger_works),
@@ -108,7 +114,7 @@ class Readings:
             yield GaugeMetricFamily(f"gpuvigil_{name}", about, value or 0)
 
     def _repair_failed(self, node: str) -> bool:
-        attempts = self.ledger.attempts_on(node, self.report.time.timestamp())
+        attempts = self.ledger.attempts_on(node, self.now)
         return next((it.failure_stands for it in reversed(attempts) if it.outcome), False)
 
 

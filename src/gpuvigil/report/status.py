@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
+from msgspec.structs import replace
+
 from gpuvigil.core.fault_findings import described, release_command
 from gpuvigil.core.ledger import Attempt, Ledger, Quarantine
 from gpuvigil.core.words import counted
@@ -11,12 +13,25 @@ from gpuvigil.formats.ledger import unpack_evidence
 from gpuvigil.formats.text import printable
 
 _TAIL = 12
+_LEAST_SHIFT = 10.0
 
 Marks = Mapping[str, Sequence[str]]
 
 
 def stamp(time: float) -> str:
     return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def shifted(ledger: Ledger, shift: float) -> Ledger:
+    """With the times that are shown moved from the ledger's clock to the reader's."""
+    if abs(shift) < _LEAST_SHIFT:
+        return ledger
+    attempts = (
+        replace(it, started=it.started + shift, ended=it.ended and it.ended + shift)
+        for it in ledger.attempts
+    )
+    held = {name: replace(it, since=it.since + shift) for name, it in ledger.quarantines.items()}
+    return replace(ledger, attempts=tuple(attempts), quarantines=held)
 
 
 def status_table(

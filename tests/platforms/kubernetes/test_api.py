@@ -8,12 +8,14 @@ import pytest
 
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import Reply, open_http
+from gpuvigil.control.keeper import Keeper
 from gpuvigil.core.errors import InputError
 from gpuvigil.platforms.kubernetes.api import Api, ApiError
 from gpuvigil.platforms.kubernetes.config import Config, Server, User, load_config
 from gpuvigil.platforms.kubernetes.credentials import Credentials
 from gpuvigil.platforms.kubernetes.listing import NODES
 from gpuvigil.platforms.kubernetes.reach import Reach
+from gpuvigil.platforms.kubernetes.store import ConfigMapStore
 from tests.support.clock import on_virtual_clock
 from tests.support.facts import inventory_of, pod
 from tests.support.manifests import exporter_container, node
@@ -46,6 +48,17 @@ def list_nodes(http):
 def test_429_is_waited_out_as_asked():
     http = ScriptedHttp(reply(429, **{"Retry-After": "3"}), reply(429), page("a"))
     assert list_nodes(http) == (["a"], 4)
+
+
+def test_the_ledgers_clock_is_the_api_servers_and_is_set_once():
+    dates = ("Sat, 01 Jan 2000 00:00:00 GMT", "Sun, 02 Jan 2000 00:00:00 GMT", "soon")
+    http = ScriptedHttp(*(reply(404, Date=date) for date in dates))
+    api = Api(http, "http://127.0.0.1", Credentials(Config(Server("http://127.0.0.1"), User())))
+    keeper = Keeper(ConfigMapStore(api, "default"))
+    for _ in dates:
+        on_virtual_clock(keeper.read())
+    assert keeper.clock() == pytest.approx(946_684_800, abs=600)
+    assert api.now() == pytest.approx(946_684_800 + 86_400, abs=600)
 
 
 def test_429_for_ever_ends():

@@ -2,8 +2,10 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlencode
 
@@ -26,6 +28,8 @@ _VERBS = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete
 _DENIED = "denied"
 _MOST_TRIES = 6
 _LONGEST_BACKOFF = 10.0
+# The Date header has whole seconds.
+_CLOCK_SLACK = 5.0
 
 Item = TypeVar("Item")
 Kept = TypeVar("Kept")
@@ -95,6 +99,11 @@ class Api:
         self._http = http
         self._credentials = credentials
         self._had_credentials = False
+        self._booted = time.time() - time.monotonic()
+
+    def now(self) -> float:
+        """The date by the API server's clock, as of its last answer."""
+        return self._booted + time.monotonic()
 
     async def send(
         self,
@@ -109,7 +118,11 @@ class Api:
         access = await self._access()
         renewed = not self._credentials.renewable
         for attempt in range(1, _MOST_TRIES + 1):
+            asked_at = self.now()
             reply = await self._http.request(url, access, method, payload, patience)
+            # The answer of a pod that is reached through the server has the date of its node.
+            if "/proxy/" not in path:
+                self._note_date(reply, asked_at)
             if reply.status == 401 and not renewed and status_message(reply) is not None:
                 access, renewed = await self._access(refused=access), True
             elif reply.status == 429 and attempt < _MOST_TRIES:
@@ -209,6 +222,12 @@ class Api:
             raise self.unreachable(error, permission) from None
         if reply.status != 200:
             raise self.refusal(reply, permission)
+
+    def _note_date(self, reply: Reply, asked_at: float) -> None:
+        with suppress(ValueError):
+            date = parsedate_to_datetime(reply.headers.get("Date", "")).timestamp()
+            if not asked_at - _CLOCK_SLACK <= date <= self.now() + _CLOCK_SLACK:
+                self._booted = date - time.monotonic()
 
     async def _access(self, refused: Access | None = None) -> Access:
         """Credentials that never worked are bad input. A failed renewal may pass."""

@@ -132,7 +132,7 @@ class Cluster:
         return True
 
     def _take(self, facts: Facts) -> tuple[Inventory, dict[str, Stack]]:
-        return take_inventory(facts, self._settings, datetime.now(UTC))
+        return take_inventory(facts, self._settings, datetime.fromtimestamp(self.api.now(), UTC))
 
     def _stack(self, node: Node) -> Stack:
         """A look that is under way may ask for a node that has just left."""

@@ -30,11 +30,12 @@ class ConfigMapStore:
             )
         except ApiError as error:
             if error.status == 404:
-                return Snapshot(None, None)
+                return Snapshot(None, None, time=self._api.now())
             raise PlatformError(f"cannot read the ledger: {error.with_rule}") from None
         off = found.metadata.labels.get(HANDS_OFF) == "true"
         switch = f"the ConfigMap {NAME} is labelled {HANDS_OFF}=true" if off else None
-        return Snapshot(found.data.get(_KEY), found.metadata.resource_version, switch)
+        revision = found.metadata.resource_version
+        return Snapshot(found.data.get(_KEY), revision, switch, self._api.now())
 
     async def save(self, text: str, revision: str | None) -> bool:
         metadata = {"name": NAME, "labels": OURS, "resourceVersion": revision}

@@ -47,6 +47,7 @@ class SlurmMarker:
             {name: machine_of(record) for name, record in records.items()},
             {**self._hosts_vetoes(), **{name: veto for name, veto in vetoes.items() if veto}},
             {name: (drain.fault,) for name, drain in drains.items() if drain},
+            names_one_fault=True,
         )
 
     def marks(self) -> dict[str, list[str]]:
