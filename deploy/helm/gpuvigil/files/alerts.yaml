@@ -99,7 +99,10 @@ groups:
   - name: gpuvigil-sight
     rules:
       - alert: GpuvigilCannotSee
-        expr: max by (code) (gpuvigil_findings{kind="sight", code!="count-suspect"}) > 0
+        # The four codes have their own alerts.
+        expr: >-
+          max by (code) (gpuvigil_findings{kind="sight",
+          code!~"count-suspect|agent-unheard|faults-unknown|ledger-unusable"}) > 0
         for: 15m
         labels: {severity: critical}
         annotations:
@@ -129,6 +132,22 @@ groups:
         annotations:
           summary: "A GPU's fault would go unnoticed on {{ $value }} node(s)"
           runbook: docs/alerts.md#gpuvigilagentunheard
+
+      - alert: GpuvigilFaultsUnknown
+        expr: max by (node) (gpuvigil_node_finding{code="faults-unknown"})
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent cannot say that the GPUs of {{ $labels.node }} have no fault"
+          runbook: docs/alerts.md#gpuvigilfaultsunknown
+
+      - alert: GpuvigilNodeDown
+        expr: max(gpuvigil_nodes{state="down"}) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The GPUs of {{ $value }} node(s) cannot be seen, since the node is down"
+          runbook: docs/alerts.md#gpuvigilnodedown
 
   - name: gpuvigil-itself
     rules:
