@@ -49,6 +49,7 @@ def records(text):
         (149, "NETIR_MFDE_EVENT Fatal XC0 i0 Link 03 (0x02600246 0x1)", Severity.FATAL),
         (94, "Contained: SM (0x1). RST: Yes, D-RST: No", Severity.FATAL),
         (94, "Contained: L2 (0x1). RST: No, D-RST: Yes", Severity.FATAL),
+        (94, "Contained: L2 (0x1). RST: No, D-RST: Yes\t1779900610250", Severity.FATAL),
         (94, "pid=1, name=RST: Yes, Contained: SM (0x1). RST: No, D-RST: No", Severity.HARMLESS),
         (145, "pid=1, name=a, Fatal XC0, RLW Nonfatal XC0 i0", Severity.HARMLESS),
         (154, "changed from 0x0 (None) to 0x2 (Node Reboot Required)", Severity.FATAL),
@@ -122,8 +123,52 @@ def test_a_log_as_people_save_it(save):
     assert found == [(79, "0000:3b:00", True), (79, "0000:b3:00", True)]
 
 
+@pytest.mark.parametrize(
+    "complaint",
+    [
+        "gpu-2: dmesg: read kernel buffer failed: Operation not permitted",
+        "pdsh@head: gpu-2: ssh exited with exit code 255",
+        "grep: kern.log: binary file matches",
+        "Binary file kern.log matches",
+    ],
+)
+def test_a_tools_complaint_in_place_of_a_log(complaint):
+    noise = "gpu-1: [ 1.2] eth0: link up\n" * 500
+    result = gpuvigil("xid", "-", stdin=f"{noise}{complaint}\n{noise}".encode())
+    assert (result.code, complaint in result.out) == (3, True)
+
+
+INIT = "kernel: NVRM: GPU 0000:3b:00.0: RmInitAdapter failed! (0x23:0xffff:1195)"
+AER = "[ 1.1] pcieport 0000:00:03.0: PCIe Bus Error: severity=Uncorrected"
+AT = "May 27 16:50:10 a"
+
+
+@pytest.mark.parametrize(
+    ("log", "fatal"),
+    [
+        (f"{AT} {INIT}\n{AT} last message repeated 9 times", ["0000:3b:00"]),
+        (f"kern.log.1:{AT} {INIT}\nkern.log:{AT} {INIT}", ["0000:3b:00"]),
+        (f'{{instance="a"}} {INIT}\n{{instance="b"}} {INIT}', []),
+        (
+            f"{AER} (Fatal)\n[ 1.2] nvidia 0000:03:00.0: device has no AER-aware driver",
+            ["0000:03:00"],
+        ),
+        (f"{AER} (Non-Fatal)\n[ 1.2] nvidia 0000:03:00.0: device has no AER-aware driver", []),
+        (
+            f"a: {AER} (Fatal)\nb: {AER} (Non-Fatal)\n"
+            "a: [ 1.2] nvidia 0000:03:00.0: AER: can't recover (no error_detected callback)",
+            ["0000:03:00"],
+        ),
+        (f"{XID}\n" + "NVRM: GPU 0000:86:00.0: GPU is lost\n" * 3, ["0000:3b:00", "0000:86:00"]),
+    ],
+)
+def test_failures_that_depend_on_other_lines(log, fatal):
+    assert [pci for _, pci, is_fatal in events("-", stdin=log.encode()) if is_fatal] == fatal
+
+
 def test_what_cannot_be_read():
-    for nothing in (b"", b"\r\n", b"-- No entries --\n", b'{\n "dmesg": [\n ]\n}\n'):
+    no_entries = (b'{\n "dmesg": [\n ]\n}\n', b"[]", b'{"data": {"result": [], "stats": {}}}')
+    for nothing in (b"", b"\r\n", b"-- No entries --\n", b"a: -- No entries --", *no_entries):
         result = gpuvigil("xid", "-", stdin=nothing)
         assert (result.code, "is empty" in result.out, "No XID" in result.out) == (3, True, False)
     result = gpuvigil("xid", "-", "--format=json", stdin=f"somebody saw {XID}".encode())

@@ -65,6 +65,7 @@ def read(log, pasted=True):
         f"{TIME} i-0abc <4>1 {TIME} gpu-1 kernel - - - ",
         f"EVENTS\t1779900610250\t{SYSLOG} kernel: ",
         '1779900610250,"[ 1.5] ',
+        f"{SYSLOG} kernel: message repeated 3 times: [ ",
     ],
 )
 def test_the_kernels_own_lines(prefix):
@@ -123,6 +124,10 @@ def test_text_that_a_user_got_into_the_log(prefix):
         f"the log had {XID}",
         f"{SYSLOG} {XID}",
         f'{TIME} {{node="a"}} {XID}',
+        f'{TIME} {{job="journal", unit=""}} {XID}',
+        f'{TIME} {{pod="kmsg-reader-7"}} {XID}',
+        "[ 1.5] NVRM: Xid (PCI:0000:3b:00): 94, pid=7, name=a, Contained: SM (0x1). RST: No, D->",
+        "[ 1.5] nvidia-nvswitch1: SXid (PCI:0000:c1:00.0): 24007, Fa>",
         f"{TIME} i-0abc {XID}",
         f"{TIME} ERROR we saw kernel: {XID}",
         f"    MESSAGE={XID}",
@@ -156,6 +161,9 @@ def test_an_agent_takes_no_line_that_a_user_can_add_to_a_message():
         ({"stream": {"job": "dmesg"}, "values": [["1", "noise {"], ["2", XID]]}, FOUND),
         ({"timestamp": 1, "message": f"{SYSLOG} kernel: {XID}"}, FOUND),
         ({"timestamp": 1, "message": f"{SYSLOG} bob: {XID}"}, QUOTED),
+        ({"message": json.dumps({"ident": "kernel", "message": XID})}, FOUND),
+        ({"message": json.dumps({"ident": "bob", "message": XID})}, QUOTED),
+        ({"field": "@message", "value": f"{SYSLOG} kernel: {XID}"}, FOUND),
         ({"log": XID, "kubernetes": {"pod_name": "monitor"}}, QUOTED),
         ({"_TRANSPORT": "stdout", "MESSAGE": json.dumps({"pri": 4, "msg": XID})}, QUOTED),
     ],
@@ -163,6 +171,30 @@ def test_an_agent_takes_no_line_that_a_user_can_add_to_a_message():
 def test_entries_among_many_in_a_json_document(entry, answer, indent):
     others = [{"pri": 6, "msg": "eth0: link up {"}] * 2000
     assert read(json.dumps({"entries": [*others, entry, *others]}, indent=indent)) == answer
+
+
+@pytest.mark.parametrize("size", [1000, 100_000])
+def test_long_streams_of_loki_keep_their_labels(size):
+    values = [["1779900610250000000", it] for it in [*["eth0: up"] * 2000, XID] * 2]
+    streams = [{"stream": {"transport": it}, "values": values} for it in ("stdout", "kernel")]
+    data = json.dumps({"data": {"resultType": "streams", "result": streams}}).encode()
+    reader = LogReader(pasted=True)
+    found = [it for at in range(0, len(data), size) for it in reader.feed(data[at : at + size])]
+    assert ([it.code for it in (*found, *reader.finish())], reader.quoted) == ([79, 79], 2)
+
+
+@pytest.mark.parametrize("source", ["     {}\t", "gpu-1: ", "syslog:", "syslog:{}:"])
+def test_the_later_lines_of_a_services_message_behind_a_tools_prefix(source):
+    first, later = f"{SYSLOG} check[1]: found:", f"{'':32}[ 12.3] {XID}"
+    assert read(f"{source.format(1)}{first}\n{source.format(2)}{later}") == QUOTED
+    assert read(source.format(2) + later) == UNKNOWN
+
+
+def test_messages_of_several_lines_from_two_hosts():
+    first, *later = FALLEN.split("\n")
+    log = [f"a: [ 1.1] {first}", f"b: [ 1.1] {first.replace('b3', '18')}"]
+    log += [f"{host}: {'':16}{line}" for host in "ab" for line in later]
+    assert read("\n".join(log)) == ([(0, "0000:b3:00"), (0, "0000:18:00")], 0, 0)
 
 
 @given(st.lists(st.integers(0, 60_000), max_size=6), st.booleans())

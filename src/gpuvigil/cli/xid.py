@@ -17,20 +17,14 @@ from gpuvigil.cli.xid_options import xid_options, xid_policy_from
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.log_record import Record, Topic
 from gpuvigil.core.words import counted
-from gpuvigil.formats.driver_messages import NEEDLES
 from gpuvigil.formats.kernel_log import LogReader
 from gpuvigil.formats.text import UnreadableError, utf8_chunks
+from gpuvigil.formats.unread_log import UnreadLog
 from gpuvigil.node.kmsg import read_records
 from gpuvigil.report.xids import Event, as_json, as_table, explained
 
 _CODE = re.compile(r"(?:xid\s*)?([0-9]{1,9})", re.IGNORECASE)
 _NO_BREAK = "\xa0".encode()
-_SHORT = 2048
-# All that dmesg and journalctl print when they have no line to show, or no permission.
-_NO_LINES = re.compile(
-    rb"(?:[\s\0]|\xef\xbb\xbf|-- .*+|(?:dmesg|journalctl|sudo): .*+|No journal files.*+"
-    rb"|Hint: .*+(?:\n {6}.*+)*+|\{\s*+\"dmesg\":[\s\[\]]*+\})*+"
-)
 
 
 @click.command(short_help="Explain an XID, or list the GPU faults in a kernel log.")
@@ -100,7 +94,7 @@ class _Log:
     def __init__(self) -> None:
         self.doubt: str | None = None
         """Why it may hold more than its records."""
-        self._head = b""
+        self._unread = UnreadLog()
 
     def records(self, stream: BinaryIO) -> Iterator[Record]:
         reader, unknown = LogReader(pasted=True), 0
@@ -116,18 +110,13 @@ class _Log:
                 "tell who wrote it, or it is cut short. Give the output of `sudo dmesg` or "
                 "`sudo journalctl -k` instead."
             )
-        elif _is_empty(self._head):
-            self.doubt = "The log is empty. dmesg and journalctl may need root."
+        else:
+            self.doubt = self._unread.reason
 
     def _read(self, stream: BinaryIO, reader: LogReader) -> Iterator[Record]:
         for chunk in _chunks(stream):
-            self._head += chunk[: _SHORT - len(self._head)]
+            self._unread.feed(chunk)
             # A web page or a chat turns spaces into ones that do not break.
             has_any = _NO_BREAK[1:] in chunk
             yield from reader.feed(chunk.replace(_NO_BREAK, b" ") if has_any else chunk)
         yield from reader.finish()
-
-
-def _is_empty(head: bytes) -> bool:
-    is_whole = len(head) < _SHORT
-    return is_whole and bool(_NO_LINES.fullmatch(head)) and not any(it in head for it in NEEDLES)

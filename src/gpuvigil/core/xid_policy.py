@@ -18,7 +18,7 @@ _CONTAINED_ERROR, _NETIR_FAULT = 94, 149
 # says Fatal. It asks for a reset after each other one.
 _HARMLESS_SUBCODES = (0x26, 0x28)
 _LINK_DOWN = re.compile(r".*\bNETIR_LINK_\w++.*\(0x([0-9a-fA-F]{8})\b")
-_RESET_ASKED = re.compile(r"RST: Yes(?:, D-RST: \w+)?\W*$")
+_RESET_ASKED = re.compile(r"((?:D-)?RST): (Yes|No)\b")
 _SXID_FATAL = ("Fatal", "Severity 1")
 # A process's name comes earlier in the line and is the user's to choose, so the last match counts.
 _SEVERITY_WORD = re.compile(r".*\b(Fatal|Nonfatal)\b", re.IGNORECASE)
@@ -104,7 +104,7 @@ class XidPolicy(Struct, frozen=True):
 
 def asks_for_reset(code: int, text: str) -> bool:
     """A contained error ends in "RST: No, D-RST: Yes" if the GPU must be drained and reset."""
-    return code == _CONTAINED_ERROR and bool(_RESET_ASKED.search(text))
+    return code == _CONTAINED_ERROR and "Yes" in dict(_RESET_ASKED.findall(text)).values()
 
 
 def has_harmless_subcode(code: int, text: str) -> bool:

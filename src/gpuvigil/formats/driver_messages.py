@@ -10,8 +10,11 @@ from gpuvigil.core.words import clipped, slot_of
 
 _PCI = r"(?P<pci>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.\d)?"
 NOT_RECOVERED = b"can't recover (no error_detected callback)"
-NEEDLES = (b"NVRM", b"Xid (PCI:", b"PCIe Bus Error: severity=Uncorrect", NOT_RECOVERED)
+PCIE_ERROR = b"PCIe Bus Error: severity=Uncorrect"
+NEEDLES = (b"NVRM", b"Xid (PCI:", PCIE_ERROR, NOT_RECOVERED)
 """Each message has one of these. Long ones are found faster."""
+NOT_AER_AWARE = b"device has no AER-aware driver"
+"""What kernels before 4.20 say in place of NOT_RECOVERED, right after a PCIE_ERROR."""
 START = re.compile(rf"NVRM[: ]|(?:nvidia-nvswitch\d++: )?S?Xid \(|nvidia {_PCI}: ")
 
 _XID = re.compile(
@@ -38,7 +41,8 @@ _PATTERNS = (
             (
                 Topic.PCIE_FATAL,
                 rf"nvidia {_PCI}: (?:AER: )?"
-                r"(?P<text>PCIe Bus Error: severity=\w+ \(Fatal\).*|can't recover.*)",
+                r"(?P<text>PCIe Bus Error: severity=\w+ \(Fatal\).*|can't recover.*|"
+                r"device has no AER.*)",
             ),
         )
     ),
@@ -46,10 +50,15 @@ _PATTERNS = (
 _SUBJECT = re.compile(rf"NVRM: The NVIDIA GPU {_PCI}")
 GOES_ON = re.compile(r"NVRM: (?:\(PCI ID|fallen off the bus)")
 """The later lines of the one message that has several."""
-_PCIE_SEVERITY = re.compile(rb"\((?:Non-)?Fatal\)|ERR_(?:NON)?FATAL ")
+_PCIE_SEVERITY = re.compile(r"\((?:Non-)?Fatal\)|ERR_(?:NON)?FATAL ")
 _SXID_DETAILS = ("Severity ", "Data {")
+# A pager or a terminal has cut off the words that say whether it is fatal.
+_CUT = re.compile(
+    r"NVRM: Xid \(.*?\): 94\b(?!.*(?:RST: Yes|D-RST: No)).*(?:[>\u2026]|RST:[^,]*(?:,.*)?)$"
+    r"|.*?SXid \(.*?\): \d++,? ?(?:F|Fa|Fat|Fata)?[>\u2026]?$"
+)
 _FAILURE = re.compile(r"Xid \((?:PCI:|[0-9a-f]{4})|fallen off the bus")
-_MOST_REMEMBERED = 100_000
+_MOST_REMEMBERED, _MOST_SUBJECTS = 100_000, 64
 
 
 def unknown_record(message: str) -> Record | None:
@@ -60,39 +69,50 @@ def unknown_record(message: str) -> Record | None:
     return Record(Topic.UNKNOWN, text=clipped(message, 160)) if is_failure else None
 
 
-def last_pcie_error_is_fatal(log: bytes) -> bool:
+def last_pcie_error_is_fatal(log: str, host: str) -> bool:
     """The kernel says that it cannot recover a GPU after a non-fatal error too."""
-    return b"non" not in [b"", *_PCIE_SEVERITY.findall(log)][-1].lower()
+    errors = [it for it in log.splitlines() if _PCIE_SEVERITY.search(it)]
+    own = [it for it in errors if set(host.split()) <= set(re.split(r"[\s:\"]", it))] or errors
+    return "non" not in ["", *_PCIE_SEVERITY.findall("\n".join(own))][-1].lower()
 
 
 class DriverMessages:
     """Reads messages in order. One that only repeats an earlier one gives no record."""
 
     def __init__(self) -> None:
-        self._subject: Record | None = None
+        self._subjects: dict[str, Record] = {}
+        """By host, the GPU that a message of several lines is about."""
         self._last: dict[tuple[str, str], Record] = {}
         """The latest failure at each host and address."""
         self._has_lost_a_gpu: set[str] = set()
 
     @property
     def awaits_more(self) -> bool:
-        return self._subject is not None
+        return bool(self._subjects)
 
     def read(self, message: str, host: str) -> Record | None:
         if len(self._last) > _MOST_REMEMBERED:
             self._last, self._has_lost_a_gpu = {}, set()
         if found := _SUBJECT.match(message):
-            self._subject = Record(Topic.OFF_THE_BUS, slot_of(found["pci"]), host=host)
+            others = list(self._subjects.items())[-_MOST_SUBJECTS:]
+            self._subjects = dict(it for it in others if it[0] != host)
+            self._subjects[host] = Record(Topic.OFF_THE_BUS, slot_of(found["pci"]), host=host)
         if found or GOES_ON.match(message):
             # The address comes two lines before what happened to that GPU.
             if "fallen off the bus" not in message:
                 return None
-            record, self._subject = self._subject or Record(Topic.OFF_THE_BUS, host=host), None
-        elif whole := _record_of(message):
-            record, self._subject = replace(whole, host=host), None
+            record = self._take_subject(host)
+        elif not _CUT.match(message) and (whole := _record_of(message)):
+            record = replace(whole, host=host)
+            self._subjects.pop(host, None)
         else:
             return unknown_record(message)
         return record if self._is_new(record) else None
+
+    def _take_subject(self, host: str) -> Record:
+        """In the journal, only the first line of a message names its host."""
+        named = (it for it in reversed(self._subjects) if f"{it} ".startswith(f"{host} ".lstrip()))
+        return self._subjects.pop(next(named, host), Record(Topic.OFF_THE_BUS, host=host))
 
     def _is_new(self, record: Record) -> bool:
         host, key = record.host, (record.host, record.pci)
@@ -104,12 +124,14 @@ class DriverMessages:
         if record.topic is Topic.SXID and record.text.startswith(_SXID_DETAILS):
             return (last.topic, last.code) != (Topic.SXID, record.code)
         self._last[key] = record
-        if record.topic is Topic.PCIE_FATAL and record.text.startswith("can't"):
+        if record.topic is Topic.PCIE_FATAL and not record.text.startswith("PCIe"):
             return not (last.topic is Topic.PCIE_FATAL and last.text.startswith("PCIe"))
         had_lost = host in self._has_lost_a_gpu
         if record.topic is Topic.OFF_THE_BUS or record.code == OFF_THE_BUS:
             self._has_lost_a_gpu.add(host)
         if record.topic is Topic.OFF_THE_BUS:
+            if record.pci and record.text.startswith("GPU"):
+                return last.topic is not Topic.OFF_THE_BUS and last.code != OFF_THE_BUS
             # Each call to a lost GPU fails with a line of its own, by the thousand.
             return not had_lost if record.text or not record.pci else last.code != OFF_THE_BUS
         return True

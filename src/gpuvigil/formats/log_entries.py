@@ -12,7 +12,19 @@ from msgspec import Struct
 _DECODER = json.JSONDecoder(strict=False)
 _OBJECT = re.compile(r'\{(?=\s*+"[^"\n]*+"\s*+:)')
 _MOST_TRIES = 8
-_MESSAGE_KEYS = ("message", "msg", "log", "line", "values", "textpayload", "body", "stdout")
+_MESSAGE_KEYS = {
+    "message",
+    "msg",
+    "log",
+    "line",
+    "value",
+    "values",
+    "textpayload",
+    "body",
+    "stdout",
+}
+_STREAM = re.compile(rb'"stream"\s*+:\s*+(\{(?:[^{}"]++|"(?:[^"\\]++|\\.)*+")*+\})')
+_STREAM_VALUE = re.compile(r'\[\s*+"\d{10,19}"\s*+,\s*+(?=")')
 # A verbose entry starts with its cursor. Exported ones have an empty line between them.
 _BOUNDARY = re.compile(r"\n\r?\n|\[s=[0-9a-f]++;i=")
 _FIELD = re.compile(r"^[ \t]*+(_TRANSPORT|_HOSTNAME|SYSLOG_FACILITY)=(\S++)", re.MULTILINE)
@@ -39,6 +51,22 @@ def json_entry(text: str, position: int) -> JsonEntry | None:
                     for message in _texts(value)
                 ]
                 return JsonEntry(start, end, dict(_fields(document)), messages)
+    return None
+
+
+def last_stream(data: bytes, end: int) -> bytes | None:
+    """The labels of the last stream that begins before `end`, in an answer of Loki."""
+    found = _STREAM.match(data, data.rfind(b'"stream"', 0, end))
+    return found[1] if found and found.start() < end else None
+
+
+def stream_entry(text: str, position: int, labels: bytes) -> JsonEntry | None:
+    """One line of a stream that is too long to be decoded whole."""
+    for found in [*_STREAM_VALUE.finditer(text, 0, position + 1)][-1:]:
+        with suppress(ValueError):
+            message, end = _DECODER.raw_decode(text, found.end())
+            if end > position:
+                return JsonEntry(found.start(), end, json.loads(labels), [message])
     return None
 
 

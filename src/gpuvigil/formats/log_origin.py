@@ -62,6 +62,9 @@ _SERVICE_FIELDS = frozenset(
     {"unit", "systemd_unit", "app", "container", "container_name", "pod", "pod_name"}
 )
 _SOURCE_FIELDS = _SERVICE_FIELDS | {"job", "source", "filename", "service_name", "tag", "logname"}
+_HOST_FIELDS = ("hostname", "host", "node", "node_name", "instance", "logstreamname")
+_COLLECTOR = re.compile(r"journal|log|kmsg|dmesg|kern|promtail|alloy|fluent|vector|^unknown$")
+_ROTATION = re.compile(r"(?:(?<=log)|(?<=messages))[.-]\d[\d-]*+(?:\.[a-z]\w++)?$")
 _KERNEL_SOURCE = re.compile(r"(?:.*/)?(?:kernel|kern|kmsg|dmesg)(?:\.log)?")
 
 
@@ -71,7 +74,7 @@ def line_origin(prefix: str, pasted: bool) -> Origin:
     prefix = prefix.lstrip(_QUOTATION if pasted else " \ufeff")
     while source := (pasted and _SOURCE.match(prefix)) or _TALOS_NODE.match(prefix):
         name, prefix = source["name"] or "0", prefix[source.end() :]
-        names += [] if name.isdecimal() else [name]
+        names += [] if name.isdecimal() else [_ROTATION.sub("", name)]
         is_tag = bool(source["gap"]) and not name.isdecimal()
     origin = _origin(prefix)
     # `gpu-01: NVRM: Xid` from pdsh looks the same as `python3: NVRM: Xid`.
@@ -82,15 +85,16 @@ def line_origin(prefix: str, pasted: bool) -> Origin:
 def entry_origin(fields: Mapping[str, object], line: Origin) -> Origin:
     """For an entry with fields or labels. `line` is what its text says by itself."""
     named = {name.lstrip("_").lower(): str(value).lower() for name, value in fields.items()}
-    host = line.host or named.get("hostname") or named.get("host") or named.get("node", "")
+    host = line.host or next(filter(None, map(named.get, _HOST_FIELDS)), "")
     is_kernels = _says_kernel(named)
     if is_kernels is False or line.writer is Writer.PROGRAM:
         return Origin(Writer.PROGRAM, host)
     if is_kernels or any(_KERNEL_SOURCE.fullmatch(named.get(it, "")) for it in _SOURCE_FIELDS):
         return Origin(Writer.KERNEL if line.writer is Writer.UNSAID else line.writer, host)
-    if not _SERVICE_FIELDS.isdisjoint(named):
+    if services := [*filter(None, map(named.get, _SERVICE_FIELDS))]:
         # A service may quote a kernel's line, or be the one that collects them.
-        return Origin(Writer.UNKNOWN if line.writer is Writer.KERNEL else Writer.PROGRAM, host)
+        may_collect = line.writer is Writer.KERNEL or any(map(_COLLECTOR.search, services))
+        return Origin(Writer.UNKNOWN if may_collect else Writer.PROGRAM, host)
     return Origin(Writer.UNKNOWN if line.writer is Writer.UNSAID else line.writer, host)
 
 
