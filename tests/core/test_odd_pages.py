@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 from gpuvigil.core.findings import Code
-from gpuvigil.core.ranges import GPU_TEMP
+from gpuvigil.core.ranges import GPU_TEMP, has_only_zeros
 from gpuvigil.core.scrape import LAST_XID, RECOVERY_ACTION
+from gpuvigil.formats.page import read_page
 from gpuvigil.sim.gpu import gpus_of
 from tests.support.virtual import exporter, run, until
 
@@ -58,3 +59,28 @@ def test_mig_instances_with_no_memory_figures_get_a_note():
     memory = {field for field in GPUS[0].read(0) if "_FB_" in field}
     gpus = [replace(gpu, mig_instances=2, lost_fields=memory) for gpu in GPUS]
     assert run(exporter(gpus)).notes == [Code.MIG_MEMORY_MISSING]
+
+
+def page_of(*gpus):
+    rows = (
+        f'DCGM_FI_DEV_{field}{{gpu="{index}",UUID="GPU-{index}"}} {value}\n'
+        for index, values in enumerate(gpus)
+        for field, value in values.items()
+    )
+    return read_page("".join(rows).encode())
+
+
+def test_a_total_beside_zeros_does_not_make_them_right():
+    zeros = {"GPU_TEMP": 0, "SM_CLOCK": 0, "FB_FREE": 0, "FB_USED": 0, "FB_TOTAL": 81559}
+    page = page_of(zeros, zeros | {"FB_FREE": 81559})
+    assert [has_only_zeros(it.values) for it in page.gpus.values()] == [True, False]
+
+
+def test_fillers_beside_an_xid_row_monitor_nothing():
+    page = page_of({"XID_ERRORS": 119, "VGPU_LICENSE_STATUS": 0}, {"XID_ERRORS": 119, "FB_USED": 0})
+    assert ([*page.xid_only], [*page.gpus]) == (["GPU-0"], ["GPU-1"])
+
+
+def test_a_row_with_no_value_is_cut_off_only_at_the_end():
+    assert "has no value" in page_of({"VGPU_INSTANCE_IDS": "", "GPU_TEMP": 40}).rejected
+    assert "cut off" in page_of({"GPU_TEMP": 40, "FB_USED": ""}).reason

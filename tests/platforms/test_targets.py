@@ -5,6 +5,7 @@ import pytest
 
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.inventory import SavedPage
+from gpuvigil.formats.target_list import read_target_list
 from gpuvigil.platforms.targets import MAX_TARGETS, Defaults, target_inventory
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.page import render_page
@@ -138,3 +139,15 @@ def test_lists_from_a_spreadsheet_or_from_slurm(text, expected):
 def test_a_count_or_a_range_that_makes_no_sense_names_its_line(text):
     with pytest.raises(InputError, match="line 1"):
         listed(text.encode())
+
+
+@pytest.mark.parametrize(
+    ("text", "hosts"),
+    [
+        ("gpu-node\ngpu-node2", ["gpu-node", "gpu-node2"]),
+        ("INTERNAL-IP\nb1", ["b1"]),
+        ("PrivateIpAddress,GPUs\nb1,8\n,8\nAll,8", ["b1"]),
+    ],
+)
+def test_titles_and_totals_are_told_from_hosts(text, hosts):
+    assert [it.target for it in read_target_list(text.encode())] == hosts

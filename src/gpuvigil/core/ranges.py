@@ -39,6 +39,12 @@ def impossible_fields(values: Values) -> Iterator[str]:
 
 def has_only_zeros(values: Values) -> bool:
     """An idle GPU has a clock, a temperature or some free memory, if the page has such fields."""
-    if any(value for field, value in values.items() if field != LAST_XID):
+    if any(map(values.get, (*_NEVER_ALL_ZERO, FB_FREE, FB_USED))):
         return False
-    return not _NEVER_ALL_ZERO.isdisjoint(values) or (FB_FREE in values and FB_USED in values)
+    has_sensors = not _NEVER_ALL_ZERO.isdisjoint(values)
+    has_memory = FB_FREE in values and FB_USED in values
+    # With both kinds at 0, a total or an old counter beside them changes nothing.
+    if has_sensors and has_memory:
+        return True
+    others = (value for field, value in values.items() if field != LAST_XID)
+    return (has_sensors or has_memory) and not any(others)

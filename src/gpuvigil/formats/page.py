@@ -6,7 +6,7 @@ slow for a fleet.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import chain, cycle
 from operator import eq
@@ -14,7 +14,7 @@ from operator import eq
 from msgspec.structs import replace
 
 from gpuvigil.core.findings import Code
-from gpuvigil.core.scrape import LAST_XID, Failure, Gpu, Page
+from gpuvigil.core.scrape import LAST_XID, RECOVERY_ACTION, Failure, Gpu, Page
 from gpuvigil.core.words import clipped, slot_of
 from gpuvigil.formats import agent_rows, rows
 from gpuvigil.formats.fields import field_of, is_blank, may_have_blanks, numbers_of, value_of
@@ -26,7 +26,12 @@ MAX_LINES = 250_000
 """More than real rows can fill 32 MiB with. It bounds the cost of a page of tiny ones."""
 
 _RESIDENT = "process_resident_memory_bytes"
-_ONLY_XID = frozenset({LAST_XID})
+# At 0, these say nothing about whether a GPU is still being read.
+_FILLERS = (
+    RECOVERY_ACTION,
+    "DCGM_FI_DEV_VGPU_LICENSE_STATUS",
+    "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL",
+)
 _BLOCK = 1 << 20
 _HELP = "\n# HELP "
 _FAMILY_HEAD = re.compile(r"(\w++).*+(?:\n#.*+)*+(\n\1\{)")
@@ -68,6 +73,8 @@ def _parse(text: str) -> tuple[Page, str]:
     reader = _Reader()
     for block in _blocks(text):
         reader.read(block)
+    if (last := reader.without_value) and text.rstrip(BLANKS + "\n").endswith(last):
+        raise _cut_off(last)
     page, unchecked = reader.page(), "\n".join(reader.irregular)
     if reader.stray and not page.gpus and not page.xid_only:
         if _BURIED_ROW.search(text) and not page.other_dcgm_rows:
@@ -105,10 +112,20 @@ def _pci_address(bus_id: str) -> str:
     return slot_of(bus_id) + "".join(bus_id.partition(".")[1:])
 
 
+def _cut_off(line: str) -> UnreadableError:
+    return UnreadableError(f'it is cut off in the line "{clipped(line, 60)}"')
+
+
 def _is_part_of_a_row(line: str) -> bool:
     """The start or the end of a row without the rest. What else is lost cannot be known."""
     is_end = "{" not in line and _ROW_TAIL.search(line)
     return bool(_ROW_START.match(line) or "DCGM_".startswith(line) or is_end)
+
+
+def _has_only_an_xid(values: Mapping[str, float]) -> bool:
+    if not values.get(LAST_XID):
+        return values.keys() == {LAST_XID}
+    return all(it == LAST_XID or (it in _FILLERS and not values[it]) for it in values)
 
 
 def _keep_highest(values: _Values, readings: Iterable[tuple[str, float]]) -> None:
@@ -120,7 +137,7 @@ def _keep_highest(values: _Values, readings: Iterable[tuple[str, float]]) -> Non
 
 class _Reader:
     def __init__(self) -> None:
-        self.stray = ""
+        self.stray = self.without_value = ""
         self.irregular: list[str] = []
         self._lines = 0
         self._other_dcgm_rows = 0
@@ -163,7 +180,7 @@ class _Reader:
             for values in instances.values():
                 _keep_highest(highest, values.items())
             gpus[uuid] = Gpu(uuid, index, model, pci, highest, instances)
-        xid_only = [uuid for uuid, it in gpus.items() if it.values.keys() == _ONLY_XID]
+        xid_only = [uuid for uuid, it in gpus.items() if _has_only_an_xid(it.values)]
         apart = {uuid: gpus.pop(uuid) for uuid in xid_only}
         agent = agent_rows.read_agent_rows(self._agent_rows) if self._agent_rows else None
         return Page(gpus, self._other_dcgm_rows, self._foreign_rows, self._resident, agent, apart)
@@ -237,8 +254,12 @@ class _Reader:
         row = rows.read_row(line)
         # "error 404" has the form of a row, but no metric is named like that.
         if row is None or not (row[0] or "_" in metric):
-            if _is_part_of_a_row(line):
-                raise UnreadableError(f'it is cut off in the line "{clipped(line, 60)}"')
+            if is_dcgm and line.endswith('"}'):
+                self.without_value = line
+            elif self.without_value and value_of(line) is not None:
+                raise _cut_off(self.without_value)
+            elif _is_part_of_a_row(line):
+                raise _cut_off(line)
             self.stray = self.stray or line
         elif not is_dcgm:
             self._foreign_rows += 1

@@ -52,6 +52,8 @@ def _fault_in(line: str, is_openmetrics: bool) -> str | None:
         return None
     row = _ROW.fullmatch(line)
     name = clipped(re.split(r"[{\s]", line.strip(), maxsplit=1)[0])
+    if not row and line.rstrip().endswith('"}'):
+        return f"a row of {name} has no value"
     if not row:
         is_row = "{" in line and name
         return f"a row of {name} has broken labels" if is_row else f"{_shown(line)} is no row"

@@ -15,12 +15,16 @@ _COUNT = re.compile(
     rf"[{_SEPARATORS}][{_QUOTES}]?(?:gpus=)?([0-9]{{1,6}})(?:[.,]0++)?[{_QUOTES}]?$"
 )
 _TARGET_TITLE = (
-    r"(?:gpu[ _-]?)?(?:(?:target|host|node|server|machine|instance|exporter|endpoint)s?"
-    r"(?:[ _-]?(?:names?|list|address|ip))?|names?|urls?|fqdn|address|ip(?:[ _-]?address)?)"
+    r"(?:(?:gpu|internal|external|private|public|dns)[ _-]?)?"
+    r"(?:(?:target|host|node|server|machine|computer|instance|exporter|endpoint)s?"
+    r"(?:[ _-]?(?:names?|list|address|ip|id))?|names?|urls?|fqdn|address(?:es)?"
+    r"|ips?(?:[ _-]?address(?:es)?)?)"
 )
+# It could be a title, but a host that is left out would never be missed.
+_LIKELY_HOST = re.compile(r"[a-z]++-(?:node|host|server|machine|gpu)")
 _COUNT_TITLE = r"(?:(?:expected|num|number|no|n|of|gpus?|count|per|node|host)\W*+_?){1,4}"
 _HEADER = re.compile(rf"\W*+{_TARGET_TITLE}(?P<count>\W++{_COUNT_TITLE})?\W*+", re.IGNORECASE)
-_TOTAL = re.compile(r"(?:(?:grand |sub-?)?totals?|sum)(?: gpus)?:?", re.IGNORECASE)
+_TOTAL = re.compile(r"(?:(?:grand |sub-?)?totals?|sum|all)(?: gpus)?:?|[0-9]++", re.IGNORECASE)
 
 
 class Entry(Struct, frozen=True):
@@ -39,7 +43,8 @@ def read_target_list(data: bytes) -> Iterator[Entry]:
         if not (line := _COMMENT.sub("", match[1].strip(BLANKS)).strip(_SEPARATORS)):
             continue
         # Further down, one word such as `server` is a host's name.
-        is_header = (header := _HEADER.fullmatch(line)) and (
+        header = None if _LIKELY_HOST.fullmatch(line) else _HEADER.fullmatch(line)
+        is_header = header and (
             is_first or (header["count"] and header["count"][0] in _SEPARATORS + _QUOTES)
         )
         is_first = False
