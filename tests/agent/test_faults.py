@@ -269,3 +269,23 @@ def test_its_state_opens_whole_and_is_never_overwritten_unread(tmp_path):
         notebook = memory.Notebook(StateFolder(tmp_path))
         assert (notebook.recall(), "agent.json" in notebook.loss) == (memory.Memory(1), True)
         assert (tmp_path / "agent.json.unread").read_bytes() == data
+
+
+def test_a_state_that_appears_after_a_fault_is_a_new_fault(machine, agent):
+    running = agent(machine).ready()
+    machine.log_xid(0, 79)
+    (released,) = eventually(running.faults)
+    running.sample(3)
+    assert running.faults() == [released]
+    machine.set_field(0, RECOVERY_ACTION, 2)
+    (renewed,) = eventually(lambda: [it for it in running.faults() if it["id"] != released["id"]])
+    running.sample(3)
+    assert [(it["id"], it["xid"]) for it in running.faults()] == [(renewed["id"], 79)]
+
+
+def test_each_unlisted_xid_before_one_poll_is_kept(machine, agent):
+    running = agent(machine, "-c", "1h").ready()
+    machine.set_field(0, RECOVERY_ACTION, 1)
+    machine.log(*(f"NVRM: Xid (PCI:{machine.pci(0)}): {code}, a" for code in (250, 251)))
+    (fault,) = eventually(lambda: [it for it in running.faults() if it.get("other_xids")])
+    assert {fault["xid"], fault["other_xids"][0]["xid"]} == {250, 251}

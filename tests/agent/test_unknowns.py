@@ -201,3 +201,62 @@ def test_failures_that_are_no_xid(machine, agent):
     expected = {machine.uuids[gpu] for gpu in (7, 2, 3)}
     eventually(lambda: running.report()["sightings"])
     assert {it["gpu"] for it in running.faults()} == expected
+
+
+LOADING = "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  580.105.08"
+
+
+def test_a_load_that_is_read_again_does_not_end_a_loss_of_state(machine, agent):
+    machine.log(LOADING)
+    running = agent(machine).ready()
+    running.stop()
+    (running.state / "agent.json").write_bytes(bytes(99))
+    running.start()
+    running.ready().sample()
+    assert causes(running) == ["state-lost"]
+
+
+def test_a_deleted_state_folder_is_written_again(machine, agent):
+    running = agent(machine).ready()
+    machine.send_event(0, 79)
+    eventually(lambda: xids(running) == [79])
+    saved = running.state / "agent.json"
+    eventually(lambda: saved.exists() and '"xid":79' in saved.read_text())
+    running.state.rename(machine.root / "deleted")
+    eventually(lambda: saved.exists() and '"xid":79' in saved.read_text())
+
+
+def test_the_first_start_reads_what_was_rotated_in_this_boot(machine, agent):
+    machine.log_xid(0, 48)
+    renamed(machine.kernel_log, before_the_boot := machine.root / "kern.log.2")
+    os.utime(before_the_boot, (1, 1))
+    machine.log_xid(1, 119)
+    renamed(machine.kernel_log, machine.root / "kern.log.1")
+    machine.log("usb 1-1: new device")
+    running = agent(machine).ready()
+    eventually(lambda: causes(running) == ["old-xid"])
+    assert running.report()["unknowns"][0]["pci"] == machine.pci(1)
+
+
+def test_an_empty_log_that_is_renamed_deleted_or_cut():
+    (log := Path("log")).touch()
+    reader = TextLog(log, "boot", None)
+    assert [*reader.read()] == []
+    renamed(log, "log.1")
+    append("log.1", "late\n")
+    assert [*reader.read()] == [b"late\n"]
+    Path("log.1").unlink()
+    log.unlink()
+    with pytest.raises(FileNotFoundError):
+        list(reader.read())
+    reader.close()
+
+    log.touch()
+    os.utime(log, (1, 1))
+    list((reader := TextLog(log, "boot", None)).read())
+    reader.close()
+    append(log, "copied to another folder\n")
+    log.write_text("")
+    reader = TextLog(log, "boot", reader.cursor)
+    assert [*reader.read()] == [None]
+    reader.close()

@@ -115,7 +115,7 @@ tests:
       - {series: 'gpuvigil_findings{kind="sight", code="no-access"}', values: 3x60 0x10}
       - {series: 'gpuvigil_findings{kind="sight", code="count-suspect"}', values: 1x60 0x10}
       - {series: 'gpuvigil_findings{kind="note", code="freshness-unknown"}', values: 2x60 0x10}
-      - {series: 'gpuvigil_findings{kind="note", code="agent-unheard"}', values: 1x60 0x10}
+      - {series: 'gpuvigil_findings{kind="sight", code="agent-unheard"}', values: 1x60 0x10}
       - {series: 'gpuvigil_findings{kind="monitoring", code="gpu-missing"}', values: 1x60 0x10}
       - {series: 'gpuvigil_node_finding{kind="monitoring", code="gpu-missing"}', values: 1x60 stale}
     promql_expr_test:

@@ -71,10 +71,12 @@ class FaultBook:
         self.failed_starts: set[str] = set()
         self._policy = policy
         self._patience = patience
-        self._unsure: dict[str, _Heard] = {}
+        self._unsure: dict[str, dict[int, _Heard]] = {}
         self._unconfirmed: dict[str, dict[tuple[Topic, int], Record]] = {}
         self._latest: dict[str, _Heard] = {}
         self._raised: dict[str, dict[int | None, float]] = {}
+        self._ruled_out = {at: {Code.XID} for at, it in self.faults.items() if not it.reset_asked}
+        """By GPU, the states that a poll has not found since its last fatal line."""
 
     @property
     def awaits_a_reset(self) -> bool:
@@ -117,7 +119,7 @@ class FaultBook:
             self._raise_record(record, now)
         else:
             # One lost GPU causes such lines too, and is no reason to take the whole node.
-            self._unsure.setdefault("", _Heard(record, now))
+            self._unsure.setdefault("", {}).setdefault(record.code, _Heard(record, now))
 
     def note_old_record(self, record: Record, now: float) -> None:
         """From before the agent's first start: the GPU may have been reset long ago."""
@@ -139,6 +141,8 @@ class FaultBook:
             return
         self._hear_the_driver(gpu, began, now)
         self._raise_polled(gpu, now)
+        if began >= max(self._raised.get(gpu.place, {}).values(), default=0):
+            self._ruled_out.setdefault(gpu.place, set()).update(_states_ruled_out(gpu))
         present = Present([gpu], self.boot, self.load)
         for place, fault in self.faults.items():
             is_about_it = place == gpu.place or (gpu.uuid and fault.gpu == gpu.uuid)
@@ -161,11 +165,12 @@ class FaultBook:
             self._review(self.faults[""], Present([*gpus], self.boot, self.load))
 
     def tick(self, now: float) -> None:
-        for place, heard in [*self._unsure.items()]:
+        for place in [*self._unsure]:
             if not place and self._has_a_lost_gpu():
-                self._sight(self._unsure.pop(place).record, now, "after the loss of a GPU, ")
-            elif now - heard.time > self._patience:
-                self._raise_record(self._unsure.pop(place).record, now)
+                for record in self._take_unsure(place, now):
+                    self._sight(record, now, "after the loss of a GPU, ")
+            for record in self._take_unsure(place, now - self._patience):
+                self._raise_record(record, now)
         self.sightings.expire(now)
 
     def _note_about_the_log(self, record: Record, now: float) -> bool:
@@ -173,7 +178,7 @@ class FaultBook:
         match record.topic:
             case Topic.LOADED:
                 self._unconfirmed, self.failed_starts = {}, set()
-                self.unknowns.clear()
+                self.unknowns.note_load_in_log()
             case Topic.IDENTITY:
                 if record.pci in self.slots:
                     self.slots[record.pci] = replace(self.slots[record.pci], uuid=record.text)
@@ -212,18 +217,24 @@ class FaultBook:
         if severity is Severity.FATAL:
             self._raise_record(record, now)
         elif severity is Severity.UNSURE:
-            self._unsure.setdefault(record.pci, _Heard(record, now))
+            waiting = self._unsure.setdefault(record.pci, {})
+            if len(waiting) < _MOST_XIDS:
+                waiting.setdefault(record.code, _Heard(record, now))
         else:
             self._sight(record, now, harmless=severity is Severity.HARMLESS)
 
+    def _take_unsure(self, place: str, until: float) -> list[Record]:
+        waiting = self._unsure.pop(place, {})
+        if later := {code: it for code, it in waiting.items() if it.time > until}:
+            self._unsure[place] = later
+        return [it.record for it in waiting.values() if it.time <= until]
+
     def _hear_the_driver(self, gpu: GpuStatus, began: float, now: float) -> None:
-        heard = self._unsure.get(gpu.place)
-        if heard and began >= heard.time:
-            del self._unsure[gpu.place]
+        for record in self._take_unsure(gpu.place, began):
             if gpu.recovery == 0:
-                self._sight(heard.record, now, "the driver asks for no recovery after ")
+                self._sight(record, now, "the driver asks for no recovery after ")
             else:
-                self._raise_record(heard.record, now)
+                self._raise_record(record, now)
         if gpu.is_sound:
             self.failed_starts.discard(gpu.place)
             old = self._unconfirmed.get(gpu.place, {})
@@ -292,8 +303,11 @@ class FaultBook:
         detail, pci = clipped(detail, LONGEST_DETAIL), self._address(place)
         new = Fault(identity, code, detail, time, uuid, pci, xid, self.boot, self.load)
         raised = self._raised.setdefault(place, {})
-        is_repeat = polled or (xid in raised and now - raised[xid] < _FLOOD)
-        if not polled:
+        is_repeat = not polled and xid in raised and now - raised[xid] < _FLOOD
+        ruled_out = self._ruled_out.pop(place, set())
+        if polled:
+            self._ruled_out[place] = ruled_out - {code}
+        else:
             recent = {it: at for it, at in raised.items() if now - at < _FLOOD}
             self._raised[place] = recent | {xid: now}
 
@@ -306,10 +320,10 @@ class FaultBook:
         elif self._gravity(new) > self._gravity(old):
             worse = replace(new, reset_asked=old.reset_asked, other_xids=old.other_xids)
             self.faults[place] = _with_evidence(worse, old)
-        elif not polled:
-            self.faults[place] = _with_evidence(
-                old if is_repeat else replace(old, id=identity), new
-            )
+        elif not polled or code in ruled_out:
+            # A new id, so that a release of the old fault does not cover this.
+            renewed = old if is_repeat else replace(old, id=identity)
+            self.faults[place] = renewed if polled else _with_evidence(renewed, new)
 
     def _gravity(self, fault: Fault) -> int:
         """A mild XID is a fault only because the driver asks for a reset, so it adds nothing."""
@@ -347,6 +361,15 @@ class FaultBook:
 
     def _told(self, record: Record) -> str:
         return described(record, self._policy)
+
+
+def _states_ruled_out(gpu: GpuStatus) -> set[Code]:
+    absent = {
+        Code.GPU_LOST: gpu.health is Health.WELL,
+        Code.MEMORY_FAILED: gpu.memory_failed is False,
+        Code.XID: gpu.recovery is not None and gpu.recovery not in RESET_OR_REBOOT,
+    }
+    return {code for code, is_absent in absent.items() if is_absent}
 
 
 def _ends_a_recovery(record: Record) -> bool:

@@ -32,7 +32,10 @@ def outlook_of(known: Dossier) -> Outlook | None:
         return None
     witness = history.witness if history.witness and history.witness.trusted else None
     hints = _hints(witness) if witness else (Hint(None),)
-    rumours = {it.fault.gpu or None for it in known.docket.cases.values() if not it.trusted}
+    cases = known.docket.cases.values()
+    on_the_page = history.agent_rows.faults if history.agent_rows and not witness else ()
+    rumours = {it.gpu or None for it in (*on_the_page, *(case.fault for case in cases))}
+    rumours -= {it.fault.gpu or None for it in cases if it.trusted}
     faults = [it for it in known.findings if it.kind is Kind.GPU and it.gpu not in rumours]
     if faults:
         named = sorted({f"{it.code} on {it.gpu}" if it.gpu else it.code for it in faults})

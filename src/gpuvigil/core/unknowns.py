@@ -39,5 +39,8 @@ class Unknowns:
     def remove(self, cause: Cause, pci: str) -> None:
         self._by_subject.pop((cause, pci), None)
 
-    def clear(self) -> None:
-        self._by_subject = {}
+    def note_load_in_log(self) -> None:
+        """After a loss of state, the line about a load may be an old one that is read again."""
+        self._by_subject = {
+            subject: it for subject, it in self._by_subject.items() if it.cause == Cause.STATE_LOST
+        }

@@ -1,6 +1,7 @@
 """What the agent keeps across its restarts. It is a stored format."""
 
 import logging
+import os
 from contextlib import suppress
 
 import msgspec
@@ -55,7 +56,8 @@ class Notebook:
         return self.saved
 
     def needs(self, memory: Memory) -> bool:
-        return memory != self.saved or self.trouble is not None
+        is_there = os.path.exists(self.state.folder / self._name)  # noqa: PTH110 - it never raises
+        return memory != self.saved or self.trouble is not None or not is_there
 
     def keep(self, memory: Memory) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,7 +14,7 @@ from msgspec import Struct
 
 _CHUNK = 1 << 16
 _CHECKED = 1024
-_LONGEST_PAST = 64 << 20
+_LONGEST_PAST = 512 << 20
 _COMPRESSORS = {".gz": "gzip", ".xz": "lzma", ".bz2": "bz2"}
 _ROTATED = re.compile(r"(?:\.(\d{1,4})|[._-]\d[\d_-]++)(\.[a-z]\w++)?")
 
@@ -35,7 +36,7 @@ class Cursor(Struct, frozen=True, omit_defaults=True):
 
 
 class TextLog:
-    """With no cursor, it starts near the end of the file."""
+    """With no cursor, it starts with the oldest file that was written to in this boot."""
 
     def __init__(self, path: Path, boot: str, cursor: Cursor | None) -> None:
         self.cursor = cursor
@@ -58,8 +59,13 @@ class TextLog:
             if not self._file:
                 raise
             status = None
+            if not os.fstat(self._file.fileno()).st_nlink:
+                yield from self._lines(self._file, self.cursor.position if self.cursor else 0)
+                raise
         is_read = False
-        if self._file and self.cursor and self.cursor.position and self._holds(self._file):
+        is_renamed = self.cursor and (not status or status.st_ino != self.cursor.file)
+        can_tell = self.cursor and (self.cursor.position or is_renamed)
+        if self._file and self.cursor and can_tell and self._holds(self._file):
             yield from self._lines(self._file, self.cursor.position)
             is_read = True
             if not status or not status.st_size or status.st_ino == self.cursor.file:
@@ -72,7 +78,10 @@ class TextLog:
         """`is_read` says that the cursor's own file has been read to its end."""
         cursor = self.cursor
         if cursor is None:
-            files, start, is_found = [self._path], max(0, status.st_size - _LONGEST_PAST), True
+            booted = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+            start = max(0, status.st_size - _LONGEST_PAST)
+            earlier = [] if start else [path for path, _ in self._rotated(booted)]
+            files, is_found = [*earlier, self._path], not start
         else:
             files, is_found = self._unread_files(cursor, status)
             start = cursor.position if is_found else 0
@@ -99,18 +108,19 @@ class TextLog:
         is_same = status.st_ino == cursor.file
         if is_same and cursor.position and self._path_holds(self._path):
             return [self._path], True
-        rotated = self._rotated(cursor)
+        rotated = self._rotated(cursor.modified or 0)
         newer = [path for path, it in rotated if it.st_mtime_ns > (cursor.modified or 2**63)]
         if not cursor.position:
             renamed = [path for path, it in rotated if it.st_ino == cursor.file]
             files = [path for path, _ in rotated if path in renamed or path in newer]
-            return [*files, self._path], is_same or bool(files)
+            was_cut = not status.st_size and status.st_mtime_ns > (cursor.modified or 2**63)
+            return [*files, self._path], (is_same and not was_cut) or bool(files)
         files = [*(path for path, _ in rotated), self._path]
         own = next((at for at, path in enumerate(files) if self._path_holds(path)), None)
         return ([*newer, self._path], False) if own is None else (files[own:], True)
 
-    def _rotated(self, cursor: Cursor) -> list[tuple[Path, os.stat_result]]:
-        """Those that may have been written to since the cursor, oldest first."""
+    def _rotated(self, since: int) -> list[tuple[Path, os.stat_result]]:
+        """Those that may have been written to since that time, oldest first."""
         name, found = self._path.name, []
         with suppress(OSError):
             for path in self._path.parent.iterdir():
@@ -119,7 +129,7 @@ class TextLog:
                 if ending and path.name.startswith(name) and not _has_original(path, ending[2]):
                     status = path.stat()
                     found.append((status.st_mtime_ns, -int(ending[1] or 0), path, status))
-        return [(path, it) for time, _, path, it in sorted(found) if time >= (cursor.modified or 0)]
+        return [(path, it) for modified, _, path, it in sorted(found) if modified >= since]
 
     def _path_holds(self, path: Path) -> bool:
         with suppress(Exception), _opened(path) as file:
