@@ -135,7 +135,7 @@ def test_lists_from_a_spreadsheet_or_from_slurm(text, expected):
     assert listed(text.encode()) == expected
 
 
-@pytest.mark.parametrize("text", ["b1,2.5", "b[1-99999999]", "b[3-1]"])
+@pytest.mark.parametrize("text", ["b1,2.5", "b[1-99999999]", "b[3-1]", ",8"])
 def test_a_count_or_a_range_that_makes_no_sense_names_its_line(text):
     with pytest.raises(InputError, match="line 1"):
         listed(text.encode())

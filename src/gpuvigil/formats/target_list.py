@@ -24,7 +24,7 @@ _TARGET_TITLE = (
 _LIKELY_HOST = re.compile(r"[a-z]++-(?:node|host|server|machine|gpu)")
 _COUNT_TITLE = r"(?:(?:expected|num|number|no|n|of|gpus?|count|per|node|host)\W*+_?){1,4}"
 _HEADER = re.compile(rf"\W*+{_TARGET_TITLE}(?P<count>\W++{_COUNT_TITLE})?\W*+", re.IGNORECASE)
-_TOTAL = re.compile(r"(?:(?:grand |sub-?)?totals?|sum|all)(?: gpus)?:?|[0-9]++", re.IGNORECASE)
+_TOTAL = re.compile(r"(?:(?:grand |sub-?)?totals?|sum|all)(?: gpus)?:?", re.IGNORECASE)
 
 
 class Entry(Struct, frozen=True):
@@ -38,7 +38,7 @@ def read_target_list(data: bytes) -> Iterator[Entry]:
     text = decode(data)
     if looks_binary(text):
         raise UnreadableError("it is binary data")
-    is_first = True
+    is_first, total = True, 0
     for number, match in enumerate(re.finditer(r"(.*)\n?", text), 1):
         if not (line := _COMMENT.sub("", match[1].strip(BLANKS)).strip(_SEPARATORS)):
             continue
@@ -50,5 +50,8 @@ def read_target_list(data: bytes) -> Iterator[Entry]:
         is_first = False
         count = _COUNT.search(line)
         target = (line[: count.start()] if count else line).strip(_SEPARATORS + _QUOTES)
-        if not is_header and not _TOTAL.fullmatch(target):
-            yield Entry(number, target, int(count[1]) if count else None)
+        if target.isdecimal() and target != str(total):
+            raise UnreadableError(f"line {number} has a number in place of a host")
+        if not (is_header or _TOTAL.fullmatch(target) or target.isdecimal()):
+            yield Entry(number, target, gpus := int(count[1]) if count else None)
+            total += gpus or 0
