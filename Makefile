@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lowest lint bytecode bench soak fuzz lock clean
+.PHONY: demo test test-lowest test-new-slurm test-node lint bytecode bench soak fuzz lock clean
 
 demo: .venv/.runtime
 	$(BIN)/gpuvigil demo
@@ -15,6 +15,11 @@ test-lowest: bytecode .tools/.cluster .tools/.lowest
 	scripts/install-system.sh
 	PYTHONPATH=$(CURDIR)/.tools/lowest $(BIN)/pytest -n 4 --dist loadgroup \
 		--ignore tests/cluster --ignore tests/slurm --ignore tests/deploy $(ARGS)
+
+# The Slurm tests, on the version that Debian's next release has.
+test-new-slurm: bytecode .tools/.slurm
+	scripts/install-system.sh
+	PATH=$(CURDIR)/.tools/slurm/bin:$$PATH $(BIN)/pytest -n 3 --dist loadgroup tests/slurm $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -48,6 +53,10 @@ clean:
 	rm -rf .venv .tools .*_cache .hypothesis .fuzz .soak gpuvigil-demo*
 
 .tools/.cluster: scripts/install-cluster.sh | .venv/.dev
+	$<
+	@touch $@
+
+.tools/.slurm: scripts/install-slurm.sh
 	$<
 	@touch $@
 

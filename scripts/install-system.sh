@@ -1,8 +1,11 @@
 #!/usr/bin/env bash
 # What the tests need of the system: a browser for the HTML report (the one in $CHROMIUM, or one on
 # PATH), `ip` for network namespaces, a C compiler for the fake NVML, Slurm with munge,
-# git, systemd-analyze, journalctl with the tool that writes a journal, locales, and promtool.
+# git, systemd-analyze, journalctl with the tool that writes a journal, locales, promtool and
+# VictoriaMetrics.
 set -euo pipefail
+
+source "$(dirname "$0")/packages.sh"
 
 has() {
   for program in "$@"; do
@@ -25,26 +28,16 @@ has scontrol || missing+=(slurm-client)
 has munged || missing+=(munge)
 unpacked=()
 has promtool .tools/debian/usr/bin/promtool || unpacked+=(prometheus)
+has victoria-metrics .tools/debian/usr/bin/victoria-metrics || unpacked+=(victoria-metrics)
 if ((${#missing[@]} + ${#unpacked[@]} == 0)); then exit 0; fi
 
 if ! has apt-get; then
   echo "Install these, then run make again: ${missing[*]} ${unpacked[*]}" >&2
   exit 1
 fi
-as_root=()
-if ((EUID != 0)); then as_root=(sudo); fi
-"${as_root[@]}" apt-get update -qq
-# Slurm finds its plugins and slurmstepd only where they are installed. This keeps it from starting.
-policy=/usr/sbin/policy-rc.d
-if [[ -e $policy ]]; then
-  "${as_root[@]}" mv "$policy" "$policy.before-gpuvigil"
-  trap '"${as_root[@]}" mv "$policy.before-gpuvigil" "$policy"' EXIT
-else
-  trap '"${as_root[@]}" rm "$policy"' EXIT
-fi
-printf '#!/bin/sh\nexit 101\n' | "${as_root[@]}" install -m 755 /dev/stdin "$policy"
-"${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-  apt-get install -y -qq --no-install-recommends "${missing[@]}"
+# Slurm finds its plugins and slurmstepd only where they are installed.
+install_packages "${missing[@]}"
+((${#missing[@]})) || "${as_root[@]}" apt-get update -qq
 # Nor at the next boot.
 for unit in slurmctld slurmd munge; do
   if [[ " ${missing[*]} " == *" $unit "* ]] && has systemctl; then

@@ -11,9 +11,16 @@ from gpuvigil.formats.gres import Gres, read_gres
 from gpuvigil.formats.host_list import expanded, folded
 from gpuvigil.formats.resolv import pod_domain
 from gpuvigil.formats.slurm_nodes import read_nodes, read_state
-from gpuvigil.platforms.slurm.nodes import Settings, node_of, others_reason, our_drain
+from gpuvigil.platforms.slurm.nodes import (
+    Settings,
+    has_reason_from_registration,
+    node_of,
+    others_reason,
+    our_drain,
+)
 
 OURS = "gpuvigil: xid 79 at 0000:18:00 (v1 watch id=1a-2b gpu=GPU-1 boot=b-1 load=7)"
+VERSION_2 = "gpuvigil: xid 79 @18:00 (v2 watch pci=0000:18:00 id=1a-2b gpu=GPU-1 boot=b-1 load=7)"
 
 
 def record(*lines, state="IDLE", gres="gpu:8"):
@@ -121,13 +128,46 @@ def test_a_pod_is_known_by_its_search_domains(text, domain):
 
 def test_the_stored_reason():
     drain = read_reason(OURS)
-    assert write_reason(Author.WATCH, [drain.fault]) == OURS
     assert (drain.fault.xid, drain.fault.boot, drain.fault.load) == (79, "b-1", "7")
-    assert read_reason(f"{OURS} : reboot issued") == drain
+    assert write_reason(Author.WATCH, [drain.fault]) == VERSION_2
+    assert read_reason(VERSION_2) == drain
+    assert read_reason(f"{OURS} : reboot issued : Not responding").fault == drain.fault
 
 
 @pytest.mark.parametrize(
-    "reason", [f"{OURS} ticket 4", f"NHC: {OURS}", OURS.replace("v1", "v2"), "gpuvigil: by hand"]
+    ("code", "xid", "pci", "shown"),
+    [
+        (Code.XID, 79, "0000:3b:00", "xid 79 @3b"),
+        (Code.XID, 119, "0000:3b:00", "xid 119@3b"),
+        (Code.XID, 119, "0018:01:00", "xid 119@18"),
+        (Code.XID, None, "0000:3b:00", "fault @3b:"),
+        (Code.MEMORY_FAILED, None, "0000:3b:00", "memory @3b"),
+        (Code.GPU_LOST, None, "0000:3b:00", "lost @3b:0"),
+        (Code.DRIVER_HUNG, None, "", "GPU hung ("),
+    ],
+)
+def test_what_sinfo_shows_names_the_fault_and_the_gpu(code, xid, pci, shown):
+    reason = write_reason(Author.WATCH, [Fault("a", code, "", 0, pci=pci, xid=xid)])
+    again = read_reason(reason).fault
+    assert (reason[:20], again.code, again.xid, again.pci) == (f"gpuvigil: {shown}", code, xid, pci)
+
+
+def test_the_cases_from_other_versions_of_slurm(cases):
+    found = {it.stem: read_nodes(it.read_text())["gpu01"] for it in cases.glob("slurm/*.txt")}
+    assert [name for name, it in found.items() if others_reason(it)] == ["invalid-reg-after"]
+    assert has_reason_from_registration(found["invalid-reg-after"])
+    assert read_reason(found["resume-timeout"].reason).fault.xid == 79
+
+
+@pytest.mark.parametrize(
+    "reason",
+    [
+        f"{OURS} ticket 4",
+        f"NHC: {OURS}",
+        OURS.replace("v1", "v3"),
+        f"{OURS} : reboot it on Monday",
+        "gpuvigil: by hand",
+    ],
 )
 def test_an_edited_or_later_reason_is_not_ours(reason):
     found = record(f"Reason={reason} [root@2026-01-02T03:04:05]", state="IDLE+DRAIN")

@@ -72,9 +72,10 @@ def test_a_fatal_xid_drains_and_recovery_returns(slurm, agents_on, quarantining,
 
     second.machine.log_xid(0, 79)
     assert "new fans" in watcher.wait_for(event="refused", node="gpu2")["detail"]
+    assert "new fans" in gpuvigil("status", "gpu2", state).out
     first.machine.log_xid(0, 79, "$(touch injected) `touch injected`; Kill task failed")
     watcher.wait_for(action="drain", node="gpu1")
-    assert slurm.drains()["gpu1"].startswith("gpuvigil: xid 79 at 0000:18:00 (v1 watch id=")
+    assert slurm.drains()["gpu1"].startswith("gpuvigil: xid 79 @18:00 (v2 watch pci=0000:18:00 ")
     assert not any(word in slurm.drains()["gpu1"] for word in ("touch", "Kill"))
     assert (slurm.state("gpu1"), slurm.job_state(running)) == ("draining", "RUNNING")
     assert slurm.next_jobs_node("--exclude=gpu[5-18]") in ("gpu3", "gpu4")

@@ -13,14 +13,14 @@ from gpuvigil.node.checkup import start_of
 from gpuvigil.platforms.slurm.own_marker import LOCK
 from gpuvigil.sim.gpu import gpus_of
 from tests.support import servers
-from tests.support.command import GPUVIGIL, ROOT, gpuvigil
+from tests.support.command import ROOT, gpuvigil
 from tests.support.control_plane import eventually
-from tests.support.nvml.machine import HANG, REMAP_FAILURE, Machine
+from tests.support.healthcheck import HEALTHCHECK, Node
+from tests.support.nvml.machine import HANG, REMAP_FAILURE
 from tests.support.slurm import slurm_cluster, using
 
 pytestmark = pytest.mark.xdist_group("slurm-healthcheck")
 
-HEALTHCHECK = f"{GPUVIGIL}-healthcheck"
 # All nodes share this host. This gives each its own GPUs, and lets a test say when it is checked.
 HOOK = """#!/bin/sh
 node={nodes}/$SLURMD_NODENAME
@@ -29,37 +29,6 @@ export GPUVIGIL_HEALTHCHECK_SETTINGS=$node/settings.toml GPUVIGIL_HEALTHCHECK_SY
 FAKE_NVML=$node {program} >"$node/out" 2>&1
 echo $? >"$node/code.new" && /bin/mv "$node/code.new" "$node/code"
 """
-
-
-class Node(Machine):
-    def __init__(self, root, **settings):
-        super().__init__(root, root.name, gpus=2)
-        self.state = self.root / "state"
-        self.settings = {
-            "host_root": self.root,
-            "kernel_log": self.kernel_log,
-            "state_dir": self.state,
-            "deadline": "30s",
-            "hold": "0s",
-        }
-        self.configure(**settings)
-
-    def configure(self, **settings):
-        self.settings |= settings
-        lines = (f"{key} = {json.dumps(it, default=str)}\n" for key, it in self.settings.items())
-        (self.root / "settings.toml").write_text("".join(lines))
-
-    def check(self):
-        """With no more of an environment than slurmd gives."""
-        env = {
-            "SLURMD_NODENAME": self.name,
-            "FAKE_NVML": str(self.root),
-            "GPUVIGIL_HEALTHCHECK_SYSLOG": "syslog",
-            "GPUVIGIL_HEALTHCHECK_SETTINGS": str(self.root / "settings.toml"),
-        }
-        done = subprocess.run([HEALTHCHECK], env=env, capture_output=True, text=True, timeout=60)
-        assert done.stderr == ""
-        return done.returncode, done.stdout
 
 
 def by_slurmd(*nodes):
@@ -78,7 +47,8 @@ def checked_cluster(tmp_path_factory):
     (folder / "hook").write_text(HOOK.format(nodes=folder / "nodes", program=HEALTHCHECK))
     (folder / "hook").chmod(0o755)
     # With a check each second, slurmctld never finds time to ping a node that is undrained.
-    with slurm_cluster(18, f"HealthCheckProgram={folder}/hook", "HealthCheckInterval=2") as slurm:
+    settings = (f"HealthCheckProgram={folder}/hook", "HealthCheckInterval=2")
+    with slurm_cluster(18, *settings, gpus=2) as slurm:
         yield slurm, folder / "nodes"
 
 
@@ -91,9 +61,7 @@ def slurm(checked_cluster, monkeypatch):
 @pytest.fixture
 def slurm_node(slurm, checked_cluster):
     folder = checked_cluster[1]
-    yield lambda name, **settings: Node(
-        folder / name, drain=True, slurm_conf=slurm.env["SLURM_CONF"], **settings
-    )
+    yield lambda name, **settings: Node(folder / name, slurm, drain=True, **settings)
     shutil.rmtree(folder)
 
 
@@ -113,7 +81,7 @@ def test_slurmd_drains_and_undrains_through_it(slurm, slurm_node):
         node.log_xid(1, 79, "$(touch injected); Kill task failed")
     (first_code, _), (second_code, second_said) = by_slurmd(*nodes)
     assert (first_code, second_code, "new fans" in second_said) == (1, 1, True)
-    assert slurm.drains()["gpu1"].startswith("gpuvigil: xid 79 at 0000:19:00 (v1 healthcheck id=")
+    assert slurm.drains()["gpu1"].startswith("gpuvigil: xid 79 @19:00 (v2 healthcheck ")
     assert (slurm.state("gpu1"), slurm.job_state(running)) == ("draining", "RUNNING")
     assert slurm.next_jobs_node("--exclude=gpu[4-18]") == "gpu3"
     assert slurm.finish(running) == "COMPLETED"
@@ -130,7 +98,8 @@ def test_slurmd_drains_and_undrains_through_it(slurm, slurm_node):
 def test_a_fault_on_all_nodes_keeps_to_the_budget(slurm, slurm_node, tmp_path):
     # A slow drain, so that every node would count before any other had drained.
     slow = tmp_path / "scontrol"
-    slow.write_text('#!/bin/sh\n[ "$1" != update ] || sleep 1\nexec scontrol "$@"\n')
+    scontrol = shutil.which("scontrol")
+    slow.write_text(f'#!/bin/sh\n[ "$1" != update ] || sleep 1\nexec {scontrol} "$@"\n')
     slow.chmod(0o755)
     nodes = [slurm_node(name, max_quarantine_percent=12, scontrol=slow) for name in slurm.names]
     for node in nodes:
@@ -252,13 +221,13 @@ def test_bad_settings_are_named(node, text, said):
 
 def test_the_shipped_settings_as_windows_saves_them(slurm, slurm_node):
     node = slurm_node("gpu1")
-    places = ("host_root", "kernel_log", "state_dir", "slurm_conf")
+    places = ("host_root", "kernel_log", "state_dir", "slurm_conf", "scontrol")
     text = Path(ROOT, "deploy/slurm/healthcheck.toml").read_text()
     text += "".join(f'{key} = "{node.settings[key]}"\n' for key in places)
     (node.root / "settings.toml").write_text(text, "utf-8-sig", newline="\r\n")
     node.set_field(0, REMAP_FAILURE, 1)
     assert node.check()[0] == 1
-    assert slurm.drains()["gpu1"].startswith("gpuvigil: memory-failed at 0000:18:00")
+    assert slurm.drains()["gpu1"].startswith("gpuvigil: memory @18:00")
 
 
 def test_a_fault_in_a_log_that_was_rotated_between_two_checks(node):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
+from gpuvigil.formats.slurm_nodes import read_nodes
 from gpuvigil.sim.service import service
 from tests.support.background import Background
 from tests.support.command import ROOT
@@ -43,6 +44,22 @@ class Slurm:
 
     def state(self, name):
         return self.run("sinfo", "-h", "-p", "gpu", "-n", name, "-o", "%T")
+
+    def record(self, name):
+        return read_nodes(self.run("scontrol", "show", "node", name))[name]
+
+    def power_off(self, name):
+        _script("halt", self.folder, name)
+
+    def boot(self, name, missing_gpus=0):
+        """Its slurmd starts anew, and registers as after a reboot."""
+        self.power_off(name)
+        whole = (gres := self.folder / "gres.conf").read_text()
+        gres.write_text("".join(whole.splitlines(keepends=True)[missing_gpus:]))
+        try:
+            _script("boot", self.folder, name)
+        finally:
+            gres.write_text(whole)
 
     def drains(self):
         """Reasons by node, as sinfo has them."""
@@ -82,17 +99,17 @@ class Slurm:
         eventually(lambda: self.run("sinfo", "-h", "-p", "gpu", "-o", "%T") == "idle")
 
 
-def _script(verb, folder, **variables):
-    command = [ROOT / "scripts/slurm.sh", verb, folder]
+def _script(verb, folder, *words, **variables):
+    command = [ROOT / "scripts/slurm.sh", verb, folder, *words]
     subprocess.run(command, env=os.environ | variables, check=True, stdout=subprocess.DEVNULL)
 
 
 @contextmanager
-def slurm_cluster(nodes, *more_conf):
+def slurm_cluster(nodes, *more_conf, gpus=8):
     # pytest's own folders are too deep for a Unix socket.
     with tempfile.TemporaryDirectory(prefix="slurm") as name, Background() as relays:
         more_conf = "\n".join(("SchedulerParameters=batch_sched_delay=0", *more_conf))
-        _script("start", name, NODES=str(nodes), MORE_CONF=more_conf)
+        _script("start", name, NODES=str(nodes), GPUS=str(gpus), MORE_CONF=more_conf)
         try:
             slurm = Slurm(Path(name), nodes)
             # Every slurmd binds to this host's address. A relay gives each node one of its own.

@@ -1,18 +1,18 @@
 """`gpuvigil-healthcheck`."""
 
 import asyncio
-import fcntl
 import logging
 import os
 import subprocess
 import sys
-from collections.abc import Callable
 
 import click
 
 from gpuvigil import __version__
-from gpuvigil.cli import healthcheck_memory as memories
+from gpuvigil.cli.healthcheck_lock import Result, run_once
 from gpuvigil.cli.healthcheck_log import log_to_syslog
+from gpuvigil.cli.healthcheck_memory import recall
+from gpuvigil.cli.healthcheck_run import check
 from gpuvigil.cli.healthcheck_settings import (
     DEFAULT_FILE,
     VARIABLE,
@@ -21,27 +21,16 @@ from gpuvigil.cli.healthcheck_settings import (
     own_name,
 )
 from gpuvigil.clients.restart_command import RestartCommand
-from gpuvigil.control.keeper import Keeper
-from gpuvigil.control.self_check import follow, settle_own
-from gpuvigil.core.docket import Docket
 from gpuvigil.core.errors import InputError, PlatformError
-from gpuvigil.core.findings import Kind
-from gpuvigil.core.witness import AgentReport, DriverState, Witness
-from gpuvigil.core.words import counted, span
-from gpuvigil.core.xid_policy import XidPolicy
+from gpuvigil.core.fault_findings import described
 from gpuvigil.formats.address import exporter_url
-from gpuvigil.formats.xids import catalogue
-from gpuvigil.node import checkup
-from gpuvigil.node.agent.station import Faults
 from gpuvigil.node.state import StateFolder
-from gpuvigil.platforms.slurm.controller import Controller
-from gpuvigil.platforms.slurm.own_marker import OwnMarker
-from gpuvigil.platforms.state_dir import StateDir
 
 log = logging.getLogger(__name__)
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/slurm/bin"
-_SLURM_CALL, _ALL_SLURM_CALLS = 10.0, 18.0
+_PROLOG, _EPILOG = "prolog_slurmd", "epilog_slurmd"
+_LONGEST_WAIT = 15.0
 
 
 @click.command(
@@ -50,103 +39,57 @@ _SLURM_CALL, _ALL_SLURM_CALLS = 10.0, 18.0
 )
 @click.version_option(__version__, prog_name="gpuvigil-healthcheck")
 def healthcheck() -> None:
-    """Slurm's HealthCheckProgram: look for faults of this node's GPUs. If its settings allow, it
-    drains and undrains the node, and repairs its exporter.
+    """Slurm's HealthCheckProgram, Prolog or Epilog: look for faults of this node's GPUs. If its
+    settings allow, it drains and undrains the node, and repairs its exporter.
 
-    Exits 1 while a GPU has a fault, 2 if the check could not be made, and else 0.
+    Exits 1 while a GPU has a fault, 2 if the check could not be made, and else 0. As a Prolog or
+    an Epilog it fails only for a fault.
     """
     log_to_syslog(and_stdout=True)
     os.environ.setdefault("PATH", _PATH)
+    context = os.environ.get("SLURM_SCRIPT_CONTEXT", "")
+    for_a_job = context in (_PROLOG, _EPILOG)
     try:
         settings = load_settings()
-        if settings.slurm_conf:
-            os.environ["SLURM_CONF"] = str(settings.slurm_conf)
-        state = StateFolder(settings.state_dir)
-        with state.open_lock("healthcheck.lock") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            _keep_workers_off_stderr()
-            sys.exit(asyncio.run(_check(own_name(), settings, state)))
-    except BlockingIOError:
-        log.error("not checked: another health check is still running")
+        result = _result(settings, for_a_job)
+        for level, line in result.lines:
+            log.log(level, "%s", line)
+        if settings.repair and result.gpus_answer and not (result.has_fault or for_a_job):
+            _start_repair(settings)
+        sys.exit(_fails_the_job(result, settings, context) if for_a_job else result.has_fault)
     except (InputError, PlatformError) as error:
         log.error("not checked: %s", error)
     except Exception:
         # Python would exit 1, for which NHC drains the node.
         log.exception("not checked")
-    sys.exit(2)
+    # Slurm drains a node for any failure of a prolog or an epilog.
+    sys.exit(0 if for_a_job else 2)
 
 
-async def _check(name: str, settings: Settings, state: StateFolder) -> bool:
-    """Whether a fault stands."""
-    memory, keeper = memories.recall(state), Keeper(StateDir(state.folder), state.now)
-    report, straggler = await _look(name, settings, memory.straggler, state.now)
-    docket, word = Docket(name, settings.hold), Witness(report, trusted=True)
-    docket.cases, docket.doubts, docket.release = memory.cases, memory.doubts, memory.release
-    try:
-        follow(docket, name, word, await keeper.read(), keeper.clock())
-        if settings.drain:
-            await _settle(docket, name, word, keeper, settings)
-    finally:
-        current = memories.Memory(
-            memories.VERSION, dict(docket.cases), straggler, docket.doubts, docket.release
-        )
-        if current != memory:
-            memories.keep(state, current)
-
-    findings = list(docket.findings())
-    for finding in findings:
-        is_fault = finding.kind is Kind.GPU
-        level, verdict = (logging.ERROR, "faulty") if is_fault else (logging.WARNING, "unknown")
-        log.log(level, "%s: %s: %s. %s", verdict, finding.code, finding.evidence, finding.remedy)
-    if any(finding.kind is Kind.GPU for finding in findings):
-        return True
-    if doubt := _doubt(report):
-        log.warning("unknown: %s", doubt)
-        return False
-    if not findings:
-        log.info("ok: %s", counted(len(report.gpus), "GPU"))
-    if settings.repair:
-        _start_repair(settings)
-    return False
-
-
-async def _look(
-    name: str, settings: Settings, straggler: checkup.Straggler | None, clock: Callable[[], float]
-) -> tuple[AgentReport, checkup.Straggler | None]:
-    if straggler and straggler.is_there:
-        report = checkup.report_on(
-            straggler, name, settings.host_root, settings.hung_after, clock()
-        )
-        return report, straggler
-    policy = XidPolicy(
-        catalogue(), settings.fatal_xids, settings.harmless_xids, settings.strict_xids
+def _result(settings: Settings, for_a_job: bool) -> Result:
+    if settings.slurm_conf:
+        os.environ["SLURM_CONF"] = str(settings.slurm_conf)
+    state = StateFolder(settings.state_dir)
+    _keep_workers_off_stderr()
+    patience = min(settings.deadline, _LONGEST_WAIT)
+    result = run_once(
+        state, patience, lambda: asyncio.run(check(own_name(), settings, state, for_a_job))
     )
-    plan = checkup.brief_plan(settings.deadline, settings.host_root, settings.driver_root)
-    faults = Faults(policy, settings.kernel_log, settings.hung_after)
-    return await checkup.look(name, plan, faults, settings.state_dir, clock)
+    if result:
+        return result
+    cases = recall(state).cases.values()
+    faults = [it.fault for it in cases if not it.waived and it.sound_since is None]
+    lines = [(logging.ERROR, f"faulty: {it.code}: {described(it)}") for it in faults]
+    busy = (logging.WARNING, "unknown: another health check is still running")
+    return Result((*lines, busy), has_fault=bool(faults))
 
 
-async def _settle(
-    docket: Docket, name: str, word: Witness, keeper: Keeper, settings: Settings
-) -> None:
-    controller = Controller(_SLURM_CALL, settings.scontrol)
-    marker = OwnMarker(controller, name, settings.max_quarantine_percent)
-    try:
-        async with asyncio.timeout(_ALL_SLURM_CALLS):
-            async for change in settle_own(docket, name, word, keeper, marker, settings.hold):
-                log.warning("%s", change.detail)
-    except TimeoutError:
-        log.warning("the drain is left to the next check: no turn in %s", span(_ALL_SLURM_CALLS))
-    except PlatformError as error:
-        log.warning("the drain is not changed: %s", error)
-
-
-def _doubt(report: AgentReport) -> str | None:
-    driver = report.driver
-    if driver.state is not DriverState.READY or not report.gpus:
-        return driver.detail or "NVML has not answered in time"
-    unwell = (f"the GPU at {it.pci} is {it.health}" for it in report.gpus if not it.is_sound)
-    return next(unwell, None)
+def _fails_the_job(result: Result, settings: Settings, context: str) -> bool:
+    """Slurm then drains the node, with no budget. So where we drain, only a prolog fails, on a
+    node that is drained already: that keeps its job from starting."""
+    if not result.has_fault or result.is_mended:
+        return False
+    return not settings.drain or (context == _PROLOG and result.is_drained)
 
 
 def _start_repair(settings: Settings) -> None:

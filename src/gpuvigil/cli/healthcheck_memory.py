@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from gpuvigil.core.cases import Case, Doubt
+from gpuvigil.core.gpu_count import Counts
 from gpuvigil.node.checkup import Straggler
 from gpuvigil.node.state import StateFolder
 
@@ -21,6 +22,7 @@ class Memory(Struct, frozen=True):
     straggler: Straggler | None = None
     doubts: dict[str, Doubt] = {}
     release: float | None = None
+    counts: Counts = Counts()
 
 
 def recall(state: StateFolder) -> Memory:

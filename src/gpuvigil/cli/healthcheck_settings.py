@@ -31,6 +31,7 @@ class Seconds(float):
 class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     version: int = VERSION
     drain: bool = False
+    require_gpus: bool = False
     repair: bool = False
     max_quarantine_percent: Annotated[float, Meta(gt=0, le=100)] = Terms().percent
     hold: Seconds = Seconds(Terms().hold)

@@ -25,7 +25,7 @@ def release(node: str | None, gpu: str | None, **options: Any) -> None:
     """Accept NODE as it is: lift our marks, forget the GPUs and fields that it had, and give it a
     new budget. With a GPU, by UUID or PCI address, lift only the marks on that one.
 
-    Exits 1 if a mark could not be lifted.
+    Exits 1 if a mark could not be lifted, or another has taken its place.
     """
     if bool(node) == options["all"]:
         raise click.UsageError("give a NODE or --all")

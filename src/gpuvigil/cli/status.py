@@ -30,14 +30,16 @@ def status(node: str | None, **options: Any) -> None:
 
 
 async def _status(node: str | None, options: Options) -> str:
-    marks: Marks = {}
+    marks = Marks()
     async with existing_site(options) as site:
         keeper = Keeper(site.store)
         ledger = shifted(await keeper.read(), time.time() - keeper.clock())
         try:
             if site.marker:
-                await site.marker.survey()
-                marks = site.marker.marks()
+                vetoes = (await site.marker.survey()).vetoes
+                known = {node, *ledger.counts, *ledger.quarantines, *site.marker.marks()}
+                left_alone = {name: it.detail for name, it in vetoes.items() if name in known}
+                marks = Marks(site.marker.marks(), left_alone)
         except PlatformError as error:
             if ledger.quarantines or is_slurm(options):
                 click.echo(printable(f"The marks themselves cannot be seen: {error}"), err=True)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gpuvigil.control.keeper import Keeper
+from gpuvigil.control.restore import restored_survey
 from gpuvigil.control.sight import FaultSight
 from gpuvigil.core.cases import Cases
 from gpuvigil.core.controls import Refusal, Why
@@ -73,7 +74,7 @@ class Quarantiner:
         self.refusals = {name: refusal.why for name, refusal in refusals.items()}
 
     async def _act(self, marker: Marker) -> Mapping[str, Refusal]:
-        survey, ledger = await marker.survey(), self._keeper.ledger
+        survey, ledger = await restored_survey(marker, self._keeper), self._keeper.ledger
         if not (self._faults.cases() or survey.marked or ledger.quarantines):
             return {}
         try:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from gpuvigil.control.keeper import Keeper
+from gpuvigil.control.restore import restored_survey
+from gpuvigil.core.controls import Why
 from gpuvigil.core.errors import InputError, PlatformError
 from gpuvigil.core.ledger import Ledger, with_release, with_waiver
 from gpuvigil.core.platform import Marker
@@ -18,10 +20,10 @@ async def release(
     gpu: str | None,
     say: Callable[[str], None],
 ) -> bool:
-    """With no node, all are released. False if a mark could not be lifted."""
+    """With no node, all are released. False if one that we held stays out of service."""
     ledger, survey = await keeper.read(), Survey({})
     try:
-        survey = await marker.survey() if marker else survey
+        survey = await restored_survey(marker, keeper, by_person=True) if marker else survey
     except PlatformError:
         # Whoever uses no quarantine need not be allowed to see marks.
         if ledger.quarantines:
@@ -55,7 +57,22 @@ async def release(
         except PlatformError as error:
             say(f"{name}: a mark stays until a watch or another release lifts it: {error}")
             lifted_all = False
-    return lifted_all
+    others = [name for name in names if node or name in ledger.quarantines]
+    return _name_others_drains(others, ledger, survey, say) and lifted_all
+
+
+def _name_others_drains(
+    names: Sequence[str], ledger: Ledger, survey: Survey, say: Callable[[str], None]
+) -> bool:
+    """False if one of them has taken the place of ours, or may have."""
+    vetoes = {name: it for name in names if (it := survey.vetoes.get(name))}
+    drained = [name for name, it in vetoes.items() if it.why is Why.MANAGED]
+    for name in drained:
+        say(
+            f"{name}: it gets no jobs, since {vetoes[name].detail}. When that is settled, run "
+            f"`scontrol update NodeName={name} State=RESUME`"
+        )
+    return not any(name in ledger.quarantines or name in survey.overwritten for name in drained)
 
 
 def _names(ledger: Ledger, survey: Survey, node: str | None) -> list[str]:

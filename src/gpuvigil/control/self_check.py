@@ -2,12 +2,15 @@
 
 from collections.abc import AsyncIterator
 
+from msgspec.structs import replace
+
 from gpuvigil.control.keeper import Keeper
+from gpuvigil.control.restore import restored_survey
 from gpuvigil.core.docket import Docket
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.ledger import Ledger
 from gpuvigil.core.platform import Marker
-from gpuvigil.core.quarantine import Change, Survey, Terms, rule, to_mark, with_strays
+from gpuvigil.core.quarantine import Change, Terms, rule, to_mark, with_strays
 from gpuvigil.core.witness import Silence, Witness
 
 
@@ -24,7 +27,7 @@ async def settle_own(
     docket: Docket, name: str, word: Witness | Silence, keeper: Keeper, marker: Marker, hold: float
 ) -> AsyncIterator[Change]:
     """The fleet's budget is the marker's to keep. Raises PlatformError."""
-    own = await marker.survey()
+    own = await restored_survey(marker, keeper)
 
     def edit(stored: Ledger) -> Ledger | None:
         now = keeper.clock()
@@ -33,7 +36,7 @@ async def settle_own(
         # A watch on this host may keep other nodes in the same ledger.
         others = dict.fromkeys(ledger.closed, "")
         others |= {other: held.machine for other, held in ledger.quarantines.items()}
-        survey = Survey({**others, **own.machines}, own.vetoes, own.marked)
+        survey = replace(own, machines={**others, **own.machines})
         everyone = len(survey.machines)
         ledger = rule(ledger, {name: docket.cases}, survey, everyone, Terms(hold, 100), now).ledger
         return None if ledger == stored else ledger

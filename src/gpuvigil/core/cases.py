@@ -26,9 +26,10 @@ class Case(Struct, frozen=True):
     """False from its recall until the next look at its node."""
 
     @property
-    def may_be_stale(self) -> bool:
+    def may_be_over(self) -> bool:
         """A ledger that was restored from an older copy holds faults that ended long ago."""
-        return self.recalled and (not self.looked_at or bool(self.fault.proof))
+        is_old = self.recalled and (not self.looked_at or bool(self.fault.proof))
+        return is_old or self.sound_since is not None
 
     def is_over(self, hold: float) -> bool:
         return self.sound_since is not None and self.sound_until - self.sound_since >= hold

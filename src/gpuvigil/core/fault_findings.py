@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gpuvigil.core.agent_word import finding_of_unknown
 from gpuvigil.core.diagnosis import Diagnosis
 from gpuvigil.core.findings import Code, Finding, Kind
+from gpuvigil.core.gpu_count import NO_DRIVER, TOO_FEW
 from gpuvigil.core.proof import OFF_THE_BUS
 from gpuvigil.core.witness import Fault, Unknown
 
@@ -51,6 +52,11 @@ def finding_of(
         )
     elif mended:
         remedy = f"Nothing: {fault.proof}, and it is given back once it has been well for `--hold`."
+    elif fault.id.startswith((NO_DRIVER, TOO_FEW)):
+        remedy = (
+            "Compare `nvidia-smi -L` and `lspci -d 10de:` with the node's Gres. Load the driver, "
+            f"power cycle the node or correct the Gres. To use the node as it is, run {release}"
+        )
     else:
         needs_reboot = fault.xid == OFF_THE_BUS or not fault.place
         reset = _REBOOT if needs_reboot else _RESET.format(gpu=_argument(fault))

@@ -96,6 +96,8 @@ class Quarantine(Struct, frozen=True, omit_defaults=True):
     faults: tuple[Fault, ...]
     chronic: tuple[str, ...] = ()
     """The GPUs that only a person can give back."""
+    is_taken_over: bool = False
+    """Someone has put a mark of their own in the place of ours."""
 
     def holds(self, place: str) -> bool:
         return any(fault.place == place for fault in self.faults)

@@ -64,6 +64,10 @@ class Marker(Protocol):
     def settle(self, node: str, faults: Sequence[Fault]) -> AsyncIterator[Change]:
         """Make our marks on the node match these faults. If they do, that costs no request."""
 
+    async def restore(self, node: str, faults: Sequence[Fault]) -> bool:
+        """Write our mark again on a node of `Survey.overwritten`. False if it is too early."""
+        return False
+
 
 class Snapshot(Struct, frozen=True):
     text: str | None

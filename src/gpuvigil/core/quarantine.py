@@ -41,6 +41,8 @@ class Survey(Struct, frozen=True):
     """Paused nodes whose marks could hold the maintenance up, and so are looked at all the same."""
     names_one_fault: bool = False
     """A node has one mark for all of its faults, and that names only the gravest."""
+    overwritten: Collection[str] = ()
+    """Nodes that are out of service under the scheduler's own words, which replace any mark's."""
 
     @property
     def held(self) -> dict[str, tuple[Fault, ...]]:
@@ -69,7 +71,7 @@ def rule(
     ledger: Ledger, cases: Mapping[str, Cases], survey: Survey, nodes: int, terms: Terms, now: float
 ) -> Ruling:
     """`nodes` is the size of the fleet. Marks are then made to match the ledger."""
-    ledger = before = _without_departed(ledger, survey)
+    ledger = before = _with_takeovers(_without_departed(ledger, survey), survey)
     present = {name: it.values() for name, it in cases.items() if name in survey.machines}
     for name, its_cases in present.items():
         for case in its_cases:
@@ -118,8 +120,18 @@ def to_mark(name: str, ledger: Ledger, cases: Cases, survey: Survey) -> tuple[Fa
     held, marked = ledger.quarantines.get(name), {it.place for it in survey.held.get(name, ())}
     if not held or (marked and survey.names_one_fault):
         return ledger.held(name)
-    current = {place for place, case in cases.items() if not case.may_be_stale}
+    current = {place for place, case in cases.items() if not case.may_be_over}
     return tuple(it for it in held.faults if it.place in marked | current or held.is_chronic(it))
+
+
+def to_restore(ledger: Ledger, survey: Survey) -> list[str]:
+    """The nodes on which the scheduler has overwritten our mark, and not someone else's."""
+    held = {name: it for name, it in ledger.quarantines.items() if name in survey.overwritten}
+    return [
+        name
+        for name, it in held.items()
+        if it.machine == survey.machines[name] and not it.is_taken_over
+    ]
 
 
 def with_marks_closed(before: Ledger, after: Ledger, survey: Survey) -> Ledger:
@@ -153,6 +165,19 @@ def _without_departed(ledger: Ledger, survey: Survey) -> Ledger:
             if name in here
         },
     )
+
+
+def _with_takeovers(ledger: Ledger, survey: Survey) -> Ledger:
+    def is_taken_over(name: str, held: Quarantine) -> bool:
+        veto = survey.vetoes.get(name)
+        is_theirs = veto is not None and veto.why is Why.MANAGED
+        return held.is_taken_over if name in survey.overwritten else is_theirs
+
+    quarantines = {
+        name: replace(held, is_taken_over=is_taken_over(name, held))
+        for name, held in ledger.quarantines.items()
+    }
+    return replace(ledger, quarantines=quarantines)
 
 
 def _is_due(ledger: Ledger, name: str, case: Case, terms: Terms) -> bool:

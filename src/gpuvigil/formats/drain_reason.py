@@ -1,7 +1,9 @@
 """The reason by which a drain is known as ours. It is a stored format:
 
+    gpuvigil: xid 79 @18:00 and 1 more (v2 watch pci=0000:18:00 id=... gpu=... boot=... load=...)
     gpuvigil: xid 79 at 0000:18:00 and 1 more (v1 watch id=... gpu=... boot=... load=...)
 
+`sinfo -R` shows 20 characters, so version 2 has the fault and the GPU's PCI bus within those.
 It has no text from a log: a job chooses part of that, and Soperator replaces a node whose reason
 has certain words in it. It stays within the 255 bytes that Slurm's accounting keeps.
 """
@@ -12,17 +14,34 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from gpuvigil.core.findings import Code, Kind
+from gpuvigil.core.findings import Code
+from gpuvigil.core.gpu_count import NO_DRIVER
 from gpuvigil.core.proof import gravity
 from gpuvigil.core.quarantine import NO_ID
 from gpuvigil.core.witness import Fault
 
-VERSION = 1
+VERSION = 2
 PREFIX = "gpuvigil: "
 
 _KEPT = {"id": 48, "gpu": 40, "boot": 36, "load": 12}
 _PCI = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}"
-_CODES = {code.value: code for code in Code if code.kind is Kind.GPU}
+_WORDS = {
+    Code.XID: "fault",
+    Code.GPU_LOST: "lost",
+    Code.MEMORY_FAILED: "memory",
+    Code.DRIVER_HUNG: "hung",
+}
+_CODES = {
+    **{code.value: code for code in _WORDS},
+    **{word: code for code, word in _WORDS.items()},
+    "no driver": Code.GPU_LOST,
+}
+# What slurmctld appends to a reason, each after " : ". A person's words make the drain theirs.
+_SLURMS_SUFFIX = (
+    r"(?i:reboot (?:asap|requested|issued|complete|timed out|cancell?ed))|Not responding"
+    r"|ResumeTimeout reached|Node unexpectedly rebooted|Powered down(?: after \w+)?"
+    r"|(?:Prolog|Epilog) error|Prolog/Epilog failure|Kill task failed"
+)
 
 
 class Author(StrEnum):
@@ -33,11 +52,10 @@ class Author(StrEnum):
 
 
 _REASON = re.compile(
-    rf"{PREFIX}(?P<summary>(?P<code>{'|'.join(_CODES)})"
-    rf"(?: (?P<xid>[0-9]{{1,9}}))?(?: at (?P<pci>{_PCI}))?"
-    rf"(?: and [0-9]+ more)?) \(v{VERSION} (?P<author>{'|'.join(Author)})(?P<kept>( \w+=[\w-]+)*)\)"
-    # Slurm adds these by itself.
-    r"(?: : (?:reboot [a-z ]+|Not responding))*",
+    rf"{PREFIX}(?:GPU )?(?P<code>{'|'.join(_CODES)})(?: (?P<xid>[0-9]{{1,9}}))?"
+    rf"(?: at (?P<pci>{_PCI})| ?@[0-9a-f:]+)?(?P<more> and [0-9]+ more)?"
+    rf" \(v[12] (?P<author>{'|'.join(Author)})(?: pci=(?P<pci2>{_PCI}))?(?P<kept>( \w+=[\w-]+)*)\)"
+    rf"(?P<suffix>(?: : (?:{_SLURMS_SUFFIX}))*)",
     re.ASCII,
 )
 
@@ -47,38 +65,53 @@ class Drain(Struct, frozen=True):
     summary: str
     fault: Fault
     """The gravest, with as much as its proof needs if the ledger is lost."""
+    slurms_suffix: str = ""
 
 
 def write_reason(author: Author, faults: Sequence[Fault]) -> str:
     fault = max(faults, key=gravity)
-    words = [
-        fault.code if fault.code.kind is Kind.GPU else Code.XID,
-        "" if fault.xid is None else str(fault.xid),
-        f"at {fault.pci}" if re.fullmatch(_PCI, fault.pci) else "",
-        f"and {len(faults) - 1} more" if len(faults) > 1 else "",
-    ]
+    pci = fault.pci if re.fullmatch(_PCI, fault.pci) else ""
+    more = f" and {len(faults) - 1} more" if len(faults) > 1 else ""
     kept = "".join(
         f" {key}={getattr(fault, key)}"
         for key, longest in _KEPT.items()
         if re.fullmatch(rf"[\w-]{{1,{longest}}}", getattr(fault, key), re.ASCII)
     )
-    return f"{PREFIX}{' '.join(filter(None, words))} (v{VERSION} {author}{kept})"
+    return (
+        f"{PREFIX}{_headline(fault, pci)}{more} (v{VERSION} {author}{pci and f' pci={pci}'}{kept})"
+    )
 
 
 def read_reason(text: str) -> Drain | None:
     """What a person has edited, or a later release wrote, is left alone like anyone else's."""
     if not (match := _REASON.fullmatch(text)):
         return None
+    code, pci = _CODES[match["code"]], match["pci"] or match["pci2"] or ""
+    summary = " ".join(filter(None, (code, match["xid"], pci and f"at {pci}")))
+    summary += match["more"] or ""
     kept = dict(word.split("=") for word in match["kept"].split())
     fault = Fault(
         kept.get("id", NO_ID),
-        _CODES[match["code"]],
-        f"Slurm has it drained for {match['summary']}",
+        code,
+        f"Slurm has it drained for {summary}",
         time=0,
         gpu=kept.get("gpu", ""),
-        pci=match["pci"] or "",
+        pci=pci,
         xid=int(match["xid"]) if match["xid"] else None,
         boot=kept.get("boot", ""),
         load=kept.get("load", ""),
     )
-    return Drain(Author(match["author"]), match["summary"], fault)
+    return Drain(Author(match["author"]), summary, fault, match["suffix"])
+
+
+def _headline(fault: Fault, pci: str) -> str:
+    if fault.id.startswith(NO_DRIVER):
+        return "no driver"
+    what = _WORDS[fault.code]
+    if fault.xid is not None:
+        what = f"{'xid' if fault.code is Code.XID else what} {fault.xid}"
+    elif not pci:
+        what = f"GPU {what}"
+    # Where the domain is not 0, it is what tells the GPUs of a node apart.
+    where = pci.removeprefix("0000:") if pci.startswith("0000:") else pci.lstrip("0")
+    return f"{what}{' ' * (len(what) < 7)}@{where}" if pci else what

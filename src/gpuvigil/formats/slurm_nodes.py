@@ -10,7 +10,8 @@ from gpuvigil.formats.gres import Gres, read_gres
 
 _RECORD = re.compile(r"^(?=NodeName=)", re.MULTILINE)
 _FREE_TEXT = ("OS", "Reason", "Comment", "Extra")
-_STAMP = re.compile(r" \[[^\[\]]*@[^\[\]]*\]$")
+_STAMP = re.compile(r" \[[^\[\]@]*@([^\[\]]*)\]$")
+_TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d")
 # Further lines of a reason are indented deeper than fields are.
 _MORE_REASON = " " * 10
 _SIGNS = {
@@ -35,6 +36,8 @@ class SlurmNode(Struct, frozen=True):
     hostname: str = ""
     host: str = ""
     """The Kubernetes node or the cloud instance that it runs on, if Slurm was told."""
+    restarted_after_reason: bool = False
+    """Its slurmd has started since the reason was set."""
 
 
 class _SlinkyComment(Struct):
@@ -59,7 +62,10 @@ def _fields(record: str) -> dict[str, str]:
         if line.startswith(_MORE_REASON) and "Reason" in fields:
             fields["Reason"] += f" {line.strip()}"
         elif key in _FREE_TEXT:
-            fields.setdefault(key, _STAMP.sub("", rest) if key == "Reason" else rest)
+            if key == "Reason" and (stamp := _STAMP.search(rest)):
+                rest = rest[: stamp.start()]
+                fields.setdefault("ReasonTime", stamp[1])
+            fields.setdefault(key, rest)
         else:
             for key, _, value in (word.partition("=") for word in line.split()):
                 fields.setdefault(key, "" if value == "(null)" else value)
@@ -68,6 +74,7 @@ def _fields(record: str) -> dict[str, str]:
 
 def _node(fields: dict[str, str]) -> SlurmNode:
     name, hostname = fields["NodeName"], fields.get("NodeHostName", "")
+    times = fields.get("ReasonTime", ""), fields.get("SlurmdStartTime", "")
     return SlurmNode(
         name,
         fields.get("NodeAddr") or hostname or name,
@@ -76,6 +83,7 @@ def _node(fields: dict[str, str]) -> SlurmNode:
         fields.get("Reason", ""),
         hostname,
         _host(fields),
+        all(map(_TIME.fullmatch, times)) and times[0] < times[1],
     )
 
 

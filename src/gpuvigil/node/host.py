@@ -36,6 +36,10 @@ def read_host(root: Path) -> HostGpus:
     )
 
 
+def has_mig_instances(root: Path) -> bool:
+    return any((root / "proc/driver/nvidia/capabilities").glob("gpu*/mig/gi*"))
+
+
 def is_silent(root: Path, address: str) -> bool:
     """Whether the device no longer answers on the bus. One that sleeps would read the same."""
     device = root / "sys/bus/pci/devices" / address

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuvigil.core.fault_findings import described, release_command
@@ -15,7 +16,13 @@ from gpuvigil.formats.text import printable
 _TAIL = 12
 _LEAST_SHIFT = 10.0
 
-Marks = Mapping[str, Sequence[str]]
+
+class Marks(Struct, frozen=True):
+    """In words, by node."""
+
+    ours: Mapping[str, Sequence[str]] = {}
+    left_alone: Mapping[str, str] = {}
+    """Why no mark is changed, such as an administrator's own reason for a drain."""
 
 
 def stamp(time: float) -> str:
@@ -61,7 +68,8 @@ def status_json(ledger: Ledger, marks: Marks, switched_off: str | None, node: st
             for name, held in _quarantines(ledger, node)
             for fault in held.faults
         ],
-        "marks": {name: list(it) for name, it in marks.items() if node in (None, name)},
+        "marks": {name: list(it) for name, it in marks.ours.items() if node in (None, name)},
+        "left_alone": {name: it for name, it in marks.left_alone.items() if node in (None, name)},
         "attempts": [
             {
                 "node": attempt.node,
@@ -89,18 +97,23 @@ def _quarantines(ledger: Ledger, node: str | None) -> list[tuple[str, Quarantine
 
 
 def _held_lines(ledger: Ledger, marks: Marks, node: str | None) -> Iterator[str]:
-    for name in sorted({*ledger.quarantines, *marks}):
+    for name in sorted({*ledger.quarantines, *marks.ours, *marks.left_alone}):
         if node not in (None, name):
             continue
         held = ledger.quarantines.get(name)
         yield ""
+        if not held and name not in marks.ours:
+            yield f"{name}  left alone: {marks.left_alone[name]}"
+            continue
         yield f"{stamp(held.since)}  {name}  quarantined" if held else f"{name}  marked"
         for fault in ledger.held(name):
             chronic = held and held.is_chronic(fault)
             yield f"  {fault.code}: {described(fault)}"
             way = "only by" if chronic else "on proof, or by"
             yield f"    given back {way} `{release_command(name, fault)}`"
-        yield from (f"  mark: {mark}" for mark in marks.get(name) or ["none seen"])
+        yield from (f"  mark: {mark}" for mark in marks.ours.get(name) or ["none seen"])
+        if name in marks.left_alone:
+            yield f"  left alone: {marks.left_alone[name]}"
 
 
 def _attempts(ledger: Ledger, node: str | None) -> list[Attempt]:

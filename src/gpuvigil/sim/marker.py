@@ -3,12 +3,13 @@
 from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass, field
 
+from gpuvigil.core.platform import Marker
 from gpuvigil.core.quarantine import Change, Survey
 from gpuvigil.core.witness import Fault
 
 
 @dataclass
-class SimMarker:
+class SimMarker(Marker):
     nodes: Collection[str]
     tainted: dict[str, dict[str, Fault]] = field(default_factory=dict)
     """By node, and by the fault's place."""

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mappin
 
 from gpuvigil.core.controls import Why
 from gpuvigil.core.errors import PlatformError
+from gpuvigil.core.platform import Marker
 from gpuvigil.core.quarantine import Change, Survey
 from gpuvigil.core.witness import Fault
 from gpuvigil.core.words import listed
@@ -24,7 +25,7 @@ _HOLDS_UP_THE_OPERATOR = (
 )
 
 
-class ClusterMarker:
+class ClusterMarker(Marker):
     """A person's view can be narrower than the watch's, and must not choose between the means.
     So theirs is `lifts_only`."""
 

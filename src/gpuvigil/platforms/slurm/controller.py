@@ -57,12 +57,18 @@ class Controller:
         self._nodes = {other: it for other, it in self._nodes.items() if other != name} | found
         return found.get(name)
 
+    def cached(self, name: str) -> SlurmNode | None:
+        return self._nodes.get(name)
+
     async def drain(self, name: str, reason: str) -> None:
         await self.run("update", f"NodeName={one_node(name)}", "State=DRAIN", f"Reason={reason}")
 
     async def undrain(self, name: str) -> None:
         """RESUME would also bring back a node that is DOWN, and cancel a reboot."""
         await self.run("update", f"NodeName={one_node(name)}", "State=UNDRAIN")
+
+    async def resume(self, name: str) -> None:
+        await self.run("update", f"NodeName={one_node(name)}", "State=RESUME")
 
     async def run(self, *words: str) -> str:
         try:

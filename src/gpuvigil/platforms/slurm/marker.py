@@ -16,12 +16,20 @@ from gpuvigil.core.witness import Fault
 from gpuvigil.formats.drain_reason import Author, Drain, read_reason, write_reason
 from gpuvigil.formats.slurm_nodes import SlurmNode
 from gpuvigil.platforms.slurm.controller import Controller
-from gpuvigil.platforms.slurm.nodes import machine_of, others_reason, our_drain
-
-# In these states Slurm sets or clears the drain flag for ends of its own.
-_SLURMS_TURN = frozenset(
-    {"REBOOT_REQUESTED", "REBOOT_ISSUED", "POWER_DOWN", "POWERING_DOWN", "INVALID_REG"}
+from gpuvigil.platforms.slurm.nodes import (
+    has_reason_from_registration,
+    machine_of,
+    others_reason,
+    our_drain,
+    went_down_by_itself,
 )
+
+# In these states Slurm sets or clears the drain flag itself.
+_NO_CHANGE = frozenset({"REBOOT_ISSUED", "POWERING_DOWN", "INVALID_REG"})
+# The drain may also be what empties the node for this.
+_NO_UNDRAIN = frozenset({"REBOOT_REQUESTED", "POWER_DOWN"})
+# A drained node is not powered up for any job, so it could never show that its fault is over.
+_NO_DRAIN = frozenset({"POWERED_DOWN", "POWERING_UP"})
 
 
 class SlurmMarker:
@@ -48,6 +56,7 @@ class SlurmMarker:
             {**self._hosts_vetoes(), **{name: veto for name, veto in vetoes.items() if veto}},
             {name: (drain.fault,) for name, drain in drains.items() if drain},
             names_one_fault=True,
+            overwritten={name for name, it in records.items() if has_reason_from_registration(it)},
         )
 
     def marks(self) -> dict[str, list[str]]:
@@ -68,11 +77,22 @@ class SlurmMarker:
             raise PlatformError(veto.detail)
         before = self._own(record)
         if not faults:
-            yield await self._undrain(name, before)
+            yield await self._undrain(name, before, went_down_by_itself(record))
         elif before:
             await self._write(name, write_reason(before.author, faults))
         else:
             yield await self._drain(name, faults)
+
+    async def restore(self, name: str, faults: Sequence[Fault]) -> bool:
+        def can_restore(record: SlurmNode | None) -> bool:
+            is_valid = record and "INVALID_REG" not in record.state
+            return bool(record and is_valid and has_reason_from_registration(record))
+
+        if not can_restore(self._records.get(name)) or name in self._hosts_vetoes():
+            return False
+        if can_restore(await self._controller.node(name)):
+            await self._write(name, write_reason(self._author or Author.WATCH, faults))
+        return True
 
     async def _list(self) -> Mapping[str, SlurmNode]:
         return await self._controller.nodes(self._max_age)
@@ -87,14 +107,14 @@ class SlurmMarker:
         if not record or "DRAIN" not in record.state or record.reason != reason:
             raise PlatformError("it was drained, but someone changed that at once")
 
-    async def _undrain(self, name: str, drain: Drain | None) -> Change:
-        await self._controller.undrain(name)
+    async def _undrain(self, name: str, drain: Drain | None, resume: bool) -> Change:
+        await (self._controller.resume if resume else self._controller.undrain)(name)
         record = await self._controller.node(name)
         if record and "DRAIN" in record.state:
             raise PlatformError("it was undrained, but someone drained it again at once")
-        detail = "undrained the node"
+        detail = "resumed the node, which Slurm had set DOWN" if resume else "undrained the node"
         if record and "DOWN" in record.state:
-            detail += ", which is still DOWN"
+            detail += f", which is DOWN until `scontrol update NodeName={name} State=RESUME`"
         if drain and drain.author is Author.HEALTHCHECK and not self._author:
             detail += " (its health check heeds only a release that is run on the node itself)"
         return Change("undrain", "drain", detail, drain.fault if drain else None)
@@ -110,13 +130,14 @@ class SlurmMarker:
         wanted = read_reason(write_reason(drain.author, faults))
         assert wanted
         # The same XID again gets a new id, which is not worth the risk of a write.
-        return wanted == replace(drain, fault=replace(drain.fault, id=wanted.fault.id))
+        same_id = replace(drain.fault, id=wanted.fault.id)
+        return (wanted.summary, wanted.fault) == (drain.summary, same_id)
 
     def _veto(self, record: SlurmNode) -> Refusal | None:
         if reason := others_reason(record):
             return Refusal(Why.MANAGED, f"someone else has taken it out of service: {reason}")
         if (drain := our_drain(record)) and not self._own(record):
             return Refusal(Why.MANAGED, f"the {drain.author} has drained it")
-        if flags := sorted(record.state & _SLURMS_TURN):
+        if flags := sorted(record.state & (_NO_CHANGE | (_NO_UNDRAIN if drain else _NO_DRAIN))):
             return Refusal(Why.PAUSED, f"it is {flags[0]} in Slurm")
         return None

@@ -1,5 +1,6 @@
 """What Slurm's record of a node means for an audit, a repair and a drain."""
 
+import re
 from collections.abc import Collection, Iterable
 
 from msgspec import Struct
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from gpuvigil.core.controls import Controls, Refusal, Why
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.findings import Code, Finding
+from gpuvigil.core.gpu_count import MOST_IN_A_HOST
 from gpuvigil.core.inventory import Absence, Claim, Exporter, Node, State
 from gpuvigil.core.words import clipped
 from gpuvigil.formats.address import agent_beside, exporter_url
@@ -24,8 +26,10 @@ _ABSENCES = {
     "DOWN": (State.DOWN, "down"),
     "NOT_RESPONDING": (State.DOWN, "not responding"),
 }
-# A higher count is likely of MIG devices that were given no type.
-_MOST_IN_A_HOST = 16
+_TOO_LITTLE = re.compile(
+    r"gres/\S+ count (?:reported lower than configured|too low)"
+    r"|Low (?:RealMemory|CPUs|TmpDisk|socket\*core\*thread count)"
+)
 
 
 class Settings(Struct, frozen=True):
@@ -45,15 +49,33 @@ def machine_of(record: SlurmNode) -> str:
 
 
 def our_drain(record: SlurmNode) -> Drain | None:
-    return read_reason(record.reason) if "DRAIN" in record.state else None
+    """A node in service can still have an old reason, so the state decides."""
+    is_held = "DRAIN" in record.state or went_down_by_itself(record)
+    return read_reason(record.reason) if is_held else None
+
+
+def went_down_by_itself(record: SlurmNode) -> bool:
+    """Whether Slurm set a node DOWN that we had drained, as it does in a power cycle. A person
+    cannot do that without giving a new reason."""
+    if "DOWN" not in record.state or not (drain := read_reason(record.reason)):
+        return False
+    was_away = record.restarted_after_reason or "NOT_RESPONDING" in record.state
+    return was_away or bool(drain.slurms_suffix)
+
+
+def is_out_of_service(record: SlurmNode) -> bool:
+    return not record.state.isdisjoint({"DRAIN", "DOWN", "FAIL"})
 
 
 def others_reason(record: SlurmNode) -> str:
     """Empty unless someone else has taken the node out of service."""
-    is_out = record.reason or record.state & {"DRAIN", "DOWN", "FAIL"}
-    return (
-        clipped(record.reason or "no reason") if is_out and not read_reason(record.reason) else ""
-    )
+    is_theirs = is_out_of_service(record) and not read_reason(record.reason)
+    return clipped(record.reason or "no reason") if is_theirs else ""
+
+
+def has_reason_from_registration(record: SlurmNode) -> bool:
+    """From 23.02, a node that registers with too little gets this in place of any other reason."""
+    return "DRAIN" in record.state and bool(_TOO_LITTLE.match(record.reason))
 
 
 def absence_of(record: SlurmNode) -> Absence | None:
@@ -101,7 +123,7 @@ def _counted(node: Node, record: SlurmNode, stated: int | None) -> Node:
         return replace(node, higher_claim=Claim(gres.gpus + 1, "Slurm's GRES takes at least"))
     if not gres.gpus:
         return node
-    doubt = gres.gpus > _MOST_IN_A_HOST
+    doubt = gres.gpus > MOST_IN_A_HOST
     return replace(
         node, expected=gres.gpus, expected_from="Slurm's GRES", expected_may_be_shares=doubt
     )

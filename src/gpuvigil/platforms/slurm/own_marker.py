@@ -20,7 +20,7 @@ from gpuvigil.formats.drain_reason import PREFIX, Author
 from gpuvigil.formats.slurm_nodes import SlurmNode
 from gpuvigil.platforms.slurm.controller import Controller, one_node
 from gpuvigil.platforms.slurm.marker import SlurmMarker
-from gpuvigil.platforms.slurm.nodes import absence_of, gpu_nodes
+from gpuvigil.platforms.slurm.nodes import absence_of, gpu_nodes, is_out_of_service
 
 LOCK = "gpuvigil-turn"
 # Longer than Slurm lets a health check live.
@@ -35,6 +35,12 @@ class OwnMarker(SlurmMarker):
         super().__init__(controller, Author.HEALTHCHECK)
         self._name = name
         self._percent = percent
+
+    @property
+    def is_out_of_service(self) -> bool:
+        """As Slurm last said."""
+        record = self._controller.cached(self._name)
+        return record is not None and is_out_of_service(record)
 
     async def _list(self) -> Mapping[str, SlurmNode]:
         if not (record := await self._controller.node(self._name)):
