@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # What the tests need of the system: a browser for the HTML report (the one in $CHROMIUM, or one on
 # PATH), `ip` for network namespaces, a C compiler for the fake NVML, Slurm with munge,
-# git, systemd-analyze, journalctl with the tool that writes a journal, locales, promtool and
-# VictoriaMetrics.
+# git, systemd-analyze, journalctl with the tool that writes a journal, locales, bubblewrap for the
+# chart's containers, promtool and VictoriaMetrics.
 set -euo pipefail
 
 source "$(dirname "$0")/packages.sh"
@@ -16,6 +16,7 @@ has() {
 
 missing=()
 has "${CHROMIUM:-}" chromium chromium-browser google-chrome || missing+=(chromium fonts-dejavu-core)
+has bwrap || missing+=(bubblewrap)
 has git || missing+=(git)
 has ip || missing+=(iproute2)
 has cc || missing+=(gcc libc6-dev)

@@ -7,13 +7,14 @@ from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import pytest
 
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.page import render_page
 from tests.support.command import audit, problems
-from tests.support.prometheus import job, prometheus
+from tests.support.prometheus import job, prometheus, victoria_metrics
 from tests.support.servers import always, closed_port, live, raw_server, response
 
 pytestmark = pytest.mark.xdist_group("prometheus")
@@ -123,6 +124,27 @@ def test_a_store_with_a_tenant_and_no_list_of_targets(fleet, serve):
     healthy = [fleet.at["healthy"], fleet.at["renamed"], "--expect-gpus=8", "--strict"]
     result = audit(*healthy, "--prometheus", f"{store.target}/prometheus", *args)
     assert (result.code, result.report["gpus"]["scraped"], len(store.requests)) == (0, 16, 4)
+
+
+def test_googles_service_which_takes_only_exact_names(fleet, serve):
+    def answer(request, _):
+        path = request.split()[1]
+        if "__name__=~" in unquote(path) or "nocache" in path:
+            return response(b'{"status":"error","error":"unsupported"}', 400)
+        if "/targets" in path:
+            return response(status=404)
+        with urllib.request.urlopen(fleet.url + path) as upstream:
+            return response(upstream.read())
+
+    nodes = findings_by_name(fleet, serve(answer).target)
+    assert causes(nodes) == CAUSES | {"unkept": ("not a target", 0)}
+
+
+def test_victoria_metrics_is_asked_as_of_now(serve, tmp_path):
+    healthy, unknown = serve(live("a")).target, serve(live("b")).target
+    with victoria_metrics(tmp_path, [job("dcgm", healthy)]) as url:
+        nodes = audit(healthy, unknown, "--quick", "--prometheus", url).nodes
+    assert causes(nodes) == {healthy: ("", 8), unknown: ("not a target", 0)}
 
 
 def test_a_slow_job_can_be_allowed_for(fleet):

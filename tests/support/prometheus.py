@@ -1,12 +1,14 @@
-"""A real Prometheus that scrapes every second."""
+"""A real Prometheus or VictoriaMetrics that scrapes every second."""
 
 import json
+import shutil
 import subprocess
 import urllib.parse
 import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tests.support.command import ROOT
 from tests.support.control_plane import TOOLS, eventually
 from tests.support.servers import closed_port
 
@@ -17,7 +19,7 @@ def job(name, *targets, **settings):
 
 def query(url, expression):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    address = f"{url}/api/v1/query?query={urllib.parse.quote(expression)}"
+    address = f"{url}/api/v1/query?nocache=1&query={urllib.parse.quote(expression)}"
     try:
         with opener.open(address, timeout=30) as response:
             return json.load(response)["data"]["result"]
@@ -45,5 +47,25 @@ def prometheus(folder, jobs, prefix="", interval="1s"):
         try:
             eventually(lambda: query(url, "min(count_over_time(up[5m])) > 2"), 180)
             yield url, process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def victoria_metrics(folder, jobs):
+    """Its URL, once each target was scraped a few times."""
+    config = {"global": {"scrape_interval": "1s"}, "scrape_configs": jobs}
+    Path(folder, "scrape.yml").write_text(json.dumps(config))
+    address = f"127.0.0.1:{closed_port()}"
+    command = [
+        shutil.which("victoria-metrics") or ROOT / ".tools/debian/usr/bin/victoria-metrics",
+        f"-promscrape.config={folder}/scrape.yml",
+        f"-storageDataPath={folder}/data",
+        f"-httpListenAddr={address}",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            eventually(lambda: query(f"http://{address}", "min(count_over_time(up[5m])) > 2"), 120)
+            yield f"http://{address}"
         finally:
             process.kill()

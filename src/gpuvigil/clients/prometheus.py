@@ -1,4 +1,4 @@
-"""The query API that Prometheus, Thanos, Mimir and VictoriaMetrics share."""
+"""The query API that Prometheus, Thanos, Mimir, VictoriaMetrics and Google's service share."""
 
 from contextlib import suppress
 from typing import Generic, TypeVar
@@ -13,6 +13,11 @@ from gpuvigil.core.words import clipped
 from gpuvigil.formats.text import UnreadableError, unpack
 
 Data = TypeVar("Data")
+
+
+# Without the first, Thanos answers without the stores that it cannot reach. Without the second,
+# VictoriaMetrics answers as of 30 s ago.
+_EXTRAS = {"partial_response": "false", "nocache": "1"}
 
 
 class PrometheusError(Exception):
@@ -59,15 +64,26 @@ class Prometheus:
         self.url = url
         self._http = http
         self._access = access
+        self._extras = _EXTRAS
 
     async def query(self, expression: str) -> list[Series]:
-        # Thanos would otherwise answer without the stores that it cannot reach.
-        parameters = {"query": expression, "partial_response": "false"}
-        answer = await self._get("query", parameters, _Envelope[_Result])
+        try:
+            answer = await self._get(
+                "query", {"query": expression, **self._extras}, _Envelope[_Result]
+            )
+        except PrometheusError as error:
+            if not (self._extras and str(error).startswith("HTTP 400")):
+                raise
+            # A server may refuse parameters that it does not know.
+            answer = await self._get("query", {"query": expression}, _Envelope[_Result])
+            self._extras = {}
         if answer.warnings or answer.is_partial:
             cause = clipped(next(iter(answer.warnings), "a storage node is away"), 200)
             raise PrometheusError(f"its answer is incomplete: {cause}")
         return answer.data.result or []
+
+    async def metric_names(self) -> list[str]:
+        return (await self._get("label/__name__/values", {}, _Envelope[list[str]])).data
 
     async def targets(self, state: str) -> list[ScrapeTarget]:
         """`state` is active or dropped. Only a server that scrapes has this."""
@@ -75,7 +91,7 @@ class Prometheus:
         return (data.active_targets if state == "active" else data.dropped_targets) or []
 
     async def _get(self, path: str, parameters: dict[str, str], shape: type[Data]) -> Data:
-        url = f"{self.url}/api/v1/{path}?{urlencode(parameters)}"
+        url = f"{self.url}/api/v1/{path}?{urlencode(parameters)}".removesuffix("?")
         try:
             reply = await self._http.request(url, self._access)
             body = unpack(reply.body)

@@ -5,7 +5,7 @@ import json
 import math
 import re
 import statistics
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from itertools import pairwise
 from urllib.parse import urlsplit
@@ -14,11 +14,15 @@ from msgspec.structs import replace
 
 from gpuvigil.clients.prometheus import Prometheus, PrometheusError, Series
 from gpuvigil.core.findings import Code, Finding
+from gpuvigil.core.ranges import FB_USED
+from gpuvigil.core.scrape import ENERGY
 from gpuvigil.core.scraped import Stored, Target, index_targets
+from gpuvigil.formats.fields import usual_names
 
 # Nearly every counters file has one of these. Asking for all fields costs several times more.
-_USUAL_FIELDS = '{__name__=~"DCGM_FI_DEV_(TOTAL_ENERGY_CONSUMPTION|FB_USED)"}'
-_ANY_FIELD = '{__name__=~"DCGM_FI_.+|dcgm_.+"}'
+_USUAL_FIELDS = (ENERGY, FB_USED)
+# Google's managed service takes only exact names. This many keep a URL under 4 kB.
+_NAMES_PER_QUERY = 40
 _LOOK_BACK = 300
 _MISSED_SCRAPES = 3
 _MAX_AGE_RANGE = (5.0, 270.0)
@@ -31,14 +35,15 @@ async def read_stored(
 ) -> Stored | Finding:
     """The finding is `no-access`: what cannot be asked is never `not-scraped`."""
     try:
-        for fields in (_USUAL_FIELDS, _ANY_FIELD):
-            stored = await _look(prometheus, fields, max_age)
-            if uuids <= stored.recent & stored.alive:
-                return replace(stored, asked=frozenset(uuids))
+        stored = await _look(prometheus, _USUAL_FIELDS, max_age)
+        if not uuids <= stored.recent & stored.alive:
+            stored = await _look(prometheus, await _all_fields(prometheus), max_age)
+        if uuids <= stored.recent & stored.alive:
+            return replace(stored, asked=frozenset(uuids))
         await asyncio.sleep(settle)
         # Targets first: one that is scraped in between must not look as if it stored nothing.
         targets = index_targets(await _targets(prometheus))
-        stored = await _look(prometheus, _ANY_FIELD, max_age)
+        stored = await _look(prometheus, await _all_fields(prometheus), max_age)
         return replace(stored, targets=targets, asked=frozenset(uuids))
     except PrometheusError as error:
         return Finding(
@@ -50,20 +55,32 @@ async def read_stored(
         )
 
 
-async def _look(prometheus: Prometheus, fields: str, max_age: float | None) -> Stored:
-    async def uuids_in(expression: str) -> frozenset[str]:
-        return frozenset(
-            map(_uuid, await prometheus.query(f"count by (UUID, uuid) ({expression})"))
-        )
+async def _all_fields(prometheus: Prometheus) -> list[str]:
+    try:
+        return [
+            it for it in await prometheus.metric_names() if it.startswith(("DCGM_FI_", "dcgm_"))
+        ]
+    except PrometheusError:
+        return usual_names()
 
-    # Unlike other functions, last_over_time keeps the name, so that fields do not collide.
-    lately = await prometheus.query(
-        f"count by (UUID, uuid, job, instance) (last_over_time({fields}[{_LOOK_BACK}s]))"
-    )
+
+async def _look(prometheus: Prometheus, fields: Sequence[str], max_age: float | None) -> Stored:
+    names = [it for it in fields if re.fullmatch(r"\w+", it, re.ASCII)]
+
+    async def ask(labels: str, seconds: float | None) -> list[Series]:
+        """For each series within that time, or with none, within the server's own look-back."""
+        terms = [f"last_over_time({it}[{math.ceil(seconds)}s])" if seconds else it for it in names]
+        found = []
+        for start in range(0, len(terms), _NAMES_PER_QUERY):
+            any_term = " or ".join(terms[start : start + _NAMES_PER_QUERY])
+            found += await prometheus.query(f"count by (UUID, uuid{labels}) ({any_term})")
+        return found
+
+    lately = await ask(", job, instance", _LOOK_BACK)
     origins = {_uuid(series): _origin(series.metric) for series in lately if _uuid(series)}
     max_age = max_age or await _max_age(prometheus, dict(origins.values()))
-    recent = await uuids_in(f"last_over_time({fields}[{math.ceil(max_age)}s])")
-    return Stored(max_age, recent, await uuids_in(fields), origins)
+    recent, alive = await ask("", max_age), await ask("", None)
+    return Stored(max_age, frozenset(map(_uuid, recent)), frozenset(map(_uuid, alive)), origins)
 
 
 async def _max_age(prometheus: Prometheus, instance_by_job: Mapping[str, str]) -> float:

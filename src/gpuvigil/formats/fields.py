@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import msgspec
 
-from gpuvigil.formats.tables import packaged_rows
+from gpuvigil.formats.tables import packaged_rows, packaged_text
 
 # DCGM 4.6 renamed many fields, and the 1.x exporter had names of its own.
 _ALIASES = {row["alias"].upper(): row["field"] for row in packaged_rows("field_aliases.csv")}
@@ -21,6 +21,14 @@ _INT64_SENTINEL = 9.2233e18
 _LONGEST_NAME = 128
 _NUMBER_ON_A_LATER_LINE = re.compile(r"\n[ \t\r]*+[-0-9]")
 _NUMBERS = msgspec.json.Decoder(list[float])
+
+
+def usual_names() -> list[str]:
+    """The default fields by each name that they have had, and the other renamed ones."""
+    lines = packaged_text("default_counters.csv").splitlines()
+    defaults = [it.partition(",")[0] for it in lines if it.startswith("DCGM_FI_")]
+    aliases = [row["alias"] for row in packaged_rows("field_aliases.csv")]
+    return [*defaults, *map(str.lower, defaults), *aliases]
 
 
 def field_of(metric: str) -> str | None:
