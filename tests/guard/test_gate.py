@@ -4,13 +4,14 @@ import resource
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from gpuvigil.core.tally import NO_MODULE, Tally
 from gpuvigil.core.witness import DriverState
 from gpuvigil.formats.smi import read_listing
-from gpuvigil.node.driver import LIBRARY
+from gpuvigil.node.driver import LIBRARY, library_under
 from gpuvigil.node.gate import Terms, wait_for_driver
 from gpuvigil.node.tries import Tries
 from tests.support.command import GPUVIGIL, gpuvigil
@@ -18,6 +19,7 @@ from tests.support.control_plane import eventually
 from tests.support.images import image_with
 from tests.support.nvml.machine import CRASH, GPU_IS_LOST, HANG, LIBRARIES, Machine
 from tests.support.operands import READY_FILE
+from tests.support.unkillable import unkillable
 
 MISMATCH = Tally(DriverState.MISMATCH, "mismatch")
 NO_LIBRARY = Tally(DriverState.NO_LIBRARY, "no library")
@@ -127,6 +129,19 @@ def test_no_try_starts_while_one_that_was_killed_is_still_blocked(machine):
     survivor.wait()
     machine.misbehave(None)
     assert tries(60).gpus == 8
+
+
+def test_a_try_that_has_its_answer_is_not_waited_for_though_it_cannot_end(machine):
+    machine.misbehave(HANG, gpu=0)
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(Tries(machine.root), 150)
+        with unkillable(*eventually(machine.holders)):
+            assert answer.result(timeout=120).gpus == 7
+
+
+def test_talos_keeps_the_library_under_usr_local(machine):
+    folder = machine.install("talos/usr/local/glibc/usr/lib")
+    assert library_under(machine.root / "talos").parent == folder
 
 
 def test_an_unload_as_a_try_starts_does_not_bring_the_module_back(machine):

@@ -8,9 +8,10 @@ import subprocess
 from contextlib import ExitStack
 
 import pytest
+from msgspec.structs import replace
 
 from gpuvigil.guard.liveness import exporter_probe, hostengine_probe
-from gpuvigil.guard.objects import Container, Variable
+from gpuvigil.guard.objects import Container, HttpGet, Probe, Variable
 from tests.support import servers
 from tests.support.images import as_the_kubelet_expands, image_with
 
@@ -106,12 +107,12 @@ def test_only_a_clear_zero_or_a_refusal_fails_the_hostengine(hostengine_passes, 
     assert hostengine_passes(output, then="exit 1") == passes
 
 
-def test_a_slow_hostengine_passes(hostengine_passes, serve, full_queue):
+def test_a_slow_hostengine_passes_if_it_takes_a_connection(hostengine_passes, serve, full_queue):
     port = serve(servers.silent).port
     hang = f"read -r </dev/tcp/127.0.0.1/{port}"
     assert hostengine_passes("", port, hang, deadline="0.5")
     assert hostengine_passes(CANNOT_CONNECT, port)
-    assert hostengine_passes(CANNOT_CONNECT, full_queue, deadline="1")
+    assert not hostengine_passes(CANNOT_CONNECT, full_queue, deadline="1")
 
 
 def test_an_image_without_dcgmi_passes(tmp_path):
@@ -149,13 +150,58 @@ def test_a_refusal_fails_the_exporter(exporter_passes):
     assert not exporter_passes(servers.closed_port())
 
 
-@pytest.mark.parametrize("handler", [servers.silent, servers.trickling, servers.endless])
-def test_a_slow_exporter_passes(serve, exporter_passes, handler):
-    assert exporter_passes(serve(handler).port, "0.5")
+def slow_but_for_health(slow):
+    return lambda request, link: (
+        servers.response(b"OK") if "/health" in request else slow(request, link)
+    )
 
 
-def test_a_full_accept_queue_passes_before_the_kubelets_timeout(exporter_passes, full_queue):
-    assert exporter_passes(full_queue)
+@pytest.mark.parametrize("slow", [servers.silent, servers.trickling, servers.endless])
+def test_a_slow_page_passes(serve, exporter_passes, slow):
+    assert exporter_passes(serve(slow_but_for_health(slow)).port, "2")
+
+
+def test_an_exporter_that_answers_nothing_fails(serve, exporter_passes, full_queue):
+    assert not exporter_passes(serve(servers.silent).port, "0.5")
+    assert not exporter_passes(full_queue, "0.5")
+
+
+@pytest.mark.parametrize(
+    ("path", "handler"),
+    [("/metrics", slow_but_for_health(servers.silent)), ("/health", servers.always(b"KO", 503))],
+)
+def test_it_fails_where_the_probe_that_it_replaces_would(serve, tmp_path, path, handler):
+    spec = replace(
+        container(LISTEN=f":{serve(handler).port}"), liveness_probe=Probe(http_get=HttpGet(path))
+    )
+    assert not run(exporter_probe(spec), image_with(tmp_path / "image"), "1")
+
+
+@pytest.mark.parametrize(
+    ("modes", "listed", "passes"),
+    [
+        ("Enabled\nEnabled", "GPU 0: A100\nGPU 1: A100", True),
+        ("Enabled\nDisabled", "GPU 0: A100\nGPU 1: A100", False),
+        ("Enabled", "GPU 0: A100\n  MIG 1g.5gb Device 0:", False),
+    ],
+)
+def test_an_empty_page_is_right_with_mig_and_no_instance(serve, tmp_path, modes, listed, passes):
+    smi = f'#!/usr/bin/env bash\nif [[ $1 == -L ]]; then echo "{listed}"; else echo "{modes}"; fi'
+    probe = exporter_probe(container(LISTEN=f":{serve(servers.always(b'')).port}"))
+    assert run(probe, image_with(tmp_path / "image", **{"nvidia-smi": smi})) == passes
+
+
+@pytest.mark.parametrize(
+    ("words", "delay"),
+    [
+        (["bash", "-c", "dcgm-exporter -f a.csv"], 720),
+        (["/bin/sh", "-e", "-c", "ls -a b; exec dcgm-exporter -c 60000"], 180),
+        (["bash", "-c", 'exec dcgm-exporter "$@"', "bash", "-c", "5000"], 125),
+    ],
+)
+def test_a_shells_flags_are_not_the_exporters(words, delay):
+    probe = exporter_probe(container(*words, LISTEN=":9400", INTERVAL="600000"))
+    assert (probe["initialDelaySeconds"], probe["exec"]["command"][5]) == (delay, "9400")
 
 
 @pytest.mark.parametrize(

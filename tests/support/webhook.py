@@ -19,14 +19,14 @@ from tests.support.manifests import NAMESPACE
 
 
 class Webhook:
-    def __init__(self, folder, *args):
+    def __init__(self, folder, *args, prefix=()):
         self.ca, self._log = trustme.CA(), folder / "webhook.log"
         self.cert_file, self.key_file = folder / "tls.crt", folder / "tls.key"
         self.certify(self.ca)
         files = (f"--tls-cert-file={self.cert_file}", f"--tls-key-file={self.key_file}")
         command = [GPUVIGIL, "webhook", "--listen=127.0.0.1:0", f"--image={IMAGE}", *files, *args]
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(command, stderr=log)
+            self.process = subprocess.Popen([*prefix, *command], stderr=log)
 
     def __enter__(self):
         return self

@@ -9,6 +9,7 @@ from importlib.resources import files
 from typing import Any
 
 from gpuvigil.core.guards import PROBE_MARKER
+from gpuvigil.formats.container_args import arguments_of, flag_in
 from gpuvigil.guard.objects import Container
 
 _ALLOWANCE = 120
@@ -25,31 +26,43 @@ _ADDRESS = re.compile(r"(\d{1,3}(?:\.\d{1,3}){3}):(\d{1,5})", re.ASCII)
 
 
 def hostengine_probe(container: Container) -> dict[str, Any] | None:
-    if _flag(container, "d|domain-socket") is not None:
+    words = arguments_of("nv-hostengine", (*container.command, *container.args))
+    if flag_in(words, ("d", "domain-socket")) is not None:
         return None
-    host, port = _flag(container, "b|bind-interface"), _flag(container, "p|port")
+    host, port = flag_in(words, ("b", "bind-interface")), flag_in(words, ("p", "port"))
     return _probe("hostengine", host or "", port or "5555", _ALLOWANCE, _HOSTENGINE_FAILURES)
 
 
 def exporter_probe(container: Container) -> dict[str, Any] | None:
-    listen = _flag(container, "a|address") or container.variable("DCGM_EXPORTER_LISTEN")
+    words = arguments_of("dcgm-exporter", (*container.command, *container.args))
+    listen = flag_in(words, ("a", "address")) or container.variable("DCGM_EXPORTER_LISTEN")
     if not listen:
         return None
     # Go's [::] takes IPv4 too.
     host, _, port = listen.removeprefix("[::]").rpartition(":")
     # Exporters before 4.0 serve an empty page for their first interval.
-    interval = _flag(container, "c|collect-interval") or container.variable(_INTERVAL)
+    interval = flag_in(words, ("c", "collect-interval")) or container.variable(_INTERVAL)
     first_page = int(interval) // 1000 if re.fullmatch(r"[0-9]{1,9}", interval) else 0
-    return _probe("exporter", host, port, _ALLOWANCE + first_page, _EXPORTER_FAILURES)
+    path = container.liveness_probe.http_get.path
+    path = path if re.fullmatch(r"/[\w./-]*", path, re.ASCII) else ""
+    return _probe("exporter", host, port, _ALLOWANCE + first_page, _EXPORTER_FAILURES, path)
 
 
 def _probe(
-    script: str, host: str, port: str, allowance: int, failures: int
+    script: str, host: str, port: str, allowance: int, failures: int, replaced_path: str = ""
 ) -> dict[str, Any] | None:
     address = _ADDRESS.fullmatch(f"{'127.0.0.1' if host in _REACHED_ON_LOOPBACK else host}:{port}")
     if not address:
         return None
-    command = ["bash", "-c", _script(script), PROBE_MARKER, *address.groups(), str(_DEADLINE)]
+    command = [
+        "bash",
+        "-c",
+        _script(script),
+        PROBE_MARKER,
+        *address.groups(),
+        replaced_path,
+        str(_DEADLINE),
+    ]
     return {
         "exec": {"command": command},
         "initialDelaySeconds": allowance,
@@ -65,10 +78,3 @@ def _script(name: str) -> str:
     folder = files("gpuvigil.guard") / "probes"
     text = "".join((folder / f"{part}.bash").read_text() for part in ("common", name))
     return re.sub(r"^ *(#.*)?\n", "", text, flags=re.MULTILINE)
-
-
-def _flag(container: Container, names: str) -> str | None:
-    """Its last value, also within a shell's script. Empty for a flag that has none."""
-    line = " ".join((*container.command, *container.args))
-    values = re.findall(rf"(?<!\S)--?(?:{names})(?![a-z-])[= ]*(\S*)", line)
-    return values[-1] if values else None

@@ -35,8 +35,13 @@ class Exec(Wire, frozen=True):
     command: tuple[str, ...] = ()
 
 
+class HttpGet(Wire, frozen=True):
+    path: str = ""
+
+
 class Probe(Wire, frozen=True):
     exec: Exec = Exec()
+    http_get: HttpGet = HttpGet()
 
 
 class Container(Wire, frozen=True):

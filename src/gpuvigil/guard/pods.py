@@ -37,9 +37,10 @@ ON_REQUEST = tuple(it.on_request for it in _OPERANDS.values() if it.on_request)
 @dataclass(frozen=True)
 class Settings:
     image: str
-    pull_secret: str | None = None
+    pull_secrets: tuple[str, ...] = ()
     also_gate: frozenset[str] = frozenset()
     give_way_after: float = 300.0
+    pull_policy: str = "IfNotPresent"
 
 
 def guard_pod(pod: Pod, settings: Settings) -> Changes:
@@ -84,8 +85,10 @@ def _add_gate(pod: Pod, main: Container, operand: Operand, settings: Settings) -
             return warn("no gate added: nothing shows that the NVIDIA toolkit serves this pod")
         gate["env"] = _toolkit_variables(main)
     secrets = [it.name for it in pod.spec.image_pull_secrets]
-    if settings.pull_secret and settings.pull_secret not in secrets:
-        changes += append("/spec/imagePullSecrets", {"name": settings.pull_secret}, not secrets)
+    for name in settings.pull_secrets:
+        if name not in secrets:
+            changes += append("/spec/imagePullSecrets", {"name": name}, not secrets)
+            secrets.append(name)
     return changes + append(path, gate, not before)
 
 
@@ -96,7 +99,7 @@ def _gate(pod: Pod, main: Container, operand: Operand, settings: Settings) -> di
     return {
         "name": GATE_CONTAINER,
         "image": settings.image,
-        "imagePullPolicy": "IfNotPresent",
+        "imagePullPolicy": settings.pull_policy,
         "command": ["gpuvigil", "gate"],
         "args": giving_way if operand.on_request else ["--renew-after=2m"],
         # The same claims, and the same sizes, which keep the pod's QoS class and its quota.

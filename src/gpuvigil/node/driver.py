@@ -21,6 +21,10 @@ _FOLDERS = (
     "lib64",
     "usr/lib/wsl/lib",
     "usr/lib",
+    # Talos before 1.13.
+    "usr/local/glibc/usr/lib",
+    "usr/local/glibc/lib",
+    "usr/local/lib",
     "",
 )
 _MOST_LINKS = 40

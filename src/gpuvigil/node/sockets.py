@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from gpuvigil.core.errors import InputError
+from gpuvigil.core.errors import TemporaryError
 from gpuvigil.formats.address import spelled_address
 
 Result = TypeVar("Result")
@@ -52,7 +52,7 @@ async def send_all(connection: socket.socket, data: bytes) -> None:
 
 
 def listen(host: str | None, port: int) -> socket.socket:
-    """With no host, on every address. Raises InputError."""
+    """With no host, on every address. Raises TemporaryError."""
     both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in (host or "") else socket.AF_INET
     try:
@@ -61,7 +61,7 @@ def listen(host: str | None, port: int) -> socket.socket:
         )
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0]
-        raise InputError(f"cannot listen on {spelled_address(host, port)}: {cause}") from None
+        raise TemporaryError(f"cannot listen on {spelled_address(host, port)}: {cause}") from None
 
 
 def most_files() -> int:

@@ -1,13 +1,16 @@
 """One try at the driver, in a fresh process under a deadline. It never loads the module."""
 
 import os
+import selectors
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO
 
 import msgspec
 
@@ -21,7 +24,7 @@ LONGEST_DEADLINE = 86400.0
 """Python refuses to wait for much longer in one call."""
 
 _SMI_FOLDERS = ("usr/bin", "bin", "usr/lib/wsl/lib", "")
-_TIME_TO_DIE = 0.5
+_TIME_TO_END, _TIME_TO_DIE = 1.0, 0.5
 
 _Process = subprocess.Popen[bytes]
 
@@ -90,12 +93,24 @@ class Tries:
             stderr=subprocess.STDOUT,
         )
         assert process.stdout
+        output, give_up = b"", time.monotonic() + deadline
         try:
-            return process.communicate(timeout=deadline)[0].decode(errors="replace"), process.poll()
-        except subprocess.TimeoutExpired as late:
-            return (late.output or b"").decode(errors="replace"), None
+            while (left := give_up - time.monotonic()) > 0 and _is_ready(process.stdout, left):
+                if not (more := os.read(process.stdout.fileno(), 1 << 16)):
+                    # One that is blocked in the driver closes its output, but does not end.
+                    with suppress(subprocess.TimeoutExpired):
+                        process.wait(_TIME_TO_END)
+                    break
+                output += more
+            return output.decode(errors="replace"), process.poll()
         finally:
             process.stdout.close()
             self.kill(process)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_TIME_TO_DIE)
+
+
+def _is_ready(output: IO[bytes], timeout: float) -> bool:
+    with selectors.DefaultSelector() as selector:
+        selector.register(output, selectors.EVENT_READ)
+        return bool(selector.select(timeout))

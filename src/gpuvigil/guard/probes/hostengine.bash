@@ -8,8 +8,9 @@ if [[ $said =~ $count ]]; then
 fi
 
 # dcgmi says the same of a refusal and of a connection that is only slow.
-if [[ $said == *'unable to establish a connection'* ]]; then
+if [[ $late || $said == *'unable to establish a connection'* ]]; then
   listen_to connect
   fail_if_refused
+  if [[ $late ]]; then fail "port $port takes no connection"; fi
 fi
 pass 'no clear answer from the hostengine'

@@ -49,7 +49,9 @@ def _count(total: int, wanted: int) -> None:
         try:
             index, trouble = answers.get(timeout=_PATIENCE if is_enough else None)
         except Empty:
-            # NVML cannot be shut down under a call that is still running.
+            # NVML cannot be shut down under a call that is still running. That call can also
+            # outlast our exit, so the parent is told that no more is coming.
+            os.closerange(1, 3)
             os._exit(0)
         if trouble:
             troubles[index] = trouble

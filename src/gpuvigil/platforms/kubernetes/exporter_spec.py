@@ -1,11 +1,10 @@
 """An exporter's settings, from its container's flags and variables."""
 
 import re
-import shlex
-from contextlib import suppress
 
 from msgspec import Struct
 
+from gpuvigil.formats.container_args import arguments_of, flag_in
 from gpuvigil.platforms.kubernetes.objects import Container
 
 DEFAULT_PORT = 9400
@@ -13,6 +12,7 @@ DEFAULT_PORT = 9400
 _ADDRESS = ("a", "address", "DCGM_EXPORTER_LISTEN")
 _INTERVAL = ("c", "collect-interval", "DCGM_EXPORTER_INTERVAL")
 _HOSTENGINE = ("r", "remote-hostengine-info", "DCGM_REMOTE_HOSTENGINE_INFO")
+_WEB_CONFIG = ("web-config-file", "web-config-file", "DCGM_EXPORTER_WEB_CONFIG_FILE")
 _DEVICES = ("d", "devices", "DCGM_EXPORTER_DEVICES_STR")
 
 
@@ -26,6 +26,7 @@ class ExporterSpec(Struct, frozen=True):
     """None where it is embedded."""
     devices: str = "f"
     loopback_only: bool = False
+    has_web_config: bool = False
 
     @property
     def is_restricted(self) -> bool:
@@ -42,10 +43,10 @@ class ExporterSpec(Struct, frozen=True):
 
 def exporter_spec(container: Container) -> ExporterSpec:
     variables = {variable.name: variable.value for variable in container.env if variable.value}
-    words = _words(container)
+    words = arguments_of("dcgm-exporter", (*container.command, *container.args))
 
     def setting(names: tuple[str, str, str]) -> str:
-        text = _flag(words, names[:2]) or variables.get(names[2], "")
+        text = flag_in(words, names[:2]) or variables.get(names[2], "")
         return re.sub(r"\$[({]?(\w+)[)}]?", lambda it: variables.get(it[1], it[0]), text).strip()
 
     named = {port.name: port.container_port for port in container.ports}
@@ -64,25 +65,5 @@ def exporter_spec(container: Container) -> ExporterSpec:
         setting(_HOSTENGINE) or None,
         setting(_DEVICES) or "f",
         setting(_ADDRESS).startswith(("127.", "localhost:", "[::1]")),
+        bool(setting(_WEB_CONFIG)),
     )
-
-
-def _words(container: Container) -> list[str]:
-    """The exporter's own arguments, also where a shell script starts it."""
-    words = [*container.command, *container.args]
-    if len(words) > 2 and words[0].endswith("sh") and re.fullmatch(r"-\w*c\w*", words[1]):
-        calls = re.findall(r"dcgm-exporter[ \t]+(-[^;&|\n]*)", words[2].replace("\\\n", " "))
-        with suppress(ValueError):
-            return shlex.split(calls[-1]) if calls else []
-        return []
-    return words
-
-
-def _flag(words: list[str], names: tuple[str, str]) -> str | None:
-    """Go takes one dash or two, with `=` or a space, and the last one wins."""
-    found = None
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        name, equals, value = word.partition("=")
-        if name.startswith("-") and name.lstrip("-") in names:
-            found = value if equals else following
-    return found
