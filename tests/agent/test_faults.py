@@ -289,3 +289,15 @@ def test_each_unlisted_xid_before_one_poll_is_kept(machine, agent):
     machine.log(*(f"NVRM: Xid (PCI:{machine.pci(0)}): {code}, a" for code in (250, 251)))
     (fault,) = eventually(lambda: [it for it in running.faults() if it.get("other_xids")])
     assert {fault["xid"], fault["other_xids"][0]["xid"]} == {250, 251}
+
+
+def test_a_reboot_is_named_as_the_proof_though_it_loads_the_driver_too(machine, agent):
+    running = agent(machine).ready()
+    machine.log_xid(0, 79)
+    eventually(running.faults)
+    running.stop()
+    machine.reboot()
+    machine.log("NVRM: loading NVIDIA UNIX x86_64 Kernel Module  580.105.08")
+    running.start()
+    eventually(lambda: running.ready().faults() == [])
+    assert [it["proof"] for it in running.report()["faults"]] == ["the node has rebooted"]

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from gpuvigil.clients.http import open_http
-from gpuvigil.platforms.kubernetes.api import PAGE_SIZE, Api
+from gpuvigil.platforms.kubernetes.api import PAGE_SIZE, Api, ApiError
 from gpuvigil.platforms.kubernetes.config import load_config
 from gpuvigil.platforms.kubernetes.credentials import Credentials
 from gpuvigil.platforms.kubernetes.listing import NODES, slice_collection
@@ -88,6 +88,18 @@ def test_kubeconfig_files_are_found_and_merged(plane):
     Path(".kube").mkdir()
     Path(".kube/config").write_text(plane.kubeconfig.read_text(), encoding="utf-16")
     assert gets_in("--context", "test")
+
+
+def test_a_rewritten_kubeconfig_is_read_again_but_not_for_another_server(plane):
+    async def use(api):
+        plane.kubeconfig_for({"token": plane.token}, "config", server="https://127.0.0.1:1")
+        with pytest.raises(ApiError, match="refuses our credentials"):
+            await NODES.list(api)
+        plane.kubeconfig_for({"token": plane.token}, "config")
+        return await NODES.list(api)
+
+    expired = plane.kubeconfig_for({"token": "expired"}, "config")
+    assert with_api(load_config(expired, None, {}), use) == []
 
 
 def test_inside_a_pod_a_rotated_token_is_picked_up(plane, tmp_path):

@@ -1,11 +1,13 @@
 """The pod proxy refuses loopback addresses, so this file runs itself in a network namespace."""
 
 import os
+import ssl
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import trustme
 
 from tests.support import dra, manifests, servers
 from tests.support.command import ROOT, audit, problems
@@ -44,7 +46,7 @@ if not INSIDE:
             capture_output=True,
             text=True,
         )
-        assert "3 passed" in done.stdout, done.stdout + done.stderr
+        assert "4 passed" in done.stdout, done.stdout + done.stderr
         assert done.returncode == 0
 
 else:
@@ -97,6 +99,15 @@ else:
         dra.add_agent_pod(plane, "a", (running.host, running.port))
         node = audit("--kubeconfig", plane.kubeconfig, "--key-file=key").nodes["a"]
         assert ([*problems(node)], node["gpus"]["fresh"]) == (["xid"], 8)
+
+    def test_an_exporter_with_tls_and_no_probe_as_on_eks(plane, kubelet, serve):
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        trustme.CA().issue_cert("dcgm-exporter-service").configure_cert(tls)
+        serve(servers.live(), host=f"{NETWORK}.202.1", port=9400, tls=tls)
+        dra.add_node(plane, "a")
+        labels, args = {"k8s-app": "dcgm-exporter"}, ["--web-config-file=/etc/web-config.yaml"]
+        dra.add_running_pod(plane, "a", "dcgm", labels, (f"{NETWORK}.202.1", 9400), args=args)
+        assert audit("--kubeconfig", plane.kubeconfig, "--quick").nodes["a"]["state"] == "ok"
 
     def test_missing_permissions_are_named(plane, kubelet):
         kubelet.add_node("deaf").driver_up = False

@@ -225,6 +225,55 @@ def test_a_driver_upgrade_is_never_in_our_way_nor_we_in_its(plane, gpu_node, qua
     eventually(lambda: cordoned(plane) == [])
 
 
+def test_our_cordon_stays_while_another_tool_empties_the_node(plane, gpu_node, quarantining):
+    running, path = gpu_node("a", PLUGIN), "/api/v1/nodes/a"
+    watcher = quarantining()
+    running.machine.log_xid(0, 79)
+    watcher.wait_for(action="cordon")
+    kured = "weave.works/kured-reboot-in-progress"
+    plane.call("PATCH", path, {"metadata": {"annotations": {kured: "2026-01-01T00:00:00Z"}}})
+    reboot(running)
+    assert "kured" in watcher.wait_for(event="refused")["detail"]
+    taint = {"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}
+    plane.call(
+        "PATCH", path, {"metadata": {"annotations": {kured: None}}, "spec": {"taints": [taint]}}
+    )
+    watcher.sweep(8)
+    assert cordoned(plane) == ["a"]
+    plane.call("PATCH", path, {"spec": {"taints": None}})
+    watcher.wait_for(action="uncordon")
+    assert "this replica acts" in watcher.log
+
+
+def test_gpu_healthy_is_true_only_while_that_is_seen(plane, gpu_node, quarantining):
+    names = ("released", "no-pod", "not-ready", "excluded", "hands-off", "switched-off")
+    agents = {name: gpu_node(name, PLUGIN) for name in names}
+    watcher = quarantining()
+    eventually(lambda: {gpu_health(plane, it) for it in names} == {"True"})
+
+    agents["released"].machine.log_xid(0, 79)
+    watcher.wait_for(action="cordon")
+    assert gpuvigil("release", "released", "--kubeconfig", plane.kubeconfig).code == 0
+    plane.call(
+        "DELETE", "/api/v1/namespaces/default/pods/gpuvigil-agent-no-pod", {"gracePeriodSeconds": 0}
+    )
+    conditions = plane.call("GET", "/api/v1/nodes/not-ready")["status"]["conditions"]
+    conditions = [it | {"status": "False"} if it["type"] == "Ready" else it for it in conditions]
+    plane.call("PATCH", "/api/v1/nodes/not-ready/status", {"status": {"conditions": conditions}})
+    plane.label("excluded", {"gpuvigil/exclude": "true"})
+    plane.label("hands-off", {"gpuvigil/hands-off": "true"})
+    agents["hands-off"].machine.log_xid(0, 79)
+    eventually(lambda: {gpu_health(plane, it) for it in names[1:-1]} == {"Unknown"})
+    watcher.sweep(3)
+    assert gpu_health(plane, "released") == "False"
+    watcher.wait_for(event="raised", node="no-pod", code="agent-unheard")
+
+    plane.kubectl("label", "configmap", "gpuvigil-ledger", "gpuvigil/hands-off=true")
+    watcher.sweep(3)
+    agents["switched-off"].stop()
+    eventually(lambda: gpu_health(plane, "switched-off") == "Unknown")
+
+
 def test_nothing_but_proof_or_a_person_lifts_a_mark(plane, gpu_node, quarantining):
     running, cluster = gpu_node("a"), ("--kubeconfig", plane.kubeconfig)
     machine, watcher = running.machine, quarantining()

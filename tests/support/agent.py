@@ -21,7 +21,7 @@ def pss_mib(*pids):
 
 
 class Agent:
-    def __init__(self, machine, *args, address="127.0.0.1:0", env=None):
+    def __init__(self, machine, *args, address="127.0.0.1:0", env=None, prefix=()):
         self.machine, self.state = machine, machine.root / "state"
         self._log = machine.root / "agent.log"
         self._env = os.environ | machine.env | (env or {})
@@ -32,7 +32,7 @@ class Agent:
             *("--collect-interval=200", "--deadline=5s"),
             *map(str, args),
         ]
-        self.target = address
+        self.target, self._prefix = address, prefix
         self.start()
 
     def __enter__(self):
@@ -48,7 +48,7 @@ class Agent:
         """Again on the same port, if it ran before."""
         with self._log.open("w") as log:
             command = [GPUVIGIL, "agent", f"--address={self.target}", *self._arguments]
-            self.process = subprocess.Popen(command, stderr=log, env=self._env)
+            self.process = subprocess.Popen([*self._prefix, *command], stderr=log, env=self._env)
         eventually(lambda: "serving on" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
         self.url, self.target = re.search(r"serving on (\w+://([^\s\"]+))", self.log).groups()

@@ -22,12 +22,13 @@ def add_agent_pod(plane, node, address, namespace="default"):
     add_running_pod(plane, node, f"gpuvigil-agent-{node}", AGENT_LABELS, address, namespace)
 
 
-def add_running_pod(plane, node, name, labels, address, namespace="default"):
+def add_running_pod(plane, node, name, labels, address, namespace="default", args=()):
     """Its address is that of a server which the caller runs."""
     host, port = address
     container = {
         "name": "main",
         "image": "any",
+        "args": args,
         "ports": [{"name": "metrics", "containerPort": port}],
     }
     pods = f"/api/v1/namespaces/{namespace}/pods"

@@ -1,12 +1,13 @@
 """The `gpuvigil` command."""
 
+import os
 from importlib import import_module
 from typing import Any
 
 import click
 
 from gpuvigil import __version__
-from gpuvigil.core.errors import InputError, PlatformError
+from gpuvigil.core.errors import InputError, PlatformError, TemporaryError
 from gpuvigil.formats.text import printable
 
 COMMANDS = (
@@ -22,6 +23,7 @@ COMMANDS = (
     "gate",
     "probe",
     "webhook",
+    "certificate",
     "uninstall",
     "xid",
 )
@@ -29,6 +31,10 @@ COMMANDS = (
 
 class BadInput(click.ClickException):
     exit_code = 2
+
+
+class TryAgain(click.ClickException):
+    exit_code = os.EX_TEMPFAIL
 
 
 class _LazyGroup(click.Group):
@@ -47,7 +53,10 @@ class _LazyGroup(click.Group):
         try:
             return super().invoke(ctx)
         except (InputError, PlatformError) as error:
-            raise BadInput(printable(str(error))) from None
+            # Our units are not started again after exit code 2.
+            may_pass = isinstance(error, TemporaryError | PlatformError)
+            failure = TryAgain if may_pass and os.environ.get("GPUVIGIL_TEMPFAIL") else BadInput
+            raise failure(printable(str(error))) from None
         except KeyboardInterrupt:
             # Click would exit 1, which here means that the fleet is failing.
             click.echo("Interrupted before anything was known.", err=True)

@@ -82,7 +82,7 @@ class Sentry:
             if self._may_act:
                 tasks.create_task(self._lead.keep())
             if self._site.notices:
-                tasks.create_task(self._site.notices.run(self._outlooks, interval))
+                tasks.create_task(self._site.notices.run(self._outlooks, self._is_off, interval))
             tasks.create_task(self._repairer.run(interval))
             tasks.create_task(self._quarantiner.run(interval))
             await sight.run()
@@ -111,5 +111,7 @@ class Sentry:
             self._site.node_events.add(event)
 
     def _outlooks(self) -> Outlooks | None:
-        may_write = self._lead.held and not self._keeper.switched_off
-        return self._sight.dockets.outlooks() if may_write else None
+        return self._sight.dockets.outlooks() if self._lead.held else None
+
+    def _is_off(self) -> bool:
+        return bool(self._keeper.switched_off)

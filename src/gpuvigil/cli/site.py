@@ -15,6 +15,7 @@ from gpuvigil.core.platform import Lead, Marker, Restarter, Store
 from gpuvigil.formats.drain_reason import Author
 from gpuvigil.node.state import default_state_dir
 from gpuvigil.platforms.kubernetes.cluster import Cluster
+from gpuvigil.platforms.kubernetes.conditions import withdraw
 from gpuvigil.platforms.kubernetes.events import NodeEvents
 from gpuvigil.platforms.kubernetes.layout import listed_layout
 from gpuvigil.platforms.kubernetes.lease import Lease
@@ -57,15 +58,21 @@ def site_for_watch(platform: Restarter, options: Options) -> Site:
     api, namespace = platform.api, options["namespace"] or platform.home
     window = min(max(4 * options["interval"], _WATCH_WINDOW[0]), _WATCH_WINDOW[1])
     events = NodeEvents(api, platform.uid_of)
-    site = Site(ConfigMapStore(api, namespace), Lease(api, namespace, options["lease_duration"]))
+    lease = Lease(api, namespace, options["lease_duration"])
+    site = Site(ConfigMapStore(api, namespace), lease)
     site.node_events = events
     site.loops = [events.run, *(mirror.run for mirror in platform.mirrors(window))]
     if options["quarantine"]:
         rules = RulesApi(api)
         mirror = Mirror(api, rules.locate, window)
         look = partial(platform.layout, mirror)
-        site.marker, site.notices = ClusterMarker(api, rules, look), Notices(api, rules, look)
+        site.marker = ClusterMarker(api, rules, look)
+        site.notices = Notices(api, rules, look, whole_cluster=not options["node"])
         site.loops.append(mirror.run)
+    else:
+        site.loops.append(
+            partial(withdraw, api, lease, platform.mirrored_nodes, options["interval"])
+        )
     return site
 
 
@@ -105,7 +112,7 @@ async def existing_site(options: Options) -> AsyncIterator[Site]:
         namespace = options["namespace"] or await ledger_namespace(api)
         if not namespace:
             raise InputError("this cluster has no ledger: `gpuvigil watch` makes it")
-        rules = RulesApi(api)
+        rules = RulesApi(api, lifts_only=True)
         marker = ClusterMarker(api, rules, partial(listed_layout, api, rules), lifts_only=True)
         yield Site(ConfigMapStore(api, namespace), marker=marker)
 

@@ -137,6 +137,7 @@ async def _watch(options: Options) -> None:
         options["concurrency"],
         Demands(options["expect_total"]),
         options["hold"],
+        needs_agent=options["quarantine"],
     )
     budget = Budget(
         options["max_concurrent_percent"],

@@ -16,10 +16,11 @@ from gpuvigil.guard.server import reloading_tls, serving
 log = logging.getLogger(__name__)
 
 
-def _reference(_: click.Context, __: click.Parameter, value: str | None) -> str | None:
+def _reference(_: click.Context, __: click.Parameter, value: str | tuple[str, ...]) -> Any:
     """A bad one would make every pod that we touch invalid."""
-    if value is not None and not re.fullmatch(r"[A-Za-z0-9\[][\w.:/@\[\]-]*", value, re.ASCII):
-        raise click.BadParameter(f"{value!r} is no valid name")
+    for name in [value] if isinstance(value, str) else value:
+        if not re.fullmatch(r"[A-Za-z0-9\[][\w.:/@\[\]-]*", name, re.ASCII):
+            raise click.BadParameter(f"{name!r} is no valid name")
     return value
 
 
@@ -28,8 +29,16 @@ def _reference(_: click.Context, __: click.Parameter, value: str | None) -> str 
 @click.option(
     "--image-pull-secret",
     metavar="NAME",
+    multiple=True,
     callback=_reference,
-    help="A Secret in the operator's namespace that can pull it.",
+    help="A Secret in the operator's namespace that can pull it. Repeatable.",
+)
+@click.option(
+    "--image-pull-policy",
+    type=click.Choice(["Always", "IfNotPresent", "Never"]),
+    default=Settings.pull_policy,
+    show_default=True,
+    help="The gate's.",
 )
 @click.option("--tls-cert-file", type=FILE, required=True, help="Read again when it changes.")
 @click.option("--tls-key-file", type=FILE, required=True, help="Its key.")
@@ -65,6 +74,7 @@ async def _serve(options: Options) -> None:
         options["image_pull_secret"],
         frozenset(options["also_gate"]),
         options["give_way_after"],
+        options["image_pull_policy"],
     )
     tls = reloading_tls(options["tls_cert_file"], options["tls_key_file"])
     host, port = options["listen"]

@@ -29,6 +29,12 @@ _UNKNOWN_REMEDIES: dict[str, str] = {
     "read: the agent's `--kernel-log`, or the health check's `kernel_log`.",
     Cause.STATE_UNSAVED: "Make its state folder writable, or free space on its disk.",
 }
+NO_AGENT = Finding(
+    Code.AGENT_UNHEARD,
+    "no agent runs on this node, so --quarantine sees none of its XIDs",
+    "Run `gpuvigil agent` there. On Kubernetes, compare the node's labels with the chart's "
+    "`agent.nodes`. Elsewhere, give `--agent-port` if it runs beside the exporter.",
+)
 
 
 def informed(node: Node, witness: Witness, is_exporter: bool) -> Node:

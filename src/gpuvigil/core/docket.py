@@ -14,7 +14,7 @@ from gpuvigil.core.inventory import Node
 from gpuvigil.core.ledger import Ledger, Quarantine
 from gpuvigil.core.page_faults import PageFaults
 from gpuvigil.core.proof import Present
-from gpuvigil.core.witness import Silence, Unknown, Witness
+from gpuvigil.core.witness import Fault, Silence, Unknown, Witness
 
 _SILENCE = cases.Account((), Present(()), trusted=False)
 
@@ -33,6 +33,10 @@ class Docket:
 
     def holds(self, place: str) -> bool:
         return self._held is not None and self._held.holds(place)
+
+    def is_released(self, fault: Fault) -> bool:
+        case = self.cases.get(fault.place)
+        return fault.id in self._closed or bool(case and case.waived)
 
     def findings(self) -> Iterator[Finding]:
         for place, case in self.cases.items():

@@ -33,6 +33,7 @@ class Settings(Struct, frozen=True):
     grace: float = 120.0
     memory_ceiling: float | None = None
     hold: float = 300.0
+    needs_agent: bool = False
 
 
 class Dossier:
@@ -157,6 +158,9 @@ class Dossier:
         found = [*self.docket.findings()]
         if (rows := self.history.agent_rows) and not self.history.witness:
             found = [*reported(rows.faults, rows.unknowns, node.name), *found]
+        has_agent = node.agent or self.history.by_agent or Code.AGENT_UNHEARD in diagnosis.problems
+        if settings.needs_agent and not (has_agent or node.absence):
+            found.append(agent_word.NO_AGENT)
         diagnosis = explain(with_faults(diagnosis, found), testimony)
         if self._memory_finding and node.source and not self.history.by_agent:
             diagnosis = diagnosis.with_findings(self._memory_finding)

@@ -7,6 +7,8 @@ from gpuvigil.core.findings import Kind
 from gpuvigil.core.witness import DriverState, Health, Witness
 from gpuvigil.core.words import listed
 
+WELL = "GpusWell"
+
 
 class Hint(Struct, frozen=True):
     """A harmless XID, or with none, a GPU whose faults would not be seen."""
@@ -30,7 +32,8 @@ def outlook_of(known: Dossier) -> Outlook | None:
     history = known.history
     if not known.steady or (known.node.agent and not history.word):
         return None
-    witness = history.witness if history.witness and history.witness.trusted else None
+    is_heard = known.node.agent or (history.by_agent and known.node.source)
+    witness = history.witness if is_heard and history.witness and history.witness.trusted else None
     hints = _hints(witness) if witness else (Hint(None),)
     cases = known.docket.cases.values()
     on_the_page = history.agent_rows.faults if history.agent_rows and not witness else ()
@@ -43,6 +46,10 @@ def outlook_of(known: Dossier) -> Outlook | None:
     if not witness:
         return Outlook(None, "NoAgent", "no agent of ours is heard on this node", hints)
     report = witness.report
+    if any(known.docket.is_released(it) for it in report.faults if not it.over):
+        return Outlook(
+            False, "FaultReleased", "a fault stands, and was released by a person", hints
+        )
     if report.driver.state is not DriverState.READY:
         return Outlook(None, "DriverNotReady", f"the agent says: {report.driver.state}", hints)
     due = 0 if known.node.partly_hidden else known.node.expected or 0
@@ -52,7 +59,7 @@ def outlook_of(known: Dossier) -> Outlook | None:
         return Outlook(None, "FaultsUnknown", f"a fault may be unseen: {listed(causes)}", hints)
     if not all(gpu.monitored for gpu in report.gpus):
         return Outlook(None, "FaultsUnknown", "the agent does not see every GPU's XIDs", hints)
-    return Outlook(True, "GpusWell", "every GPU answers, and none has a standing fault", hints)
+    return Outlook(True, WELL, "every GPU answers, and none has a standing fault", hints)
 
 
 def _hints(witness: Witness) -> tuple[Hint, ...]:

@@ -30,10 +30,11 @@ def proof_of(fault: Fault, present: Present) -> str:
     gpu = _subject(fault, present)
     if gpu and fault.gpu and gpu.uuid not in ("", fault.gpu):
         return "the GPU was replaced"
-    if fault.proof:
-        return fault.proof
+    # A reboot also loads the driver anew, and says more.
     if fault.boot and present.boot not in ("", fault.boot):
         return "the node has rebooted"
+    if fault.proof:
+        return fault.proof
     if fault.load and present.load not in ("", fault.load):
         return "the driver was loaded anew"
     if fault.reset_asked and gpu and gpu.recovery == 0:

@@ -59,6 +59,7 @@ class Settings(Struct, frozen=True):
     concurrency: int = DEFAULT_CONCURRENCY
     demands: Demands = Demands()
     hold: float = 300.0
+    needs_agent: bool = False
 
 
 class Watch:
@@ -136,7 +137,12 @@ class Watch:
                 self._listeners.drop(name)
             self._tell(name, self._dossiers.pop(name).findings, ())
         each = dossier.Settings(
-            self._policy, settings.interval, settings.grace, settings.memory_ceiling, settings.hold
+            self._policy,
+            settings.interval,
+            settings.grace,
+            settings.memory_ceiling,
+            settings.hold,
+            settings.needs_agent,
         )
         for name, node in nodes.items():
             if name not in self._dossiers:

@@ -44,7 +44,7 @@ def test_the_count_and_its_source(labels, capacity, expected, source):
 
 @pytest.mark.parametrize(
     "labels",
-    [{}, {"karpenter.k8s.aws/instance-gpu-manufacturer": "amd"}, {f"{GPU}.present": "false"}],
+    [{}, {"karpenter.k8s.aws/instance-gpu-manufacturer": "amd"}],
 )
 def test_what_is_no_gpu_node(labels):
     assert node_of(node("a", labels)) is None
@@ -52,7 +52,6 @@ def test_what_is_no_gpu_node(labels):
 
 def test_a_resource_at_zero_is_a_gpu_node_without_a_count():
     assert node_of(node("a", {}, {GPU: "0"})).expected is None
-    assert node_of(node("a", {f"{GPU}.present": "false"}, {GPU: "0"}), pod()) is None
 
 
 def test_a_restriction_hides_no_shrunken_count():

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import msgspec
 import pytest
 
-from gpuvigil.clients.http import Reply
+from gpuvigil.clients.http import Reply, open_http
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.findings import Code
 from gpuvigil.core.outlook import Hint, Outlook
@@ -26,6 +26,7 @@ from gpuvigil.platforms.kubernetes.objects import NodeObject, SliceObject
 from gpuvigil.platforms.kubernetes.rules_api import RulesApi
 from gpuvigil.platforms.kubernetes.slices import slice_facts
 from tests.support import dra, manifests
+from tests.support.servers import response
 
 FAULT = Fault("f", Code.XID, "XID 79", 0, "a-0", xid=79)
 GATE = 'kubernetes_feature_enabled{{name="{}",stage="BETA"}} {}\n'
@@ -59,6 +60,8 @@ def validate(value, name, types):
 
 class StandIn:
     """An API server, in the place of the HTTP client."""
+
+    timeout = 10
 
     def __init__(self, version="v1", metrics=GATES_ON, nodes=("a",), mig=None):
         self.version, self.metrics, self.writes, self.rules = version, metrics, [], {}
@@ -108,9 +111,14 @@ class StandIn:
             del self.rules[last]
         return Reply(200, {}, b"{}")
 
+    async def follow(self, _url, _access, _seconds, on_line):
+        if not isinstance(self.metrics, str):
+            return Reply(self.metrics or 403, {}, b"")
+        for line in self.metrics.encode().splitlines():
+            on_line(line)
+        return Reply(200, {}, b"")
+
     def _get(self, what):
-        if what == "metrics":
-            return Reply(200 if self.metrics else 403, {}, (self.metrics or "").encode())
         lists = {
             "nodes": self.nodes,
             "resourceslices": self.slices,
@@ -160,6 +168,28 @@ def test_a_rule_fits_the_published_types_and_names_one_device(version):
 def test_where_rules_would_be_ignored_the_node_is_cordoned(version, metrics, why):
     (change,) = StandIn(version, metrics).settle(FAULT)
     assert (change.action, why in change.detail) == ("taint" if version == "v1" else "cordon", True)
+
+
+def test_the_gates_are_found_in_metrics_of_any_size(serve):
+    def answer(request, _):
+        path = request.split()[1].rpartition("/")[2]
+        metrics = b'apiserver_bucket{le="1"} 1\n' * 1_500_000 + GATES_ON.encode()
+        return response(metrics if path == "metrics" else StandIn("v1beta2")._get(path).body)
+
+    async def flaw(url):
+        async with open_http(60) as http:
+            rules = RulesApi(Api(http, url, Credentials(Config(Server(url), User()))))
+            return await rules.locate() and rules.flaw
+
+    assert asyncio.run(flaw(f"http://{serve(answer).target}")) is None
+
+
+def test_metrics_that_keep_failing_lead_to_a_cordon():
+    cluster = StandIn("v1beta2", 504)
+    for _ in range(2):
+        with pytest.raises(PlatformError, match="HTTP 504"):
+            cluster.settle(FAULT)
+    assert [it.action for it in cluster.settle(FAULT)] == ["cordon"]
 
 
 def test_a_person_lifts_one_rule_and_never_chooses_the_fallback():

@@ -165,3 +165,42 @@ def test_commands_reach_the_cluster_that_was_audited():
     assert runbook.restart_exporter == (
         "kubectl '--context=my cluster' -n gpu-operator delete pod nvidia-dcgm-exporter-a"
     )
+
+
+@pytest.mark.parametrize(
+    ("labels", "capacity", "code"),
+    [
+        ({"gpuvigil/expect-gpus": "8"}, {}, Code.GPU_MISSING),
+        ({}, {"nvidia.com/gpu": "0"}, Code.GPU_MISSING),
+        ({}, {}, Code.COUNT_SUSPECT),
+        ({"gpuvigil/exclude": "true"}, {}, None),
+    ],
+)
+def test_a_node_that_has_lost_all_its_gpus_stays_in_the_audit(labels, capacity, code):
+    found = node_of(node("a", {"nvidia.com/gpu.present": "false"} | labels, capacity))
+    assert codes(found.findings) == [code] * bool(code)
+
+
+@pytest.mark.parametrize(
+    ("rebooted", "init_failed", "is_starting"), [(30, False, True), (900, True, False)]
+)
+def test_after_a_reboot_a_pod_that_is_still_running_gets_its_grace(
+    rebooted, init_failed, is_starting
+):
+    lost = {"reason": "Unknown", "exitCode": 255, "finishedAt": stamp(ago(seconds=rebooted))}
+    exporter = pod(status=waiting("PodInitializing", 3, lost))
+    init = running(ago(seconds=5), 4, {"exitCode": int(init_failed)}, ready=False)
+    exporter["status"]["initContainerStatuses"] = [{"name": "toolkit-validation", **init}]
+    found = node_of(exporter)
+    assert (bool(found.starting), codes(found.findings)) == (is_starting, [Code.EXPORTER_MISSING])
+    assert "waits in its init container" in found.findings[0].evidence
+
+
+def test_a_failed_upgrade_is_no_maintenance():
+    labels = operator_labels() | {"nvidia.com/gpu-driver-upgrade-state": "upgrade-failed"}
+    exporter = pod()
+    exporter["metadata"]["ownerReferences"] = [
+        {"kind": "DaemonSet", "name": "a", "controller": True}
+    ]
+    found = node_of(node("a", labels), exporter)
+    assert (found.absence, found.controls.veto) == (None, None)

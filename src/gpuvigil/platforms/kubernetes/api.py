@@ -214,8 +214,14 @@ class Api:
             "allowWatchBookmarks": "true",
             "timeoutSeconds": math.ceil(seconds),
         }
-        url = f"{self.server}{path}?{urlencode({**query, **asked})}"
-        deadline = math.ceil(seconds) + self._http.timeout
+        path = f"{path}?{urlencode({**query, **asked})}"
+        await self.read_lines(path, permission, math.ceil(seconds), on_line)
+
+    async def read_lines(
+        self, path: str, permission: Permission, patience: float, on_line: Callable[[bytes], None]
+    ) -> None:
+        """An answer of any size. Raises ApiError."""
+        url, deadline = self.server + path, self._http.timeout + patience
         try:
             reply = await self._http.follow(url, await self._access(), deadline, on_line)
         except RequestError as error:

@@ -65,6 +65,9 @@ class Cluster:
         """From the mirrors, which must be running. Raises PlatformError."""
         return await mirrored_layout(self._mirrors[0], self._mirrors[-1], rules)
 
+    def mirrored_nodes(self) -> list[NodeFacts]:
+        return [*(self._mirrors[0].items or {}).values()]
+
     def uid_of(self, name: str) -> str:
         return self._stacks[name].node.uid if name in self._stacks else ""
 

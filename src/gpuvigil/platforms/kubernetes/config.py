@@ -1,7 +1,8 @@
 """Which cluster, as whom: from kubeconfig files as kubectl reads them, or from inside a pod."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -77,6 +78,8 @@ class Config(Struct, frozen=True):
     in_cluster: bool = False
     kubectl: tuple[str, ...] = ("kubectl",)
     """How a command in a remedy reaches the same cluster."""
+    files: tuple[Path, ...] = ()
+    context: str = ""
 
 
 def is_configured(environment: Mapping[str, str], account: Path = SERVICE_ACCOUNT) -> bool:
@@ -96,6 +99,23 @@ def load_config(
     if not files:
         raise InputError("there is no kubeconfig: give --kubeconfig, or set KUBECONFIG")
 
+    config = _from_files(files, context)
+    flags = [
+        *([f"--kubeconfig={path}"] if path else []),
+        *([f"--context={context}"] if context else []),
+    ]
+    return replace(config, kubectl=("kubectl", *flags))
+
+
+def read_again(config: Config) -> Config:
+    """As its files are now, if they still name the same server. Tools that log in rewrite them."""
+    with suppress(InputError):
+        fresh = _from_files(config.files, config.context) if config.files else config
+        return fresh if fresh.server.server == config.server.server else config
+    return config
+
+
+def _from_files(files: Sequence[Path], context: str | None) -> Config:
     documents = {file: _read(file) for file in files}
     where = listed([str(file) for file in files])
     name = context or next(
@@ -111,11 +131,7 @@ def load_config(
         certificate_authority=_beside(folder, server.certificate_authority),
     )
     user = _anchored(*_entry(documents, "user", chosen.user, User)) if chosen.user else User()
-    flags = [
-        *([f"--kubeconfig={path}"] if path else []),
-        *([f"--context={name}"] if context else []),
-    ]
-    return Config(server, user, kubectl=("kubectl", *flags))
+    return Config(server, user, files=tuple(files), context=str(name))
 
 
 def _default_files(environment: Mapping[str, str]) -> list[Path]:

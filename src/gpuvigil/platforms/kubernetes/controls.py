@@ -44,6 +44,12 @@ def marking_veto(node: NodeFacts) -> Refusal | None:
     return None
 
 
+def cordon_veto(node: NodeFacts) -> Refusal | None:
+    if node.cordon_is_ours and node.others_hold:
+        return Refusal(Why.PAUSED, f"it stays cordoned while it has {node.others_hold}")
+    return None
+
+
 def _veto(stack: Stack, grace: float, now: datetime) -> Refusal | None:
     driver, exporter = stack.driver, stack.exporter
     if veto := marking_veto(stack.node):

@@ -6,6 +6,7 @@ from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.witness import Fault
 from gpuvigil.platforms.kubernetes import marks
 from gpuvigil.platforms.kubernetes.api import Api, ApiError
+from gpuvigil.platforms.kubernetes.controls import cordon_veto
 from gpuvigil.platforms.kubernetes.listing import NODES
 from gpuvigil.platforms.kubernetes.nodes import NodeFacts
 
@@ -63,4 +64,6 @@ def _uncordon(node: NodeFacts) -> _Patch | None:
         return None
     if node.cordon_is_ours and node.pause:
         raise PlatformError(f"no node is uncordoned during maintenance ({node.pause.label})")
+    if veto := cordon_veto(node):
+        raise PlatformError(veto.detail)
     return {marks.KEY: None}, {"unschedulable": None} if node.cordon_is_ours else {}

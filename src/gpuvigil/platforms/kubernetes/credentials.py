@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import datetime
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -20,9 +20,9 @@ from msgspec import Struct
 
 from gpuvigil.clients.access import Access, basic_auth, bearer_auth, tls_context
 from gpuvigil.clients.files import read_secret
-from gpuvigil.core.errors import InputError
+from gpuvigil.core.errors import InputError, TemporaryError
 from gpuvigil.core.words import clipped, span
-from gpuvigil.platforms.kubernetes.config import Config, Plugin, Server, User
+from gpuvigil.platforms.kubernetes.config import Config, Plugin, Server, User, read_again
 
 _PLUGIN_VERSIONS = ("client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1")
 _PLUGIN_TIMEOUT = 30.0
@@ -44,14 +44,14 @@ class _ExecCredential(Struct):
 
 class Credentials:
     def __init__(self, config: Config) -> None:
-        self._server, self._user = config.server, config.user
+        self._config = config
         self._access: Access | None = None
         self._good_until = 0.0
         self._renewing = asyncio.Lock()
 
     @property
     def renewable(self) -> bool:
-        return bool(self._user.exec or self._user.token_file)
+        return bool(self._config.files or self._config.user.exec or self._config.user.token_file)
 
     async def access(self, refused: Access | None = None) -> Access:
         """Pass what a 401 refused to get something newer. Raises InputError."""
@@ -62,7 +62,9 @@ class Credentials:
             return self._access
 
     async def _renew(self) -> tuple[Access, float]:
-        server, user = self._server, self._user
+        before = self._config
+        self._config = read_again(before) if self._access else before
+        server, user = self._config.server, self._config.user
         issued, good_until = _Issued(), float("inf")
         if user.token_file:
             issued.token = read_secret(Path(user.token_file))
@@ -73,7 +75,12 @@ class Credentials:
                 good_until = issued.expiration_timestamp.timestamp()
 
         # Connections are pooled by their TLS context, so it is kept unless the certificate is new.
-        keep_tls = self._access and not issued.client_certificate_data
+        has_certificate = (
+            issued.client_certificate_data
+            or user.client_certificate_data
+            or user.client_certificate
+        )
+        keep_tls = not has_certificate and server == before.server
         tls = self._access.tls if self._access and keep_tls else _tls(server, user, issued)
         return Access(
             tls, server.tls_server_name, _headers(user, issued), _proxies(server)
@@ -95,20 +102,26 @@ def _headers(user: User, issued: _Issued) -> dict[str, str]:
 
 
 def _tls(server: Server, user: User, issued: _Issued) -> ssl.SSLContext:
-    # OpenSSL loads a client certificate only from a file. The folder is ours alone.
-    with tempfile.TemporaryDirectory() as folder:
+    # OpenSSL loads a client certificate only from a file. The folder is ours alone. A pod needs
+    # none, and its root may be read-only.
+    with ExitStack() as stack:
+        folder = ""
 
         def file(
             name: str, data: str | None, path: str | None, pem: str | None = None
         ) -> Path | None:
+            nonlocal folder
             if not pem and not data:
                 return Path(path) if path else None
             try:
+                folder = folder or stack.enter_context(tempfile.TemporaryDirectory())
                 Path(folder, name).write_bytes(
                     pem.encode() if pem else base64.b64decode(data or "")
                 )
             except ValueError:
                 raise InputError(f"kubeconfig: {name} is not base64") from None
+            except OSError as error:
+                raise InputError(f"{name} needs a temporary file: {error.strerror}") from None
             return Path(folder, name)
 
         try:
@@ -130,7 +143,7 @@ def _tls(server: Server, user: User, issued: _Issued) -> ssl.SSLContext:
                 verify=not server.insecure_skip_tls_verify,
             )
         except InputError as error:
-            cause = str(error).replace(f"{folder}/", "").removeprefix("kubeconfig: ")
+            cause = str(error).replace(folder and f"{folder}/", "").removeprefix("kubeconfig: ")
             raise InputError(f"kubeconfig: {cause}") from None
 
 
@@ -182,13 +195,15 @@ async def _run_plugin(plugin: Plugin, server: Server) -> _Issued:
     try:
         output, complaint = await asyncio.wait_for(process.communicate(), timeout)
     except TimeoutError:
-        raise InputError(f"{name} gave no answer within {span(timeout)}") from None
+        raise TemporaryError(f"{name} gave no answer within {span(timeout)}") from None
     finally:
         with suppress(ProcessLookupError):
             process.kill()
     if process.returncode:
         said = " ".join((complaint or b"").decode(errors="replace").split())
-        raise InputError(f"{name} exited with {process.returncode}. {clipped(said, 300)}".strip())
+        raise TemporaryError(
+            f"{name} exited with {process.returncode}. {clipped(said, 300)}".strip()
+        )
     with suppress(msgspec.DecodeError, UnicodeError):
         issued = msgspec.json.decode(output, type=_ExecCredential).status
         if issued.token or issued.client_certificate_data:

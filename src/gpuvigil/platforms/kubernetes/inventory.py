@@ -86,9 +86,8 @@ def take_inventory(
 def _has_gpus(stack: Stack, slices: Sequence[SliceFacts]) -> bool:
     # The standalone chart has no node selector, so its pods also crash-loop on CPU nodes.
     exporter_runs = stack.exporter and not stack.exporter.trouble and stack.exporter.status.ready
-    only_exporter = exporter_runs and not stack.node.denies_gpus
     has_devices = any(each.devices for each in slices)
-    return bool(stack.node.claims_gpus or has_devices or stack.driver or only_exporter)
+    return bool(stack.node.claims_gpus or has_devices or stack.driver or exporter_runs)
 
 
 def _detected_by(stacks: Iterable[Stack]) -> str:
@@ -169,11 +168,15 @@ def _with_status(
         return replace(node, findings=(*node.findings, pods_unlisted))
 
     facts = stack.node
+    loss = status.lost_gpus(facts, node, kubectl)
+    if loss and not _source(stack, settings.scheme):
+        return replace(node, findings=(*node.findings, loss))
     driver_shows = bool(
         offer.gpus or any(facts.resources.values()) or "nvidia.com/gpu.count" in facts.labels
     )
     suspects = (
         overlong,
+        loss,
         status.driver_finding(stack, driver_shows, kubectl, now),
         *guarding.held_by_the_gate(stack, kubectl),
     )
@@ -215,7 +218,8 @@ def _source(stack: Stack, scheme: str) -> Exporter | None:
     pod = stack.exporter
     if not pod or pod.trouble:
         return None
-    url = _url(pod.spec.scheme or scheme, pod.ip, pod.spec.port)
+    serves_tls = pod.cloud == "EKS" and pod.spec.has_web_config
+    url = _url(pod.spec.scheme or ("https" if serves_tls else scheme), pod.ip, pod.spec.port)
     return Exporter(url, pod.spec.collect_interval, pod.name)
 
 

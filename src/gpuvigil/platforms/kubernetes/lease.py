@@ -66,6 +66,29 @@ class Lease:
                 with suppress(ApiError, TimeoutError):
                     await asyncio.wait_for(self._give_up(), 2)
 
+    async def is_in_use(self) -> bool:
+        """Whether a watch in any namespace renews its lease. Raises ApiError."""
+        before = await self._all_held()
+        await asyncio.sleep(max(before.values(), default=0))
+        return bool((await self._all_held()).keys() - before.keys())
+
+    async def _all_held(self) -> dict[str, int]:
+        """Their durations, by version."""
+        try:
+            leases, _ = await self._api.list(
+                f"/apis/{_GROUP}/v1/leases",
+                Permission("list", "leases", _GROUP),
+                _Lease,
+                lambda it: it,
+                {"fieldSelector": f"metadata.name={NAME}"},
+            )
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            leases = [await self._read()]
+        held = (it for it in leases if it.spec.holder_identity)
+        return {it.metadata.resource_version: it.spec.lease_duration_seconds for it in held}
+
     async def _claim(self) -> str:
         asked_at, lease = self._now(), await self._read()
         version, holder = lease.metadata.resource_version, lease.spec.holder_identity
@@ -81,7 +104,7 @@ class Lease:
             return f"standing by: {holder} leads"
         await self._write(version, self._identity)
         self._held_until = asked_at + self._duration * 2 / 3
-        return "leading: this replica repairs"
+        return "leading: this replica acts"
 
     async def _give_up(self) -> None:
         lease = await self._read()

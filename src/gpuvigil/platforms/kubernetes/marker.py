@@ -11,7 +11,7 @@ from gpuvigil.core.witness import Fault
 from gpuvigil.core.words import listed
 from gpuvigil.platforms.kubernetes import claims, taints
 from gpuvigil.platforms.kubernetes.api import Api, ApiError
-from gpuvigil.platforms.kubernetes.controls import marking_veto
+from gpuvigil.platforms.kubernetes.controls import cordon_veto, marking_veto
 from gpuvigil.platforms.kubernetes.cordon import settle_cordon
 from gpuvigil.platforms.kubernetes.layout import Layout
 from gpuvigil.platforms.kubernetes.nodes import NodeFacts
@@ -45,7 +45,9 @@ class ClusterMarker(Marker):
 
     async def survey(self) -> Survey:
         layout = self._layout = await self._look()
-        vetoes = {name: marking_veto(node) for name, node in layout.nodes.items()}
+        vetoes = {
+            name: marking_veto(node) or cordon_veto(node) for name, node in layout.nodes.items()
+        }
         return Survey(
             {name: node.uid for name, node in layout.nodes.items()},
             {name: veto for name, veto in vetoes.items() if veto},
@@ -86,7 +88,7 @@ class ClusterMarker(Marker):
     ) -> AsyncIterator[Change]:
         """What is new comes before what goes, so that a GPU is never bare in between."""
         fallback = await self._why_no_rules(node, layout, faults)
-        if node.pause and fallback != _HOLDS_UP_THE_OPERATOR:
+        if (node.pause or cordon_veto(node)) and fallback != _HOLDS_UP_THE_OPERATOR:
             return
         if fallback:
             if await settle_cordon(self._api, node, faults):

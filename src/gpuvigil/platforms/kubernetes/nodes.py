@@ -9,20 +9,33 @@ from msgspec import Struct
 
 from gpuvigil.formats.quantity import parse_quantity
 from gpuvigil.platforms.kubernetes import marks
-from gpuvigil.platforms.kubernetes.objects import Condition, NodeObject
+from gpuvigil.platforms.kubernetes.objects import KURED, MACHINE_CONFIG, Condition, NodeObject
 
 DEPLOY = "nvidia.com/gpu.deploy."
 EXCLUDE = "gpuvigil/exclude"
 HEALTHY = "GPUHealthy"
+PRESENT = "nvidia.com/gpu.present"
 AKS_EXPORTER = "kubernetes.azure.com/dcgm-exporter"
 
 _UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
-# `upgrade-required` only means queued: a node can serve in that state for weeks.
-_NOT_UPGRADING = ("", "upgrade-required", "upgrade-done")
+# `upgrade-required` only means queued: a node can serve in that state for weeks. And in
+# `upgrade-failed` the operator has stopped.
+_UPGRADE_FAILED = "upgrade-failed"
+_NOT_UPGRADING = ("", "upgrade-required", "upgrade-done", _UPGRADE_FAILED)
+# How the keys of these taints begin. Their owners empty a node to delete or reboot it.
+_EMPTYING = (
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupt",
+    "aws-node-termination-handler/",
+    "cloud.google.com/impending-node-termination",
+    "medik8s.io/",
+    "node.kubernetes.io/out-of-service",
+    "node.cloudprovider.kubernetes.io/shutdown",
+)
 _KEPT_LABELS = ("gpu", "mig", "accelerator", "instance-type", "10de", "nodepool", "nvidia", "dcgm")
 # With how their value starts.
-_GPU_LABELS = {
-    "nvidia.com/gpu.present": "true",
+GPU_LABELS = {
+    PRESENT: "true",
     "feature.node.kubernetes.io/pci-10de.present": "true",
     "feature.node.kubernetes.io/pci-0300_10de.present": "true",
     "feature.node.kubernetes.io/pci-0302_10de.present": "true",
@@ -59,20 +72,20 @@ class NodeFacts(Struct, frozen=True):
     mark: marks.Mark | None = None
     cordon_is_ours: bool = False
     gpu_health: Condition | None = None
+    others_hold: str = ""
+    """A sign that someone else wants the node cordoned. A second cordon would leave none."""
 
     @property
-    def denies_gpus(self) -> bool:
-        absent = self.labels.get("nvidia.com/gpu.present") == "false"
-        return absent and not any(self.resources.values())
+    def has_lost_its_gpus(self) -> bool:
+        """The operator writes `false` only where it had written `true`."""
+        return self.labels.get(PRESENT) == "false" and not any(self.resources.values())
 
     @property
     def claims_gpus(self) -> bool:
         """A resource at 0 counts: that is what a dead driver leaves behind."""
-        if self.denies_gpus:
-            return False
-        return bool(self.resources) or any(
-            value.startswith(_GPU_LABELS[key])
-            if key in _GPU_LABELS
+        return bool(self.resources or self.has_lost_its_gpus) or any(
+            value.startswith(GPU_LABELS[key])
+            if key in GPU_LABELS
             else key.startswith(DEPLOY) and value not in ("", "false")
             for key, value in self.labels.items()
         )
@@ -124,6 +137,20 @@ def node_facts(node: NodeObject) -> NodeFacts:
         mark,
         cordon_is_ours=bool(mark) and _cordoned_by(meta.managed_fields) == {marks.MANAGER},
         gpu_health=next((it for it in status.conditions if it.type == HEALTHY), None),
+        others_hold=_others_hold(node),
+    )
+
+
+def _others_hold(node: NodeObject) -> str:
+    annotations = node.metadata.annotations
+    if annotations.kured:
+        return f"the annotation {KURED}"
+    if annotations.machine_config == "Working":
+        return f"the annotation {MACHINE_CONFIG}=Working"
+    if node.metadata.labels.get(_UPGRADE_STATE) == _UPGRADE_FAILED:
+        return f"the label {_UPGRADE_STATE}={_UPGRADE_FAILED}"
+    return next(
+        (f"the taint {it.key}" for it in node.spec.taints if it.key.startswith(_EMPTYING)), ""
     )
 
 

@@ -6,6 +6,9 @@ from msgspec import Raw, Struct, field
 
 from gpuvigil.platforms.kubernetes import marks
 
+KURED = "weave.works/kured-reboot-in-progress"
+MACHINE_CONFIG = "machineconfiguration.openshift.io/state"
+
 
 class Wire(Struct, frozen=True, rename="camel"):
     pass
@@ -19,6 +22,8 @@ class Owner(Wire, frozen=True):
 
 class Annotations(Wire, frozen=True):
     mark: str = field(name=marks.KEY, default="")
+    kured: str = field(name=KURED, default="")
+    machine_config: str = field(name=MACHINE_CONFIG, default="")
 
 
 class Metadata(Wire, frozen=True):
@@ -54,8 +59,15 @@ class NodeStatus(Wire, frozen=True):
     addresses: tuple[Address, ...] = ()
 
 
+class Taint(Wire, frozen=True):
+    key: str
+    value: str = ""
+    effect: str = ""
+
+
 class NodeSpec(Wire, frozen=True):
     unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
 
 
 class NodeObject(Wire, frozen=True):
@@ -166,12 +178,6 @@ class PodObject(Wire, frozen=True):
 
 class Attribute(Wire, frozen=True):
     string: str = ""
-
-
-class Taint(Wire, frozen=True):
-    key: str
-    value: str = ""
-    effect: str = ""
 
 
 class DeviceBody(Wire, frozen=True):

@@ -43,6 +43,9 @@ _CONTAINER_HINTS = {
     Role.AGENT: "agent",
 }
 
+_LOST = "Unknown"
+"""The runtime's reason for a container that it finds dead after a reboot."""
+_STARTING = ("PodInitializing", "ContainerCreating")
 _RESTARTS = 3
 _FAILED_START = timedelta(seconds=30)
 _STEADY_RUN = timedelta(hours=1)
@@ -98,7 +101,7 @@ class PodFacts(Struct, frozen=True):
         story = f"has restarted {restarts} times (last: {how})"
         if state.waiting and state.waiting.reason == "CrashLoopBackOff":
             return f"is in CrashLoopBackOff and {story}"
-        if restarts < _RESTARTS or not last or self.leaving:
+        if restarts < _RESTARTS or not last or last.reason == _LOST or self.leaving:
             return None
         ran = last.finished_at - last.started_at if last.finished_at and last.started_at else None
         if ran and ran > _STEADY_RUN:
@@ -140,15 +143,10 @@ def pod_facts(pod: PodObject, exporter_selector: str | None = None) -> PodFacts 
         return None
     container = _main_container(pod, role)
     status = _status_of(pod, container.name)
-    holdup = next(
-        (
-            it
-            for it in pod.status.init_container_statuses
-            if pod.status.phase == "Pending" and not it.ready
-        ),
-        None,
-    )
-    started = status.state.running and status.state.running.started_at
+    # After a reboot, init containers run again while the phase stays Running.
+    waits = pod.status.phase in ("Pending", "Running") and not status.state.running
+    holdup = next((it for it in pod.status.init_container_statuses if waits and not it.ready), None)
+    started = status.state.running.started_at if status.state.running else _began_anew(pod, status)
     return PodFacts(
         role,
         meta.namespace,
@@ -177,6 +175,24 @@ def pod_facts(pod: PodObject, exporter_selector: str | None = None) -> PodFacts 
         lacks=_lacks(pod, container),
         cannot_pull=bool(holdup and _pull_failure(holdup)),
     )
+
+
+def _began_anew(pod: PodObject, main: ContainerStatus) -> datetime | None:
+    """When a pod that has run before began to start again. It keeps its first start time."""
+    waiting, last = main.state.waiting, main.state.terminated or main.last_state.terminated
+    inits = pod.status.init_container_statuses
+    is_starting = not all(it.ready for it in inits) or (waiting and waiting.reason in _STARTING)
+    if pod.status.phase != "Running" or not (is_starting or (last and last.reason == _LOST)):
+        return None
+    times = [last.finished_at] if last else []
+    for init in inits:
+        # One that fails again and again is young each time.
+        before = init.last_state.terminated
+        if init.state.running and not (before and before.exit_code and before.reason != _LOST):
+            times.append(init.state.running.started_at)
+        elif init.state.terminated and init.ready:
+            times.append(init.state.terminated.finished_at)
+    return max(filter(None, times), default=None)
 
 
 def _main_container(pod: PodObject, role: Role) -> Container:

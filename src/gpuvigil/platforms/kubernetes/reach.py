@@ -26,6 +26,7 @@ from gpuvigil.platforms.kubernetes.stack import Stack, Topology
 _READ_LOGS = Permission("get", "pods/log")
 _LOG_TAIL = {"tailLines": 200, "limitBytes": 256 * 1024}
 _GONE = Failure(Code.NO_ACCESS, "the pod went away while we looked", "Look again.")
+_WANTS_TLS = b"HTTP request to an HTTPS server"
 _TRY_DIRECT = "Audit from inside the cluster, with `--via direct`."
 
 
@@ -127,7 +128,11 @@ class Reach:
         base = _proxy_path(stack, url)
         permission = Permission("get", "pods/proxy" if stack.exporter else "nodes/proxy")
         try:
-            return self._result_of(await self.api.send(f"{base}/metrics"), permission)
+            reply = await self.api.send(f"{base}/metrics")
+            if reply.status == 400 and _WANTS_TLS in reply.body:
+                base = base.replace("/http:", "/https:")
+                reply = await self.api.send(f"{base}/metrics")
+            return self._result_of(reply, permission)
         except RequestError as error:
             if error.fault in (Fault.CUT_OFF, Fault.TOO_LARGE):
                 return exporter.failure_of(error)
@@ -170,7 +175,9 @@ def _proxy_path(stack: Stack, url: str) -> str:
 
 def _pod_proxy_path(pod: PodFacts, url: str) -> str:
     parts = urlsplit(url)
-    return f"/api/v1/namespaces/{pod.namespace}/pods/{parts.scheme}:{pod.name}:{parts.port}/proxy"
+    # A web config is for TLS or for a password, and the proxy passes no password on.
+    scheme = pod.spec.scheme or ("https" if pod.spec.has_web_config else parts.scheme)
+    return f"/api/v1/namespaces/{pod.namespace}/pods/{scheme}:{pod.name}:{parts.port}/proxy"
 
 
 def _no_access(error: ApiError) -> Failure:

@@ -12,9 +12,8 @@ from gpuvigil.platforms.kubernetes.taints import Rule, body_of, rule_facts
 _RESOURCE = "devicetaintrules"
 _LIST = Permission("list", _RESOURCE, DRA)
 _VERSIONS = ("v1", "v1beta2", "v1alpha3")
-_GATE = re.compile(
-    rb'^kubernetes_feature_enabled\{name="(DRADeviceTaint(?:s|Rules))".*\} (\d)', re.MULTILINE
-)
+_GATE = re.compile(rb'kubernetes_feature_enabled\{name="(DRADeviceTaint(?:s|Rules))".*\} (\d)')
+_METRICS_PATIENCE, _METRICS_TRIES = 30.0, 3
 
 
 class _Resource(Struct):
@@ -26,20 +25,23 @@ class _Resources(Struct):
 
 
 class RulesApi:
-    """Methods raise ApiError."""
+    """Methods raise ApiError. Who `lifts_only` need not know whether rules work."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, lifts_only: bool = False) -> None:
         self.flaw: str | None = None
         """Why rules would keep no work away here. Known once `locate` has run."""
         self._api = api
+        self._lifts_only = lifts_only
         self._version = ""
+        self._gates: dict[bytes, bytes] = {}
+        self._failures = 0
 
     async def locate(self) -> Collection[Rule] | None:
         self._version = await self._served_version()
         if not self._version:
             self.flaw = "the cluster does not serve DeviceTaintRules"
             return None
-        self.flaw = await self._gate_flaw()
+        self.flaw = None if self._lifts_only else await self._gate_flaw()
         return Collection(self._path, _LIST, RuleObject, rule_facts)
 
     async def create(self, rule: Rule) -> bool:
@@ -79,14 +81,30 @@ class RulesApi:
 
     async def _gate_flaw(self) -> str | None:
         """With the gate off the server still takes rules, and the scheduler ignores them."""
-        try:
-            gates = _GATE.findall(await self._api.read("/metrics", Permission("get", "/metrics")))
-        except ApiError as error:
-            if error.status not in (403, 404):
-                raise
-            gates = []
-        if off := [name.decode() for name, state in gates if state == b"0"]:
+        trouble = await self._read_gates()
+        if off := [name.decode() for name, state in self._gates.items() if state == b"0"]:
             return f"the feature gate {off[0]} is off"
-        if gates or self._version == "v1":
+        if self._gates or self._version == "v1":
             return None
-        return "without `get` on the API server's /metrics, we cannot tell that rules are in force"
+        return f"we cannot tell from the API server's /metrics that rules are in force: {trouble}"
+
+    async def _read_gates(self) -> str:
+        """Gives the reason if there are none. The page can have hundreds of MiB."""
+
+        def note(line: bytes) -> None:
+            if gate := _GATE.match(line):
+                self._gates[gate[1]] = gate[2]
+
+        try:
+            await self._api.read_lines(
+                "/metrics", Permission("get", "/metrics"), _METRICS_PATIENCE, note
+            )
+        except ApiError as error:
+            self._failures += 1
+            # A failure that passes is no reason to cordon. One that lasts must not stop all marks.
+            may_pass = error.status not in (403, 404) and self._failures < _METRICS_TRIES
+            if may_pass and not self._gates and self._version != "v1":
+                raise
+            return str(error)
+        self._failures = 0
+        return "it names no such feature gate"

@@ -7,9 +7,10 @@ from datetime import datetime
 from gpuvigil.core.agent_word import LONGEST_PAUSE
 from gpuvigil.core.findings import Code, Finding
 from gpuvigil.core.guards import GATE_CONTAINER
+from gpuvigil.core.inventory import Node
 from gpuvigil.core.words import span
 from gpuvigil.platforms.kubernetes.guarding import way_out
-from gpuvigil.platforms.kubernetes.nodes import DEPLOY
+from gpuvigil.platforms.kubernetes.nodes import DEPLOY, EXCLUDE, PRESENT, NodeFacts
 from gpuvigil.platforms.kubernetes.stack import Stack, Topology, kubectl_for
 
 
@@ -71,6 +72,20 @@ def driver_finding(
         return None
     pods = _pods_here(stack, kubectl)
     return Finding(Code.DRIVER_NOT_READY, evidence, f"{wait} See what the operator runs: `{pods}`")
+
+
+def lost_gpus(facts: NodeFacts, node: Node, kubectl: Sequence[str]) -> Finding | None:
+    if not facts.has_lost_its_gpus:
+        return None
+    due = f"; {node.expected} are expected ({node.expected_from})" if node.expected else ""
+    exclude = shlex.join([*kubectl, "label", "node", node.name, f"{EXCLUDE}=true"])
+    return Finding(
+        Code.GPU_MISSING if node.expected or facts.resources else Code.COUNT_SUSPECT,
+        f"it is labelled {PRESENT}=false, as the GPU Operator does when a node's last GPU has "
+        f"left the PCI bus{due}",
+        "Run `lspci -d 10de:` on the node. If it lists no GPU, power cycle the node, then ask your "
+        f"vendor. If the node is meant to have none: `{exclude}`",
+    )
 
 
 def _pods_here(stack: Stack, kubectl: Sequence[str]) -> str:

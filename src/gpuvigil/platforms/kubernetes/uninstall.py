@@ -51,7 +51,7 @@ class Uninstall:
         self._api = api
         self._namespace = namespace
         self._say = say
-        self._rules = RulesApi(api)
+        self._rules = RulesApi(api, lifts_only=True)
         self._look = partial(listed_layout, api, self._rules)
 
     async def run(self, patience: float, lift_marks: bool) -> bool:
