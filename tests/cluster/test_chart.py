@@ -18,19 +18,21 @@ from gpuvigil.platforms.kubernetes import marks
 from gpuvigil.platforms.kubernetes.api import OURS
 from gpuvigil.platforms.kubernetes.pods import LABELS
 from tests.support import dra, manifests
-from tests.support.chart import HOME, arguments_of, container_of, switched_on
+from tests.support.chart import HOME, arguments_of, container_of, helm, switched_on
 from tests.support.command import gpuvigil
 from tests.support.control_plane import eventually
 from tests.support.kubelet import Kubelet
 from tests.support.manifests import DEPLOY, NAMESPACE
 from tests.support.nvml.machine import Machine
-from tests.support.release import CONFIG_MAPS, LEASES, PODS, Release
+from tests.support.release import CONFIG_MAPS, JOBS, LEASES, PODS, Release
 from tests.support.simulation import deafen
 from tests.support.webhook import Webhook
 
 pytestmark = pytest.mark.xdist_group("chart")
 
 ADMISSION = "/apis/admissionregistration.k8s.io/v1"
+HOOKS = f"{ADMISSION}/mutatingwebhookconfigurations/{guards.WEBHOOK_CONFIGURATION}"
+SECRETS = f"/api/v1/namespaces/{HOME}/secrets"
 THEIR_PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
 CLIENT, PAUSED = DEPLOY + "client", "paused-for-driver-upgrade"
 XID_79 = "gpu.nvidia.com/xid=79:NoSchedule"
@@ -72,14 +74,21 @@ def run_agent(release, agent, folder, node, number):
         Machine(folder / node, node, gpus=2),
         release.workload("daemonsets", "agent"),
     )
-    mounts = {"/host": machine.root, "/var/lib/gpuvigil": machine.root / "state"}
-    mounts["/etc/gpuvigil"] = folder
+    (state := machine.root / "state").mkdir()
+    variables = machine.env | {"FAKE_NVML": "/host"}
+    prefix = release.confine(
+        daemon_set, host=machine.root, state=state, counters=folder, variables=variables
+    )
     for name, text in release.plane.call("GET", f"{CONFIG_MAPS}/gpuvigil-agent")["data"].items():
         (folder / name).write_text(text)
     address = f"127.{1 + os.getpid() % 250}.255.{number}"
     (port,) = container_of(daemon_set)["ports"]
     running = agent(
-        machine, *arguments_of(daemon_set, mounts), address=f"{address}:{port['containerPort']}"
+        machine,
+        *arguments_of(daemon_set),
+        "--kernel-log=/host/kern.log",
+        address=f"{address}:{port['containerPort']}",
+        prefix=prefix,
     )
     (pod,) = eventually(
         lambda: [it for it in release.pods("agent") if it["spec"].get("nodeName") == node]
@@ -93,7 +102,7 @@ def run_agent(release, agent, folder, node, number):
 def leftovers(plane):
     """The chart's objects outside its namespace."""
     kinds = "clusterroles,clusterrolebindings,roles,rolebindings,validatingadmissionpolicies"
-    kinds += ",validatingadmissionpolicybindings,mutatingwebhookconfigurations"
+    kinds += ",validatingadmissionpolicybindings,mutatingwebhookconfigurations,priorityclasses"
     return plane.kubectl("get", kinds, "-A", "-l", "app.kubernetes.io/name=gpuvigil", "-o", "name")
 
 
@@ -101,8 +110,7 @@ def leftovers(plane):
 def test_it_watches_then_repairs_and_quarantines_then_goes(plane, release, watch, agent, tmp_path):
     def start_watch():
         deployment = release.workload("deployments", "watch")
-        env = {"KUBECONFIG": str(release.client_of(deployment).kubeconfig)}
-        return watch(*arguments_of(deployment), env=env)
+        return watch(*arguments_of(deployment), prefix=release.confine(deployment))
 
     release.apply({"watch": {"extraArgs": FAST}})
     with OperandsKubelet(plane) as kubelet:
@@ -323,6 +331,7 @@ def test_the_agent_runs_on_gpu_nodes_and_leaves_for_each_operators_upgrade(plane
     eventually(lambda: placed() == everywhere)
     for pod in release.pods("agent"):
         assert not any("projected" in volume for volume in pod["spec"]["volumes"])
+        assert (pod["spec"]["priority"], pod["spec"]["preemptionPolicy"]) == (10**9, "Never")
 
     for name, (_, pause) in leaving.items():
         plane.label(name, pause)
@@ -333,26 +342,14 @@ def test_the_agent_runs_on_gpu_nodes_and_leaves_for_each_operators_upgrade(plane
     eventually(lambda: placed() == everywhere)
 
 
-def test_watch_and_webhook_are_restricted_and_the_certificate_lasts(plane, release, tmp_path):
-    def certificate():
-        hooks = f"{ADMISSION}/mutatingwebhookconfigurations/{guards.WEBHOOK_CONFIGURATION}"
-        client = plane.call("GET", hooks)["webhooks"][0]["clientConfig"]
-        return client, plane.call("GET", f"/api/v1/namespaces/{HOME}/secrets/{secret}")["data"]
-
-    release.enforce("restricted")
-    release.apply(switched_on("webhook", webhook={"alsoGate": ["mig-manager"]}))
-    eventually(lambda: (len(release.pods("watch")), len(release.pods("webhook"))) == (1, 2))
-    deployment = release.workload("deployments", "webhook")
-    secret = deployment["spec"]["template"]["spec"]["volumes"][0]["secret"]["secretName"]
-    client, files = certificate()
-
-    (mounted := tmp_path / "mounted").mkdir()
-    for name, data in files.items():
-        (mounted / name).write_bytes(base64.b64decode(data))
+def assert_trusted(release, folder, deployment):
+    """The webhook, run with these files, is one that the API server would believe."""
+    client = release.plane.call("GET", HOOKS)["webhooks"][0]["clientConfig"]
     tls = ssl.create_default_context(cadata=base64.b64decode(client["caBundle"]).decode())
     name = "{name}.{namespace}.svc".format(**client["service"])
+    prefix = release.confine(deployment, tls=folder)
     with (
-        Webhook(tmp_path, *arguments_of(deployment, {"/tls": mounted})) as webhook,
+        Webhook(folder.parent, *arguments_of(deployment), prefix=prefix) as webhook,
         socket.create_connection(("127.0.0.1", webhook.port)) as plain,
         tls.wrap_socket(plain, server_hostname=name) as connection,
     ):
@@ -360,5 +357,83 @@ def test_watch_and_webhook_are_restricted_and_the_certificate_lasts(plane, relea
         connection.sendall(f"GET {path} HTTP/1.0\r\n\r\n".encode())
         assert b" 200 " in connection.recv(100)
 
+
+def test_watch_and_webhook_are_restricted_and_an_upgrade_keeps_what_is_there(
+    plane, release, tmp_path
+):
+    def certificate():
+        client = plane.call("GET", HOOKS)["webhooks"][0]["clientConfig"]
+        return client, plane.call("GET", f"{SECRETS}/{secret}")["data"]
+
+    release.enforce("restricted")
+    plane.call("POST", "/api/v1/namespaces", {"metadata": {"name": "nowhere"}})
+    plane.call("POST", SECRETS, {"metadata": {"name": "pull"}, "stringData": {"a": "b"}})
+    values = switched_on("webhook", webhook={"alsoGate": ["mig-manager"]})
+    release.apply(values | {"imagePullSecrets": ["pull"]})
+    eventually(lambda: (len(release.pods("watch")), len(release.pods("webhook"))) == (1, 2))
+    deployment = release.workload("deployments", "webhook")
+    (copy,) = plane.items("/api/v1/namespaces/nowhere/secrets")
+    assert copy["data"] == {"a": "Yg=="}
+    assert f"--image-pull-secret={copy['metadata']['name']}" in arguments_of(deployment)
+
+    secret = deployment["spec"]["template"]["spec"]["volumes"][0]["secret"]["secretName"]
+    client, files = certificate()
+    (mounted := tmp_path / "mounted").mkdir()
+    for name, data in files.items():
+        (mounted / name).write_bytes(base64.b64decode(data))
+    assert_trusted(release, mounted, deployment)
+
+    # As AKS's admissions enforcer does.
+    edited = plane.call("GET", HOOKS)
+    for hook in edited["webhooks"]:
+        aks = {"key": "kubernetes.azure.com/managedby", "operator": "NotIn", "values": ["aks"]}
+        hook["namespaceSelector"]["matchExpressions"] = [aks]
+    plane.call("PUT", f"{HOOKS}?fieldManager=admissionsenforcer", edited)
     release.apply(switched_on("webhook", "repair"))
     assert certificate() == (client, files)
+
+
+def test_a_chart_that_is_only_rendered_starts_no_job_and_keeps_its_certificate(
+    plane, release, tmp_path
+):
+    def certify(folder):
+        folder.mkdir()
+        (init,) = deployment["spec"]["template"]["spec"]["initContainers"]
+        eventually(lambda: release.run(deployment, init, tls=folder).code == 0)
+        return (folder / "tls.crt").read_text()
+
+    release.enforce("restricted")
+    try:
+        release.apply(switched_on("webhook"), rendered=True)
+        eventually(lambda: len(release.pods("webhook")) == 2)
+        deployment = release.workload("deployments", "webhook")
+        first = certify(tmp_path / "first")
+        assert "configured" not in "".join(
+            line
+            for line in release.apply(switched_on("webhook"), rendered=True).splitlines()
+            if line.startswith("secret")
+        )
+        assert_trusted(release, tmp_path / "first", deployment)
+        assert certify(tmp_path / "second") == first
+        assert plane.items(JOBS) == []
+        assert "uninstall" not in leftovers(plane)
+    finally:
+        objects = helm("template", values=switched_on("webhook"))
+        plane.kubectl("delete", "--wait=false", "-f", "-", stdin=objects)
+
+
+def test_switching_quarantine_off_takes_back_what_it_said(plane, release, watch):
+    release.apply(
+        switched_on("quarantine", "agent", agent={"nodes": [{"key": "a", "operator": "Exists"}]})
+    )
+    for name, reason in (("ours", "GpusWell"), ("theirs", "Fine")):
+        dra.add_node(plane, name)
+        conditions = [{"type": "GPUHealthy", "status": "True", "reason": reason}]
+        plane.call("PATCH", f"/api/v1/nodes/{name}/status", {"status": {"conditions": conditions}})
+    release.apply({"watch": {"extraArgs": FAST}})
+    deployment = release.workload("deployments", "watch")
+    watch(*arguments_of(deployment), prefix=release.confine(deployment))
+    eventually(lambda: dra.gpu_health(plane, "ours") == "Unknown")
+    assert dra.gpu_health(plane, "theirs") == "True"
+    release.apply({})
+    assert "nodes/status" not in plane.kubectl("get", "clusterrole", "gpuvigil-cluster", "-o=yaml")

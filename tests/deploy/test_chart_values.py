@@ -9,6 +9,8 @@ import pytest
 import yaml
 
 from gpuvigil import __version__
+from gpuvigil.cli.main import main
+from gpuvigil.platforms.kubernetes.nodes import GPU_LABELS
 from tests.support.chart import CHART, IMAGE, HelmError, arguments_of, helm, rendered, switched_on
 from tests.support.command import ROOT
 
@@ -61,11 +63,79 @@ def test_by_default_it_runs_a_watch_that_does_not_act():
         (switched_on("quarantine"), "needs agent.enabled"),
         ({"agent": {"asExporter": True}}, "needs agent.enabled"),
         (switched_on("repair", admissionPolicies=False), "could delete any pod"),
+        (switched_on("quarantine", "agent", admissionPolicies=False), "withoutAdmissionPolicies"),
+        ({"watch": {"extraArgs": ["--intreval=5s"]}}, 'has no flag "--intreval"'),
+        ({"watch": {"extraArgs": ["--interval 5s"]}}, 'has no flag "--interval 5s"'),
+        ({"agent": {"extraArgs": ["-c", "5", "-colectors=a"]}}, 'has no flag "-colectors"'),
     ],
 )
 def test_bad_values_are_refused_by_name(values, words):
     with pytest.raises(HelmError, match=words):
         rendered(values)
+
+
+def test_the_chart_knows_each_flag():
+    known = yaml.safe_load((CHART / "files/flags.yaml").read_text())
+    for name, flags in known.items():
+        options = main.get_command(None, name).params
+        assert {*flags.split()} == {it for each in options for it in each.opts if it[0] == "-"}
+    extra = {"watch": ["-n", "a", "--hold", "1m"], "agent": ["-debug", "-c=5"]}
+    assert rendered({part: {"extraArgs": words} for part, words in extra.items()})
+
+
+def test_each_render_is_the_same_and_has_a_job_only_where_hooks_are_run():
+    values = switched_on("webhook", "agent", "quarantine", "repair")
+    assert rendered(values) == rendered(values) == rendered(values, "--no-hooks")
+    for objects in (
+        rendered({}, "--api-versions=argoproj.io/v1alpha1"),
+        rendered({"uninstall": {"job": "always"}}),
+    ):
+        assert objects["Job", "gpuvigil-uninstall"]["spec"]["backoffLimit"] > 0
+
+
+def test_the_agent_runs_wherever_a_label_tells_of_gpus():
+    nodes = yaml.safe_load((CHART / "values.yaml").read_text())["agent"]["nodes"]
+    assert {it["key"] for it in nodes} == GPU_LABELS.keys()
+
+
+def test_labels_annotations_and_affinity_reach_each_pod():
+    def needing(key):
+        terms = [{"matchExpressions": [{"key": key, "operator": "Exists"}]}]
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+        return {"nodeAffinity": required}
+
+    gpus = {"key": "gpus", "operator": "Exists"}
+    agent = {"podLabels": {"for": "agent"}, "affinity": needing("rack"), "nodes": [gpus]}
+    values = switched_on("agent", "webhook", agent=agent, uninstall={"job": "always"})
+    values |= {"commonLabels": {"team": "a"}, "affinity": needing("system")}
+    values |= {"podLabels": {"for": "all", "app.kubernetes.io/name": "other"}}
+    objects = rendered(values | {"podAnnotations": {"note": 'a: "b"'}})
+    assert {it["metadata"]["labels"]["team"] for it in objects.values()} == {"a"}
+    pods = {
+        name: it["spec"]["template"]
+        for name, it in objects.items()
+        if "template" in it.get("spec", ())
+    }
+    assert len(pods) == 5
+    for (kind, _), pod in pods.items():
+        labels, affinity = pod["metadata"]["labels"], pod["spec"]["affinity"]
+        assert (labels["team"], labels["app.kubernetes.io/name"]) == ("a", "gpuvigil")
+        assert pod["metadata"]["annotations"]["note"] == 'a: "b"'
+        if kind == "DaemonSet":
+            ((term,),) = (it["nodeSelectorTerms"] for it in affinity["nodeAffinity"].values())
+            first, *_, last = term["matchExpressions"]
+            assert (labels["for"], first, last["key"]) == ("agent", gpus, "rack")
+        else:
+            assert (labels["for"], affinity) == ("all", needing("system"))
+
+
+def test_the_gate_pulls_its_image_as_our_pods_do():
+    values = switched_on("webhook", imagePullSecrets=["a", "b"], imagePullPolicy="Never")
+    arguments = arguments_of(rendered(values)["Deployment", "gpuvigil-webhook"])
+    assert arguments[-3:] == [
+        "--image-pull-policy=Never",
+        *(f"--image-pull-secret={it}" for it in "ab"),
+    ]
 
 
 def test_the_users_text_stays_text():
@@ -94,6 +164,7 @@ def test_prometheus_gets_the_agents_page_only_in_the_exporters_place():
         )
         assert scraper["spec"]["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"]
         assert scraper["metadata"]["labels"]["release"] == "ours"
+    assert "--kubernetes-enable-dra=true" in arguments_of(objects["DaemonSet", "gpuvigil-agent"])
 
     rules = yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text())
     assert objects["PrometheusRule", "gpuvigil-alerts"]["spec"] == rules
@@ -113,7 +184,8 @@ def test_cert_manager_issues_what_the_webhook_mounts_and_the_api_server_trusts()
     ]
     assert ("Issuer", certificate["issuerRef"]["name"]) in objects
     assert hooks["metadata"]["annotations"] == {
-        "cert-manager.io/inject-ca-from": "gpuvigil/gpuvigil-webhook"
+        "admissions.enforcer/disabled": "true",
+        "cert-manager.io/inject-ca-from": "gpuvigil/gpuvigil-webhook",
     }
     assert "caBundle" not in client
     assert "Secret" not in {kind for kind, _ in objects}

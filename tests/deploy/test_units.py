@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.support.command import GPUVIGIL, ROOT
+from tests.support.command import GPUVIGIL, ROOT, gpuvigil
+from tests.support.servers import silent
 
 UNITS = ROOT / "deploy/systemd"
 
@@ -46,3 +47,19 @@ def test_with_the_manuals_settings_the_watch_hears_the_agent(machine, agent, wat
     )
     machine.log_xid(0, 79)
     watcher.wait_for(event="raised", code="xid")
+
+
+@pytest.mark.parametrize(("command", "flag"), [("agent", "--address"), ("watch", "--listen")])
+def test_only_a_usage_error_ends_the_unit(serve, machine, command, flag):
+    def exit_code(*words):
+        here = (
+            f"--host-root={machine.root}",
+            "--state-dir=state",
+            *["127.0.0.1:1"][: command == "watch"],
+        )
+        variables = dict([setting(command, "Environment").split("=")])
+        return str(gpuvigil(command, *here, *words, env=variables).code)
+
+    final = setting(command, "RestartPreventExitStatus")
+    assert exit_code("--misspelt") == final
+    assert exit_code(f"{flag}={serve(silent).target}") not in (final, "0")

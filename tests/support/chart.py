@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from pathlib import Path
 
 import yaml
 
@@ -49,12 +48,6 @@ def container_of(workload):
     return container
 
 
-def arguments_of(workload, mounts=None):
-    """Those after `gpuvigil COMMAND`, with each mount path leading to a local folder."""
-    container = container_of(workload)
-    mounted = {it["mountPath"] for it in container.get("volumeMounts", ())}
-    args = container["args"]
-    for path, folder in (mounts or {}).items():
-        assert path in mounted
-        args = [it.replace(f"={path}", f"={Path(folder).absolute()}") for it in args]
-    return args
+def arguments_of(workload):
+    """Those after `gpuvigil COMMAND`."""
+    return container_of(workload)["args"]

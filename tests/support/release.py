@@ -4,8 +4,9 @@ import copy
 import subprocess
 from contextlib import suppress
 
-from tests.support.chart import HOME, HelmError, arguments_of, helm, helm_command
+from tests.support.chart import HOME, HelmError, container_of, helm, helm_command
 from tests.support.command import gpuvigil
+from tests.support.container import confined
 from tests.support.control_plane import eventually
 
 PODS = f"/api/v1/namespaces/{HOME}/pods"
@@ -37,12 +38,14 @@ class Release:
         labels = {"pod-security.kubernetes.io/enforce": level}
         self.plane.call("PATCH", f"/api/v1/namespaces/{HOME}", {"metadata": {"labels": labels}})
 
-    def apply(self, values):
-        """Install or upgrade it."""
+    def apply(self, values, rendered=False):
+        """Install or upgrade it, with Helm or as `helm template | kubectl apply`."""
         values = values | {
             "watch": values.get("watch", {}) | _UNPLACED,
             "webhook": values.get("webhook", {}) | _UNPLACED | _NEVER_CALLED,
         }
+        if rendered:
+            return self.plane.kubectl("apply", "-f", "-", stdin=helm("template", values=values))
         return helm("upgrade", "--install", values=values, kubeconfig=self.plane.kubeconfig)
 
     def workload(self, kind, name):
@@ -60,6 +63,21 @@ class Release:
         client.kubeconfig = client.kubeconfig_for({"token": client.token}, account)
         return client
 
+    def confine(self, workload, container=None, **folders):
+        """The words that run a command as this workload's container."""
+        pod, client = workload["spec"]["template"]["spec"], None
+        if "serviceAccountName" in pod:
+            client = self.client_of(workload)
+        variables = folders.pop("variables", {})
+        return confined(
+            pod, container or container_of(workload), client, HOME, folders, **variables
+        )
+
+    def run(self, workload, container=None, **folders):
+        container = container or container_of(workload)
+        prefix = self.confine(workload, container, **folders)
+        return gpuvigil(*container["command"][1:], *container["args"], prefix=prefix)
+
     def uninstall(self):
         """Gives the result of the hook, which runs as a local process with its own account."""
 
@@ -71,10 +89,9 @@ class Release:
             try:
                 (pod,) = eventually(pending)
                 (job,) = self.plane.items(JOBS)
-                _, *words = pod["spec"]["containers"][0]["command"]
-                env = {"KUBECONFIG": str(self.client_of(job).kubeconfig)}
-                result = gpuvigil(*words, *arguments_of(job), env=env)
-                ended = {"status": {"phase": "Failed" if result.code else "Succeeded"}}
+                result = self.run(job)
+                assert result.code == 0, result.err
+                ended = {"status": {"phase": "Succeeded"}}
                 self.plane.call("PATCH", f"{PODS}/{pod['metadata']['name']}/status", ended)
                 assert process.wait(60) == 0, result.err
                 return result

@@ -6,6 +6,14 @@ imagePullPolicy: IfNotPresent
 # The names of Secrets in the release's namespace.
 imagePullSecrets: []
 
+# For every object.
+commonLabels: {}
+# For every pod. `watch`, `agent` and `webhook` each take these three too.
+podLabels: {}
+podAnnotations: {}
+# The agent takes only its own, which narrows `agent.nodes`.
+affinity: {}
+
 # Where dcgm-exporter, the hostengine and the driver run. Logs can be read and pods deleted only
 # there. Empty means anywhere.
 exporterNamespaces: []
@@ -38,6 +46,8 @@ repair:
 # Keep new work off broken GPUs. It acts on what the agent reports.
 quarantine:
   enabled: false
+  # Accept that with admissionPolicies off, the watch's token can change any node.
+  withoutAdmissionPolicies: false
 
 # A privileged pod on each GPU node, which reports faults.
 agent:
@@ -52,9 +62,19 @@ agent:
   nodes:
     - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
     - {key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}
+    - {key: feature.node.kubernetes.io/pci-0300_10de.present, operator: In, values: ["true"]}
+    - {key: feature.node.kubernetes.io/pci-0302_10de.present, operator: In, values: ["true"]}
+    - {key: nvidia.com/gpu.count, operator: Exists}
+    - {key: nvidia.com/gpu.product, operator: Exists}
+    - {key: gpuvigil/expect-gpus, operator: Exists}
     - {key: cloud.google.com/gke-accelerator, operator: Exists}
+    - {key: k8s.amazonaws.com/accelerator, operator: Exists}
+    - {key: eks.amazonaws.com/instance-gpu-manufacturer, operator: In, values: [nvidia]}
     - {key: karpenter.k8s.aws/instance-gpu-manufacturer, operator: In, values: [nvidia]}
     - {key: kubernetes.azure.com/accelerator, operator: In, values: [nvidia]}
+    - {key: kubernetes.azure.com/dcgm-exporter, operator: In, values: [enabled]}
+    - {key: karpenter.azure.com/sku-gpu-manufacturer, operator: In, values: [nvidia]}
+    - {key: accelerator, operator: In, values: [nvidia]}
   # Folders on the host.
   stateDir: /var/lib/gpuvigil
   kubeletDir: /var/lib/kubelet
@@ -73,17 +93,18 @@ agent:
     limits: {memory: 256Mi}
   tolerations:
     - operator: Exists
+  # Empty means the chart's own class, which is high and preempts nothing.
   priorityClassName: ""
 
 # Add the gate and the probes to the GPU Operator's pods.
 webhook:
   enabled: false
   operatorNamespace: gpu-operator
-  # A Secret in the operator's namespace that can pull the image.
+  # A Secret in the operator's namespace that can pull the image. Empty means imagePullSecrets.
   gatePullSecret: ""
   # Any of device-plugin, feature-discovery and mig-manager.
   alsoGate: []
-  # Without it, the chart makes a certificate and keeps it through upgrades.
+  # Without it, the chart or the webhook makes a certificate, which is kept through upgrades.
   certManager:
     enabled: false
     # Empty means a self-signed one.
@@ -112,5 +133,7 @@ dashboard:
   labels: {grafana_dashboard: "1"}
 
 uninstall:
+  # auto, always or never. With auto, the Job is left out where nothing would run it as a hook.
+  job: auto
   # Also lift the marks on GPUs that are still faulty.
   liftMarks: false

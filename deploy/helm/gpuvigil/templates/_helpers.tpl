@@ -7,12 +7,61 @@ app.kubernetes.io/name: gpuvigil
 app.kubernetes.io/component: {{ . }}
 {{- end }}
 
-{{/* Takes a list of the root and a component. */}}
+{{/* Empty where the chart is only rendered, as by `helm template` and Argo CD. */}}
+{{- define "gpuvigil.live" -}}
+{{- if lookup "v1" "Namespace" "" "kube-system" }}true{{ end }}
+{{- end }}
+
+{{/* Takes a list of the root and a component. Ours win, since selectors depend on them. */}}
 {{- define "gpuvigil.labels" -}}
 {{- $root := first . -}}
-{{ include "gpuvigil.selector" (last .) }}
-app.kubernetes.io/instance: {{ $root.Release.Name | quote }}
-app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+{{- $ours := include "gpuvigil.selector" (last .) | fromYaml -}}
+{{- $_ := set $ours "app.kubernetes.io/instance" $root.Release.Name -}}
+{{- $_ := set $ours "app.kubernetes.io/version" $root.Chart.AppVersion -}}
+{{ merge $ours (default dict $root.Values.commonLabels) | toYaml }}
+{{- end }}
+
+{{/* Takes the root, a component, its values, and labels and annotations of our own. */}}
+{{- define "gpuvigil.podMetadata" -}}
+{{- $all := (first .).Values -}}
+{{- $own := index . 2 -}}
+{{- $base := include "gpuvigil.labels" (slice . 0 2) | fromYaml -}}
+{{- $fixed := pick $base "app.kubernetes.io/name" "app.kubernetes.io/component" -}}
+labels: {{ merge $fixed (index . 3) (default dict $own.podLabels) (default dict $all.podLabels) $base | toJson }}
+{{- with merge (index . 4) (default dict $own.podAnnotations) (default dict $all.podAnnotations) }}
+annotations: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a list of the root and a component's values. */}}
+{{- define "gpuvigil.affinity" -}}
+{{- with (last .).affinity | default (first .).Values.affinity }}
+affinity: {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{/*
+Not empty while the watch may write GPUHealthy. That lasts for one upgrade after quarantine is
+switched off, so that the new watch can take back what the old one has said.
+*/}}
+{{- define "gpuvigil.writesConditions" -}}
+{{- $running := lookup "apps/v1" "Deployment" .Release.Namespace "gpuvigil-watch" -}}
+{{- $args := dig "spec" "template" "spec" "containers" (list dict) $running | first | dig "args" list -}}
+{{- if or .Values.quarantine.enabled (has "--quarantine" $args) }}true{{ end }}
+{{- end }}
+
+{{/* Not empty if the uninstall Job is rendered. `kubectl apply` would run it at once. */}}
+{{- define "gpuvigil.hasUninstallJob" -}}
+{{- $runsHooks := or (include "gpuvigil.live" .) (.Capabilities.APIVersions.Has "argoproj.io/v1alpha1") -}}
+{{- $choice := default "auto" .Values.uninstall.job -}}
+{{- if or (eq $choice "always") (and (eq $choice "auto") $runsHooks) }}true{{ end }}
+{{- end }}
+
+{{/* Who makes the webhook's certificate. A chart that is only rendered would make a new one each time. */}}
+{{- define "gpuvigil.certifier" -}}
+{{- if .Values.webhook.certManager.enabled }}cert-manager
+{{- else if include "gpuvigil.live" . }}chart
+{{- else }}pod{{ end }}
 {{- end }}
 
 {{/* The same list. The metadata of a component's objects in the release's namespace. */}}

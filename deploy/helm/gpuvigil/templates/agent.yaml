@@ -38,12 +38,9 @@ spec:
   updateStrategy:
     rollingUpdate: {maxUnavailable: 10%}
   template:
-    metadata:
-      labels:
-        {{- include "gpuvigil.labels" (list $ "agent") | nindent 8 }}
-        gpuvigil/client: {{ quote $isClient }}
-      annotations:
-        gpuvigil/counters: {{ sha256sum $agent.counters | quote }}
+    {{- $labels := dict "gpuvigil/client" (toString $isClient) }}
+    {{- $annotations := dict "gpuvigil/counters" (sha256sum $agent.counters) }}
+    metadata: {{- include "gpuvigil.podMetadata" (list $ "agent" $agent $labels $annotations) | nindent 6 }}
     spec:
       serviceAccountName: gpuvigil-agent
       automountServiceAccountToken: false
@@ -55,17 +52,25 @@ spec:
       nodeSelector:
         {{ $client }}: "true"
       {{- end }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              {{- range $agent.nodes }}
-              - matchExpressions:
-                  - {{ toJson . }}
-                  {{- range $key, $values := ternary $neverOn (merge dict $neverOn $leavesOn) $isClient }}
-                  - {key: {{ $key }}, operator: NotIn, values: {{ toJson $values }}}
-                  {{- end }}
-              {{- end }}
+      {{- if not $agent.priorityClassName }}
+      priorityClassName: gpuvigil-agent
+      {{- end }}
+      {{- $limits := list }}
+      {{- range $key, $values := ternary $neverOn (merge dict $neverOn $leavesOn) $isClient }}
+      {{- $limits = append $limits (dict "key" $key "operator" "NotIn" "values" $values) }}
+      {{- end }}
+      {{- /* A node must match one of our terms, and one of the user's. */}}
+      {{- $affinity := default dict $agent.affinity | deepCopy }}
+      {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+      {{- $terms := list }}
+      {{- range $gpuNode := $agent.nodes }}
+      {{- range dig "nodeAffinity" $required "nodeSelectorTerms" (list dict) $affinity }}
+      {{- $expressions := concat (list $gpuNode) $limits (default list .matchExpressions) }}
+      {{- $terms = append $terms (set (deepCopy .) "matchExpressions" $expressions) }}
+      {{- end }}
+      {{- end }}
+      {{- $ours := dict "nodeAffinity" (dict $required (dict "nodeSelectorTerms" $terms)) }}
+      affinity: {{ mergeOverwrite $affinity $ours | toJson }}
       containers:
         - name: agent
           {{- include "gpuvigil.image" $ | nindent 10 }}
@@ -75,6 +80,7 @@ spec:
             - --state-dir=/var/lib/gpuvigil
             {{- if $agent.asExporter }}
             - --kubernetes=true
+            - --kubernetes-enable-dra=true
             - {{ printf "--pod-resources-kubelet-socket=/host%s/pod-resources/kubelet.sock" $agent.kubeletDir | quote }}
             {{- end }}
             {{- if $agent.counters }}
@@ -120,6 +126,18 @@ apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "gpuvigil.metadata" (list . "agent") | nindent 2 }}
 automountServiceAccountToken: false
+{{- if not $agent.priorityClassName }}
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: gpuvigil-agent
+  labels: {{- include "gpuvigil.labels" (list . "agent") | nindent 4 }}
+description: No job preempts the gpuvigil agent, and the agent preempts no job.
+# The highest that is not a system class. GKE allows those only with a quota.
+value: 1000000000
+preemptionPolicy: Never
+{{- end }}
 {{- with $agent.counters }}
 ---
 apiVersion: v1

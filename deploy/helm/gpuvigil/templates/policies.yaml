@@ -96,12 +96,18 @@ validations:
     expression: object == null || object.spec.taint.effect in ["NoSchedule", "None"]
 {{- end }}
 
-{{- $held := dict "watch" (list) "uninstall" (list "nodes" "taints") }}
+{{- $held := dict "watch" (list) }}
+{{- if include "gpuvigil.hasUninstallJob" . }}
+{{- $_ := set $held "uninstall" (list "nodes" "taints") }}
+{{- end }}
 {{- if .Values.repair.enabled }}
 {{- $_ := set $held "watch" (append $held.watch "pods") }}
 {{- end }}
+{{- if include "gpuvigil.writesConditions" . }}
+{{- $_ := set $held "watch" (append $held.watch "nodes") }}
+{{- end }}
 {{- if .Values.quarantine.enabled }}
-{{- $_ := set $held "watch" (concat $held.watch (list "nodes" "taints")) }}
+{{- $_ := set $held "watch" (append $held.watch "taints") }}
 {{- end }}
 
 {{- if .Values.admissionPolicies }}

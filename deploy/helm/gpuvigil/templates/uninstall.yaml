@@ -15,6 +15,7 @@ does not keep the release installed. Its rights do not follow the switches, whic
 - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuvigil], verbs: [get, delete]}
 {{- end }}
 
+{{- if include "gpuvigil.hasUninstallJob" . }}
 {{- $it := list . "uninstall" }}
 apiVersion: batch/v1
 kind: Job
@@ -25,17 +26,18 @@ metadata:
     helm.sh/hook-delete-policy: before-hook-creation
     helm.sh/hook-output-log-policy: hook-succeeded,hook-failed
 spec:
-  backoffLimit: 0
+  # Argo CD makes all hooks at once, so the first try can come before its permissions.
+  backoffLimit: 3
   activeDeadlineSeconds: 280
   # Its log names what was kept.
   ttlSecondsAfterFinished: 86400
   template:
-    metadata:
-      labels: {{- include "gpuvigil.labels" $it | nindent 8 }}
+    metadata: {{- include "gpuvigil.podMetadata" (list . "uninstall" .Values.watch dict dict) | nindent 6 }}
     spec:
       serviceAccountName: gpuvigil-uninstall
       restartPolicy: Never
       {{- include "gpuvigil.pod" (list . .Values.watch) | nindent 6 }}
+      {{- include "gpuvigil.affinity" (list . .Values.watch) | nindent 6 }}
       containers:
         - name: uninstall
           {{- include "gpuvigil.image" . | nindent 10 }}
@@ -47,6 +49,10 @@ spec:
             {{- end }}
           resources: {{ toJson .Values.watch.resources }}
           {{- include "gpuvigil.restricted" . | nindent 10 }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: tmp, emptyDir: {}}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -55,3 +61,4 @@ metadata:
   {{- include "gpuvigil.lifetime" "uninstall" | indent 2 }}
 {{- include "gpuvigil.grant" (dict "for" $it "rules" "uninstall") }}
 {{- include "gpuvigil.grant" (dict "for" $it "rules" "uninstall-ledger" "namespace" .Release.Namespace) }}
+{{- end }}

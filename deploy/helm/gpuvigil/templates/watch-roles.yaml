@@ -2,8 +2,11 @@
 - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
 - {apiGroups: [metrics.k8s.io], resources: [pods], verbs: [list]}
+{{- if include "gpuvigil.writesConditions" . }}
+- {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+{{- end }}
 {{- if .Values.quarantine.enabled }}
-- {apiGroups: [""], resources: [nodes, nodes/status], verbs: [patch]}
+- {apiGroups: [""], resources: [nodes], verbs: [patch]}
 - {apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [list, watch, create, delete]}
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 # It shows whether the feature gate for device taints is on.
@@ -21,7 +24,7 @@
 {{- define "gpuvigil.rules.ledger" }}
 - {apiGroups: [""], resources: [configmaps], verbs: [create]}
 - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuvigil-ledger], verbs: [get, patch]}
-{{- if or .Values.repair.enabled .Values.quarantine.enabled }}
+{{- if or .Values.repair.enabled (include "gpuvigil.writesConditions" .) }}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuvigil], verbs: [get, update]}
 {{- end }}

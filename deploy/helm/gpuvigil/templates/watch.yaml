@@ -8,11 +8,11 @@ spec:
   selector:
     matchLabels: {{- include "gpuvigil.selector" "watch" | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "gpuvigil.labels" $it | nindent 8 }}
+    metadata: {{- include "gpuvigil.podMetadata" (list . "watch" $watch dict dict) | nindent 6 }}
     spec:
       serviceAccountName: gpuvigil-watch
       {{- include "gpuvigil.pod" (list . $watch) | nindent 6 }}
+      {{- include "gpuvigil.affinity" (list . $watch) | nindent 6 }}
       {{- include "gpuvigil.spread" "watch" | nindent 6 }}
       containers:
         - name: watch

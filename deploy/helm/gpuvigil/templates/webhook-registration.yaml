@@ -1,3 +1,14 @@
+{{- define "gpuvigil.rules.certificate" }}
+- {apiGroups: [""], resources: [secrets], resourceNames: [gpuvigil-webhook-own], verbs: [get, patch]}
+{{- end }}
+
+{{- define "gpuvigil.rules.registration" }}
+- apiGroups: [admissionregistration.k8s.io]
+  resources: [mutatingwebhookconfigurations]
+  resourceNames: [gpuvigil]
+  verbs: [get, patch]
+{{- end }}
+
 {{- if .Values.webhook.enabled }}
 {{- $it := list . "webhook" }}
 {{- $webhook := .Values.webhook }}
@@ -22,6 +33,21 @@ spec:
   commonName: gpuvigil-webhook
   dnsNames: [{{ $host }}]
   issuerRef: {{ $webhook.certManager.issuerRef | default (dict "name" "gpuvigil-webhook") | toJson }}
+{{- else if eq (include "gpuvigil.certifier" .) "pod" }}
+---
+# The webhook's init container fills it.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: gpuvigil-webhook-own
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "gpuvigil.labels" $it | nindent 4 }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "gpuvigil.metadata" $it | nindent 2 }}
+{{- include "gpuvigil.grant" (dict "for" $it "rules" "certificate" "namespace" .Release.Namespace) }}
+{{- include "gpuvigil.grant" (dict "for" $it "rules" "registration") }}
 {{- else }}
 {{- /* Kept, since with a new one pods would slip past until each replica has seen it. */}}
 {{- $files := (lookup "v1" "Secret" .Release.Namespace "gpuvigil-webhook").data }}
@@ -38,16 +64,31 @@ metadata: {{- include "gpuvigil.metadata" $it | nindent 2 }}
 type: kubernetes.io/tls
 data: {{ toJson $files }}
 {{- end }}
+
+{{- /* An upgrade fails if it changes a selector that AKS has added to, so what is there stays. */}}
+{{- $operator := dict "matchLabels" (dict "kubernetes.io/metadata.name" $webhook.operatorNamespace) }}
+{{- $registered := lookup "admissionregistration.k8s.io/v1" "MutatingWebhookConfiguration" "" "gpuvigil" }}
+{{- $selectors := dict }}
+{{- range $kind := list "pods" "claims" }}
+{{- $_ := set $selectors $kind $operator }}
+{{- range default list $registered.webhooks }}
+{{- if hasPrefix $kind .name }}
+{{- $_ := set $selectors $kind (merge (pick .namespaceSelector "matchExpressions") $operator) }}
+{{- end }}
+{{- end }}
+{{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: gpuvigil
   labels: {{- include "gpuvigil.labels" $it | nindent 4 }}
-  {{- if $webhook.certManager.enabled }}
   annotations:
+    # It keeps AKS from editing the selectors.
+    admissions.enforcer/disabled: "true"
+    {{- if $webhook.certManager.enabled }}
     cert-manager.io/inject-ca-from: {{ .Release.Namespace }}/gpuvigil-webhook
-  {{- end }}
+    {{- end }}
 webhooks:
   - name: pods.{{ $host }}
     admissionReviewVersions: [v1]
@@ -57,9 +98,7 @@ webhooks:
     timeoutSeconds: 5
     reinvocationPolicy: IfNeeded
     clientConfig: {{ toJson $client }}
-    namespaceSelector: &operator
-      matchLabels:
-        kubernetes.io/metadata.name: {{ quote $webhook.operatorNamespace }}
+    namespaceSelector: {{ toJson $selectors.pods }}
     objectSelector:
       matchExpressions:
         - key: app
@@ -80,7 +119,7 @@ webhooks:
     failurePolicy: Ignore
     timeoutSeconds: 5
     clientConfig: {{ toJson $client }}
-    namespaceSelector: *operator
+    namespaceSelector: {{ toJson $selectors.claims }}
     rules:
       - apiGroups: [resource.k8s.io]
         apiVersions: [v1, v1beta2, v1beta1]

@@ -1,0 +1,63 @@
+"""Runs a container's command here, held to its own mounts, variables and security context."""
+
+import sys
+import tempfile
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from tests.support.command import GPUVIGIL, ROOT
+
+ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
+# What stands in for the image: the system's libraries, Python and the source.
+_IMAGE = ("/usr", "/lib", "/lib64", "/bin", "/etc/ld.so.cache", "/proc")
+_IMAGE += (sys.base_prefix, sys.prefix, str(ROOT / "src"))
+_IMAGES_USER = 65532
+
+
+def confined(pod, container, client=None, namespace="", folders=None, **variables):
+    """The words to put before its command. `pod` is a spec, and `client` its service account's.
+
+    `folders` has a local folder for each volume that is neither empty nor the account's.
+    """
+    security = container.get("securityContext", {})
+    user = str(security.get("runAsUser", _IMAGES_USER))
+    words = ["bwrap", "--die-with-parent", "--unshare-user", "--uid", user, "--gid", user]
+    words += ["--cap-add" if security.get("privileged") else "--cap-drop", "ALL"]
+    words += ["--dev", "/dev", "--remount-ro", "/dev", "--dir", "/tmp", "--chdir", "/tmp"]
+    for path in _IMAGE:
+        words += ["--ro-bind-try", path, path]
+
+    volumes, mounts = {it["name"]: it for it in pod.get("volumes", ())}, {}
+    if client and pod.get("automountServiceAccountToken", True):
+        mounts[ACCOUNT] = _account(client, namespace), True
+    for mount in container.get("volumeMounts", ()):
+        volume, folder = volumes[mount["name"]], (folders or {}).get(mount["name"])
+        if "projected" in volume:
+            folder = _account(client, namespace)
+        elif "emptyDir" in volume:
+            folder = folder or tempfile.mkdtemp(dir=".")
+        is_read_only = mount.get("readOnly") or not {"emptyDir", "hostPath"} & volume.keys()
+        mounts[mount["mountPath"]] = folder, is_read_only
+    for path, (folder, is_read_only) in mounts.items():
+        words += ["--ro-bind" if is_read_only else "--bind", str(Path(folder).absolute()), path]
+    if security.get("readOnlyRootFilesystem"):
+        words += ["--remount-ro", "/"]
+
+    variables |= {it["name"]: it["value"] for it in container.get("env", ()) if "value" in it}
+    variables |= {"PATH": f"{Path(GPUVIGIL).parent}:/usr/bin", "HOME": "/tmp"}
+    if client:
+        server = urlsplit(client.server)
+        variables |= {"KUBERNETES_SERVICE_HOST": server.hostname}
+        variables |= {"KUBERNETES_SERVICE_PORT": server.port}
+    words.append("--clearenv")
+    for name, value in variables.items():
+        words += ["--setenv", name, str(value)]
+    return words
+
+
+def _account(client, namespace):
+    folder = Path(tempfile.mkdtemp(dir="."))
+    files = {"token": client.token, "ca.crt": client.ca_file.read_text(), "namespace": namespace}
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    return folder
