@@ -21,6 +21,10 @@ test-new-slurm: bytecode .tools/.slurm
 	scripts/install-system.sh
 	PATH=$(CURDIR)/.tools/slurm/bin:$$PATH $(BIN)/pytest -n 3 --dist loadgroup tests/slurm $(ARGS)
 
+# The units and the chart on a real kernel, systemd and kubelet, in a virtual machine. Needs root.
+test-node: bytecode .tools/.node
+	$(BIN)/pytest tests/vm --timeout=1800 $(ARGS)
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -53,6 +57,10 @@ clean:
 	rm -rf .venv .tools .*_cache .hypothesis .fuzz .soak gpuvigil-demo*
 
 .tools/.cluster: scripts/install-cluster.sh | .venv/.dev
+	$<
+	@touch $@
+
+.tools/.node: scripts/install-node.sh | .tools/.cluster
 	$<
 	@touch $@
 
