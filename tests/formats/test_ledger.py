@@ -12,48 +12,9 @@ from gpuvigil.formats.ledger import (
     write_ledger,
 )
 from gpuvigil.formats.text import UnreadableError
+from tests.released.release import sample
 
-# Users have this stored. It must open whole in every later release.
-VERSION_1 = (
-    '{"version":1,"counts":{"gpu-a":["uid-a",8]},"scars":{"gpu-a":{"machine":"uid-a","version":"v",'
-    '"failed_memory":["GPU-1"],"lost_fields":{"GPU-2":["DCGM_FI_DEV_GPU_UTIL"]},"doubted":true}},'
-    '"released":{"gpu-b":50.0},"attempts":[{'
-    '"node":"gpu-a","by":"watch","code":"exporter-empty","finding":"no GPU","started":100.0,'
-    '"steps":[{"role":"hostengine","name":"ns/e","identity":"1"},'
-    '{"role":"exporter","name":"ns/x","identity":null}],"step_since":130.0,"step":1,"issued":true,'
-    '"engine_answers":true,"in_outage":true,"outcome":"cured","result":"fresh","ended":160.0,'
-    '"evidence":"eNqrVipITE9VslIqSa0oUaoFAChZBR0="}]}'
-)
-VERSION_2 = (
-    '{"version":2,"counts":{},"scars":{},"released":{},"attempts":[],"quarantines":{"gpu-a":{'
-    '"machine":"uid-a","since":90.0,"faults":[{"id":"f1","code":"xid","detail":"XID 119",'
-    '"time":89.5,"gpu":"GPU-1","pci":"0000:3b:00","xid":119,"boot":"b","load":"77",'
-    '"reset_asked":true,"proof":"the node has rebooted"}],"chronic":["GPU-1"]}},'
-    '"closed":{"gpu-a":["f0"]},"strikes":{"GPU-1":[10.0,50.0,90.0]}}'
-)
-RECOVERED = (
-    '{"node":"gpu-a","by":"watch","code":"exporter-empty","finding":"no GPU","started":100.0,'
-    '"steps":[{"role":"exporter","name":"ns/x","identity":"1"}],"step_since":130.0,'
-    '"outcome":"failed","recovered":true}'
-)
-WITH_OPTIONAL_FIELDS = (
-    VERSION_2.replace("[],", f'[{RECOVERED[:-1]},"release":50.0}}],')[:-1]
-    + ',"intervals":{"gpu-a":300}}'
-)
-
-
-def test_version_1_opens_whole():
-    ledger = read_ledger(VERSION_1)
-    migrated = VERSION_1.replace('"version":1', '"version":2')[:-1]
-    assert write_ledger(ledger, 200) == migrated + ',"quarantines":{},"closed":{},"strikes":{}}'
-    assert unpack_evidence(ledger.attempts[0].evidence) == {"page": "text"}
-
-
-@pytest.mark.parametrize(
-    "text", [VERSION_2, VERSION_2.replace("[],", f"[{RECOVERED}],"), WITH_OPTIONAL_FIELDS]
-)
-def test_version_2_opens_whole(text):
-    assert write_ledger(read_ledger(text), 200) == text
+VERSION_1 = sample("ledger-1.json")
 
 
 @pytest.mark.parametrize(
