@@ -155,7 +155,7 @@ def test_a_kernel_record_cordons_a_reboot_lifts_and_uninstall_leaves_nothing(gue
     guest.reboot()
     tunnel()
     soon(lambda: gated().waits_in == GATE_CONTAINER)
-    assert gated().since > rebooted, "its grace begins anew"
+    assert gated().since > rebooted, f"its grace begins anew: {plane.call('GET', GATED)['status']}"
     soon(lambda: "module is not loaded" in guest.ask(f"cat /var/log/pods/*/{GATE_CONTAINER}/*"))
     assert (gated().waits_in, dra.cordoned(plane)) == (GATE_CONTAINER, [NODE])
 

@@ -182,7 +182,8 @@ def _began_anew(pod: PodObject, main: ContainerStatus) -> datetime | None:
     waiting, last = main.state.waiting, main.state.terminated or main.last_state.terminated
     inits = pod.status.init_container_statuses
     is_starting = not all(it.ready for it in inits) or (waiting and waiting.reason in _STARTING)
-    if pod.status.phase != "Running" or not (is_starting or (last and last.reason == _LOST)):
+    was_lost = last is not None and last.reason == _LOST
+    if not (was_lost or (is_starting and pod.status.phase == "Running")):
         return None
     times = [last.finished_at] if last else []
     for init in inits:
