@@ -12,9 +12,9 @@ from pathlib import Path
 
 from bench.measure import Goal
 from tests.support.agent import Agent, pss_mib
-from tests.support.control_plane import eventually
 from tests.support.nvml.machine import LIBRARIES, Machine
 from tests.support.servers import closed_port
+from tests.support.waiting import eventually
 
 SCRAPES, SAMPLES = 100_000, 10_000
 _INSIDE = "BENCH_HAS_ITS_OWN_NETWORK"

@@ -8,9 +8,9 @@ from datetime import UTC, datetime, timedelta
 
 from bench.fleet import simulated_fleet
 from bench.measure import Goal, audit
-from gpuvigil.platforms.kubernetes.api import PAGE_SIZE
-from tests.support import manifests
-from tests.support.control_plane import control_plane
+from gpuvigil.platforms.kubernetes.client.api import PAGE_SIZE
+from tests.support.kubernetes import manifests
+from tests.support.kubernetes.control_plane import control_plane
 
 NODES = 2000
 PODS = f"/api/v1/namespaces/{manifests.NAMESPACE}/pods"

@@ -17,10 +17,11 @@ from gpuvigil.sim import agent as sim_agents
 from gpuvigil.sim import exporter as sim_exporters
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.host import SimHost
-from tests.support import dra
 from tests.support.agent import Agent
-from tests.support.control_plane import control_plane, eventually
+from tests.support.kubernetes import dra
+from tests.support.kubernetes.control_plane import control_plane
 from tests.support.nvml.machine import Machine
+from tests.support.waiting import eventually
 from tests.support.watcher import Watcher
 
 NODES = 2000

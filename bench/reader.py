@@ -7,7 +7,7 @@ from collections import defaultdict
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.measure import Goal
-from gpuvigil.formats.page import read_page
+from gpuvigil.formats.metrics.page import read_page
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.page import render_page
 

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from bench.cluster import NODES, large_cluster
 from bench.measure import Goal
-from tests.support import manifests
-from tests.support.control_plane import control_plane, eventually
-from tests.support.kubelet import Kubelet
+from tests.support.kubernetes import manifests
+from tests.support.kubernetes.control_plane import control_plane
+from tests.support.kubernetes.kubelet import Kubelet
 from tests.support.prometheus import job, prometheus, query
+from tests.support.waiting import eventually
 from tests.support.watcher import Watcher
 
 INTERVAL = 15

@@ -11,8 +11,9 @@ from soak.faults import DECK
 from soak.run import Soak
 from soak.scale import Scale
 from soak.summary import summary
-from tests.support.control_plane import control_plane, eventually
-from tests.support.manifests import NAMESPACE
+from tests.support.kubernetes.control_plane import control_plane
+from tests.support.kubernetes.manifests import NAMESPACE
+from tests.support.waiting import eventually
 
 LOG = Path(".soak/log")
 

@@ -2,7 +2,7 @@
 
 import time
 
-from gpuvigil.core.findings import Code
+from gpuvigil.core.model.findings import Code
 
 EXPORTER = ("exporter",)
 BOTH = ("hostengine", "exporter")

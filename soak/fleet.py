@@ -9,7 +9,7 @@ from gpuvigil.sim.agent import SimAgent
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.host import SimHost
 from soak.api import follow
-from tests.support import dra, manifests
+from tests.support.kubernetes import dra, manifests
 
 GPUS = 4
 CORDON = "cordon"

@@ -5,8 +5,8 @@ import asyncio
 from aiohttp import web
 
 from soak.api import follow, insist
-from tests.support.kubelet import Kubelet, role_of
-from tests.support.manifests import NAMESPACE
+from tests.support.kubernetes.kubelet import Kubelet, role_of
+from tests.support.kubernetes.manifests import NAMESPACE
 
 TIME_TO_STOP = 1.5
 

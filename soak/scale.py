@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from gpuvigil.core.budget import Budget
-from gpuvigil.core.policy import Policy
+from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.remediation.budget import Budget
 
 ATTEMPTS_PER_NODE = Budget().per_node_per_day
 

@@ -3,7 +3,7 @@
 import time
 from contextlib import asynccontextmanager
 
-from gpuvigil.core.findings import Code, Kind
+from gpuvigil.core.model.findings import Code, Kind
 from soak.api import insist
 from soak.scale import ATTEMPTS_PER_NODE
 from soak.truth import Breach, Case

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from gpuvigil.core.findings import Code, Kind
+from gpuvigil.core.model.findings import Code, Kind
 from soak.scale import ATTEMPTS_PER_NODE
 
 # Cordons and rules reach us by two streams, so a lift can be seen after the mark that followed it.

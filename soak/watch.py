@@ -7,7 +7,7 @@ from contextlib import suppress
 from http.client import HTTPException
 
 from bench.watch import mib
-from gpuvigil.core.findings import Code
+from gpuvigil.core.model.findings import Code
 from tests.support.watcher import Watcher
 
 

@@ -5,17 +5,24 @@ import json
 import msgspec
 
 from fuzz.target import received, target
-from gpuvigil.core.controls import Role, Unit
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.findings import Code
-from gpuvigil.core.ledger import Actor, Attempt, Count, Ledger, Quarantine
-from gpuvigil.core.witness import AgentReport, Driver, DriverState, Fault, GpuStatus, Health
+from gpuvigil.core.model.agent_report import (
+    AgentReport,
+    Driver,
+    DriverState,
+    Fault,
+    GpuStatus,
+    Health,
+)
+from gpuvigil.core.model.findings import Code
+from gpuvigil.core.model.ledger import Actor, Attempt, Count, Ledger, Quarantine
+from gpuvigil.core.model.restart_targets import Role, Unit
 from gpuvigil.formats.agent_report import read_report
-from gpuvigil.formats.ledger import pack_evidence, read_ledger, unpack_evidence, write_ledger
 from gpuvigil.formats.text import UnreadableError
-from gpuvigil.guard.pods import Settings
-from gpuvigil.guard.review import answer
-from gpuvigil.platforms.kubernetes import marks
+from gpuvigil.platforms.kubernetes.actions import owner_annotation
+from gpuvigil.storage.ledger_json import pack_evidence, read_ledger, unpack_evidence, write_ledger
+from gpuvigil.webhook.pods import Settings
+from gpuvigil.webhook.review import answer
 
 NOW = 1000.0
 FAULT = Fault("f1", Code.XID, "XID 48", NOW, "GPU-a", "0000:3b:00", 48)
@@ -67,11 +74,11 @@ def agent_report(data):
     return report
 
 
-@target(marks.annotation("rule", "a", "m", [FAULT])[marks.KEY])
+@target(owner_annotation.annotation("rule", "a", "m", [FAULT])[owner_annotation.KEY])
 def mark(data):
-    if found := marks.read_mark(received(data), "rule"):
-        written = marks.annotation("rule", found.node, found.machine, found.faults)
-        assert marks.read_mark(written[marks.KEY], "rule") == found
+    if found := owner_annotation.read_mark(received(data), "rule"):
+        written = owner_annotation.annotation("rule", found.node, found.machine, found.faults)
+        assert owner_annotation.read_mark(written[owner_annotation.KEY], "rule") == found
     return found
 
 

@@ -6,10 +6,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fuzz.target import target
-from gpuvigil.cli.healthcheck_settings import read_settings
-from gpuvigil.cli.web_config import load_door
+from gpuvigil.app.agent.web_config import load_door
+from gpuvigil.config.healthcheck import read_settings
 from gpuvigil.core.errors import InputError
-from gpuvigil.platforms.kubernetes.config import load_config
+from gpuvigil.platforms.kubernetes.client.kubeconfig import load_config
 
 BCRYPT = "$2b$04$" + "a" * 21 + "e" + "b" * 31
 # What YAML makes into other things than text.

@@ -1,12 +1,12 @@
 """What the kernel, DCGM and nvidia-smi print."""
 
 from fuzz.target import in_pieces, received, target
-from gpuvigil.core.witness import DriverState
-from gpuvigil.core.xid_policy import XidPolicy
-from gpuvigil.formats.dcgm_log import engine_clue, exporter_clue
-from gpuvigil.formats.kernel_log import LogReader
+from gpuvigil.core.health.xid_policy import XidPolicy
+from gpuvigil.core.model.agent_report import DriverState
+from gpuvigil.formats.logs.dcgm_log import engine_clue, exporter_clue
+from gpuvigil.formats.logs.kernel_log import LogReader
+from gpuvigil.formats.logs.xids import catalogue
 from gpuvigil.formats.smi import read_listing
-from gpuvigil.formats.xids import catalogue
 
 POLICY = XidPolicy(catalogue())
 

@@ -6,12 +6,12 @@ import re
 from contextlib import suppress
 
 from fuzz.target import received, target
-from gpuvigil.core.scrape import Page
-from gpuvigil.formats import exposition
-from gpuvigil.formats.fields import is_blank
-from gpuvigil.formats.page import parse, read_page
-from gpuvigil.formats.rows import plain_labels, read_row
-from gpuvigil.formats.saved_page import read_saved_page
+from gpuvigil.core.model.scrape import Page
+from gpuvigil.formats.metrics import exposition
+from gpuvigil.formats.metrics.fields import is_blank
+from gpuvigil.formats.metrics.page import parse, read_page
+from gpuvigil.formats.metrics.rows import plain_labels, read_row
+from gpuvigil.formats.metrics.saved_page import read_saved_page
 from gpuvigil.formats.text import MAX_BYTES, UnreadableError, decode, printable, utf8_chunks
 
 PAGE = """\

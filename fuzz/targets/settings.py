@@ -9,14 +9,14 @@ from fuzz.target import received, target, typed
 from gpuvigil.clients.plain_get import PlainGet
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.address import agent_beside, base_url, exporter_url
-from gpuvigil.formats.counters import TYPES, read_counters
-from gpuvigil.formats.devices import parse_devices
 from gpuvigil.formats.duration import parse_duration
+from gpuvigil.formats.metrics.counters import TYPES, read_counters
+from gpuvigil.formats.metrics.devices import parse_devices
 from gpuvigil.formats.quantity import parse_quantity
 from gpuvigil.formats.target_list import read_target_list
 from gpuvigil.formats.text import UnreadableError
-from gpuvigil.platforms.kubernetes import exporter_spec as spec_reader
-from gpuvigil.platforms.kubernetes.objects import Container, Variable
+from gpuvigil.platforms.kubernetes.client.objects import Container, Variable
+from gpuvigil.platforms.kubernetes.discovery import exporter_spec as spec_reader
 
 
 @target("node-1", "127.0.0.1:9400", "::1", "https://[fe80::1%lo]:1/api/v1/query?a=b", "büro.test/m")

@@ -4,12 +4,12 @@ from contextlib import suppress
 
 from fuzz.target import received, target, typed
 from gpuvigil.core.errors import InputError
-from gpuvigil.formats import host_label as host_labels
-from gpuvigil.formats.drain_reason import read_reason, write_reason
-from gpuvigil.formats.gres import read_gres
-from gpuvigil.formats.host_list import expanded, folded
+from gpuvigil.formats.metrics import host_label as host_labels
 from gpuvigil.formats.resolv import pod_domain
-from gpuvigil.formats.slurm_nodes import read_nodes
+from gpuvigil.formats.slurm.drain_reason import read_reason, write_reason
+from gpuvigil.formats.slurm.gres import read_gres
+from gpuvigil.formats.slurm.host_list import expanded, folded
+from gpuvigil.formats.slurm.nodes import read_nodes
 
 
 @target(

@@ -15,8 +15,8 @@ import pytest
 
 from gpuvigil.node.state import StateFolder
 from tests.support.command import GPUVIGIL
-from tests.support.control_plane import eventually
 from tests.support.servers import always, closed_port, live
+from tests.support.waiting import eventually
 
 FAST = ("--collect-interval=300ms", "--grace=1s", "--state-dir=state")
 

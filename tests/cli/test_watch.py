@@ -14,8 +14,8 @@ import pytest
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.page import render_page
 from tests.support.command import SCHEMA, gpuvigil
-from tests.support.control_plane import eventually
 from tests.support.servers import closed_port, live, response
+from tests.support.waiting import eventually
 
 FAST = ("--collect-interval=300ms", "--grace=1s", "--state-dir=state")
 RECORD = "import json, sys; print(json.dumps(sys.argv[1:]), file=open('restarts', 'a'))"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from gpuvigil.core.xid_policy import Severity, XidPolicy
-from gpuvigil.formats.kernel_log import LogReader
-from gpuvigil.formats.xids import catalogue
+from gpuvigil.core.health.xid_policy import Severity, XidPolicy
+from gpuvigil.formats.logs.kernel_log import LogReader
+from gpuvigil.formats.logs.xids import catalogue
 from tests.support.command import gpuvigil
 
 XID = "NVRM: Xid (PCI:0000:3b:00): 79, pid=7, name=a, GPU has fallen off the bus."

@@ -2,9 +2,10 @@ import os
 
 import pytest
 
-from tests.support.control_plane import control_plane, eventually
-from tests.support.kubelet import Kubelet
-from tests.support.manifests import NAMESPACE
+from tests.support.kubernetes.control_plane import control_plane
+from tests.support.kubernetes.kubelet import Kubelet
+from tests.support.kubernetes.manifests import NAMESPACE
+from tests.support.waiting import eventually
 
 
 @pytest.fixture(scope="session")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support import dra, manifests
 from tests.support.command import audit, problems
+from tests.support.kubernetes import dra, manifests
 from tests.support.nvml.machine import Machine
 
 pytestmark = pytest.mark.xdist_group("quarantine")

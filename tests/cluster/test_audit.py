@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 import pytest
 
 from gpuvigil.sim.gpu import gpus_of
-from tests.support import manifests
 from tests.support.command import audit, problems
-from tests.support.control_plane import SLICES, eventually
-from tests.support.manifests import COUNT, DEPLOY, H100, PRODUCT, operator_labels
+from tests.support.kubernetes import manifests
+from tests.support.kubernetes.control_plane import SLICES
+from tests.support.kubernetes.manifests import COUNT, DEPLOY, H100, PRODUCT, operator_labels
+from tests.support.kubernetes.roles import account_with, manual_role
 from tests.support.prometheus import job, prometheus
-from tests.support.roles import account_with, manual_role
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("cluster")
 

@@ -8,30 +8,30 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from gpuvigil.core import guards
-from gpuvigil.core.controls import Role
-from gpuvigil.core.findings import Code
-from gpuvigil.core.ledger import Ledger
-from gpuvigil.core.witness import Fault
-from gpuvigil.formats.ledger import write_ledger
-from gpuvigil.platforms.kubernetes import marks
-from gpuvigil.platforms.kubernetes.api import OURS
-from gpuvigil.platforms.kubernetes.pods import LABELS
-from tests.support import dra, manifests
-from tests.support.chart import HOME, arguments_of, container_of, helm, switched_on
+from gpuvigil.core.model import injection
+from gpuvigil.core.model.agent_report import Fault
+from gpuvigil.core.model.findings import Code
+from gpuvigil.core.model.ledger import Ledger
+from gpuvigil.core.model.restart_targets import Role
+from gpuvigil.platforms.kubernetes.actions import owner_annotation
+from gpuvigil.platforms.kubernetes.client.api import OURS
+from gpuvigil.platforms.kubernetes.discovery.pods import LABELS
+from gpuvigil.storage.ledger_json import write_ledger
 from tests.support.command import gpuvigil
-from tests.support.control_plane import eventually
-from tests.support.kubelet import Kubelet
-from tests.support.manifests import DEPLOY, NAMESPACE
+from tests.support.kubernetes import dra, manifests
+from tests.support.kubernetes.chart import HOME, arguments_of, container_of, helm, switched_on
+from tests.support.kubernetes.kubelet import Kubelet
+from tests.support.kubernetes.manifests import DEPLOY, NAMESPACE
+from tests.support.kubernetes.release import CONFIG_MAPS, JOBS, LEASES, PODS, Release
+from tests.support.kubernetes.webhook import Webhook
 from tests.support.nvml.machine import Machine
-from tests.support.release import CONFIG_MAPS, JOBS, LEASES, PODS, Release
 from tests.support.simulation import deafen
-from tests.support.webhook import Webhook
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("chart")
 
 ADMISSION = "/apis/admissionregistration.k8s.io/v1"
-HOOKS = f"{ADMISSION}/mutatingwebhookconfigurations/{guards.WEBHOOK_CONFIGURATION}"
+HOOKS = f"{ADMISSION}/mutatingwebhookconfigurations/{injection.WEBHOOK_CONFIGURATION}"
 SECRETS = f"/api/v1/namespaces/{HOME}/secrets"
 THEIR_PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
 CLIENT, PAUSED = DEPLOY + "client", "paused-for-driver-upgrade"
@@ -145,7 +145,10 @@ def test_it_watches_then_repairs_and_quarantines_then_goes(plane, release, watch
         watcher.kill()
 
     add_pod(
-        plane, "gated", {"app": "x"}, initContainers=[{"name": guards.GATE_CONTAINER, "image": "x"}]
+        plane,
+        "gated",
+        {"app": "x"},
+        initContainers=[{"name": injection.GATE_CONTAINER, "image": "x"}],
     )
     dra.add_node(plane, "theirs")
     theirs = {"status": {"conditions": [{"type": "GPUHealthy", "status": "True"}]}}
@@ -194,7 +197,7 @@ def test_uninstalling_lifts_the_marks_that_stand_for_no_fault(plane, release):
     def add_rule(name, node, *faults, labels=OURS):
         body = rule(name, labels, driver="gpu.nvidia.com", pool=node, device=name)
         machine = uids.get(node, "of a node that is gone")
-        body["metadata"]["annotations"] = marks.annotation(name, node, machine, faults)
+        body["metadata"]["annotations"] = owner_annotation.annotation(name, node, machine, faults)
         plane.call("POST", dra.RULES, body)
 
     dra.add_node(plane, "a")

@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 
 from gpuvigil.clients.http import open_http
-from gpuvigil.platforms.kubernetes.api import PAGE_SIZE, Api, ApiError
-from gpuvigil.platforms.kubernetes.config import load_config
-from gpuvigil.platforms.kubernetes.credentials import Credentials
-from gpuvigil.platforms.kubernetes.listing import NODES, slice_collection
-from tests.support import manifests
+from gpuvigil.platforms.kubernetes.client.api import PAGE_SIZE, Api, ApiError
+from gpuvigil.platforms.kubernetes.client.credentials import Credentials
+from gpuvigil.platforms.kubernetes.client.kubeconfig import load_config
+from gpuvigil.platforms.kubernetes.discovery.listing import NODES, slice_collection
 from tests.support.command import audit, problems
-from tests.support.control_plane import SLICES, TOOLS
+from tests.support.kubernetes import manifests
+from tests.support.kubernetes.control_plane import SLICES, TOOLS
 from tests.support.servers import closed_port
 
 pytestmark = pytest.mark.xdist_group("cluster")

@@ -10,9 +10,10 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support import manifests, servers
-from tests.support.control_plane import eventually
+from tests.support import servers
+from tests.support.kubernetes import manifests
 from tests.support.simulation import deafen
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("crashes")
 

@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support import manifests
-from tests.support.chart import IMAGE
 from tests.support.command import GPUVIGIL, ROOT
-from tests.support.control_plane import TOOLS, eventually
+from tests.support.kubernetes import manifests
+from tests.support.kubernetes.chart import IMAGE
+from tests.support.kubernetes.control_plane import TOOLS
+from tests.support.kubernetes.release import Release
 from tests.support.manual import PAGES, commands_in
 from tests.support.prometheus import job, prometheus
-from tests.support.release import Release
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("manual")
 

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 import trustme
 
-from tests.support import dra, manifests, servers
+from tests.support import servers
 from tests.support.command import ROOT, audit, problems
-from tests.support.roles import account_with, manual_role
+from tests.support.kubernetes import dra, manifests
+from tests.support.kubernetes.roles import account_with, manual_role
 
 NETWORK = "10.244"
 INSIDE = os.environ.get("TEST_POD_NETWORK") == NETWORK

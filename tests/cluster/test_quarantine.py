@@ -5,14 +5,15 @@ import re
 
 import pytest
 
-from gpuvigil.core.guards import TOLERATED_TAINTS
-from tests.support import dra, manifests
+from gpuvigil.core.model.injection import TOLERATED_TAINTS
 from tests.support.command import ROOT, gpuvigil
-from tests.support.control_plane import SLICES, eventually
-from tests.support.dra import cordoned, gpu_health, placement, taints
-from tests.support.manifests import DEPLOY, NAMESPACE
+from tests.support.kubernetes import dra, manifests
+from tests.support.kubernetes.control_plane import SLICES
+from tests.support.kubernetes.dra import cordoned, gpu_health, placement, taints
+from tests.support.kubernetes.manifests import DEPLOY, NAMESPACE
+from tests.support.kubernetes.roles import account_with, manual_role
 from tests.support.nvml.machine import GPU_IS_LOST, HANG, REMAP_FAILURE, UNKNOWN, Machine
-from tests.support.roles import account_with, manual_role
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("quarantine")
 

@@ -6,13 +6,14 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from gpuvigil.core.scrape import GPU_UTIL, LAST_XID, ROW_REMAP_FAILURE
-from tests.support import manifests, servers
+from gpuvigil.core.model.scrape import GPU_UTIL, LAST_XID, ROW_REMAP_FAILURE
+from tests.support import servers
 from tests.support.command import gpuvigil
-from tests.support.control_plane import eventually
-from tests.support.manifests import COUNT, DEPLOY, NAMESPACE, operator_labels
-from tests.support.roles import account_with, manual_role
+from tests.support.kubernetes import manifests
+from tests.support.kubernetes.manifests import COUNT, DEPLOY, NAMESPACE, operator_labels
+from tests.support.kubernetes.roles import account_with, manual_role
 from tests.support.simulation import deafen, freeze
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("repair")
 

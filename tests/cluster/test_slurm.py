@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from gpuvigil.core.scrape import ROW_REMAP_FAILURE
-from tests.support import manifests
+from gpuvigil.core.model.scrape import ROW_REMAP_FAILURE
 from tests.support.command import audit, problems
+from tests.support.kubernetes import manifests
 from tests.support.slurm import slurm_cluster, using
 
 pytestmark = pytest.mark.xdist_group("repair")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from gpuvigil.core.findings import Code, Kind
+from gpuvigil.core.model.findings import Code, Kind
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.host import SimHost
 from soak.clock import Clock
@@ -18,7 +18,7 @@ from soak.scale import Scale
 from soak.summary import summary
 from soak.trial import Trial
 from soak.truth import Breach, Case, Truth
-from tests.support import dra
+from tests.support.kubernetes import dra
 
 ONE_OF_EACH = Scale(
     nodes=len(FAULTS),

@@ -4,15 +4,16 @@ from contextlib import contextmanager
 
 import pytest
 
-from gpuvigil.core import guards
+from gpuvigil.core.model import injection
 from gpuvigil.sim.gpu import gpus_of
-from tests.support import manifests, operands
-from tests.support.chart import IMAGE
 from tests.support.command import audit, problems
-from tests.support.control_plane import SLICES, eventually
-from tests.support.manifests import DEPLOY, NAMESPACE
-from tests.support.runtime import RunningKubelet
-from tests.support.webhook import Webhook
+from tests.support.kubernetes import manifests, operands
+from tests.support.kubernetes.chart import IMAGE
+from tests.support.kubernetes.control_plane import SLICES
+from tests.support.kubernetes.manifests import DEPLOY, NAMESPACE
+from tests.support.kubernetes.runtime import RunningKubelet
+from tests.support.kubernetes.webhook import Webhook
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("webhook")
 
@@ -23,7 +24,7 @@ DRA = "/apis/resource.k8s.io/v1"
 CLAIMS = f"{DRA}/namespaces/{NAMESPACE}/resourceclaims"
 RULES = "/apis/resource.k8s.io/v1alpha3/devicetaintrules"
 AT_ONCE = {"gracePeriodSeconds": 0}
-GATE = guards.GATE_CONTAINER
+GATE = injection.GATE_CONTAINER
 ALL_THREE = [f"--also-gate={it}" for it in ("device-plugin", "feature-discovery", "mig-manager")]
 
 
@@ -63,7 +64,7 @@ def registered(plane, folder, *args):
             eventually(lambda: is_called(plane))
             yield webhook
         finally:
-            plane.call("DELETE", f"{HOOKS}/{guards.WEBHOOK_CONFIGURATION}")
+            plane.call("DELETE", f"{HOOKS}/{injection.WEBHOOK_CONFIGURATION}")
 
 
 def admitted(plane, pod, namespace=NAMESPACE):
@@ -72,7 +73,7 @@ def admitted(plane, pod, namespace=NAMESPACE):
 
 
 def is_called(plane):
-    return guards.has_gate(init_names(admitted(plane, operands.pod("v26.3", "nvidia-dcgm"))))
+    return injection.has_gate(init_names(admitted(plane, operands.pod("v26.3", "nvidia-dcgm"))))
 
 
 def init_names(pod):
@@ -84,7 +85,7 @@ def liveness(pod):
 
 
 def has_probe(pod):
-    return guards.has_probe(liveness(pod).get("exec", {}).get("command", ()))
+    return injection.has_probe(liveness(pod).get("exec", {}).get("command", ()))
 
 
 def install(plane, daemon_sets):
@@ -143,7 +144,7 @@ def test_the_dcgm_pods_of_each_release_are_guarded_and_no_others(plane, tmp_path
             assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"} in gate["env"]
         marker, *address, _ = liveness(pod)["exec"]["command"][3:]
         port = main["ports"][0]["containerPort"]
-        assert (marker, address) == (guards.PROBE_MARKER, ["127.0.0.1", str(port)])
+        assert (marker, address) == (injection.PROBE_MARKER, ["127.0.0.1", str(port)])
         assert ("readinessProbe" in main) == (release != "v25.10")
 
 
@@ -201,7 +202,7 @@ def test_with_tolerations_dcgm_is_placed_beside_tainted_gpus(plane, tmp_path):
             return "refused"
         return scheduled.get("status") == "True" and "placed"
 
-    for gpu, key in enumerate(guards.TOLERATED_TAINTS):
+    for gpu, key in enumerate(injection.TOLERATED_TAINTS):
         taint(f"ours-{gpu}", gpu, key, "NoSchedule")
     pods = install(plane, operands.daemon_sets("v26.7-dra"))
     # The validator needs only one GPU, so it shows that the scheduler knows the node.
@@ -216,10 +217,10 @@ def test_with_tolerations_dcgm_is_placed_beside_tainted_gpus(plane, tmp_path):
             (request,) = plane.call("GET", f"{CLAIMS}/{name}")["spec"]["devices"]["requests"]
             assert request["exactly"]["tolerations"] == [
                 {"key": key, "operator": "Exists", "effect": "NoSchedule"}
-                for key in guards.TOLERATED_TAINTS
+                for key in injection.TOLERATED_TAINTS
             ]
 
-        taint("theirs", 7, guards.TOLERATED_TAINTS[0], "NoExecute")
+        taint("theirs", 7, injection.TOLERATED_TAINTS[0], "NoExecute")
         eventually(lambda: "deletionTimestamp" in now("nvidia-dcgm-dra")["metadata"])
 
 

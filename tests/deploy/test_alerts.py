@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from tests.support.command import GPUVIGIL, ROOT
-from tests.support.control_plane import eventually
 from tests.support.prometheus import job, prometheus, query
+from tests.support.waiting import eventually
 
 RULES_FILE, CASES_FILE = ROOT / "deploy/alerts.yaml", ROOT / "tests/deploy/alert_cases.yaml"
 RULES = [it for group in yaml.safe_load(RULES_FILE.read_text())["groups"] for it in group["rules"]]

@@ -10,9 +10,17 @@ import yaml
 
 from gpuvigil import __version__
 from gpuvigil.cli.main import main
-from gpuvigil.platforms.kubernetes.nodes import GPU_LABELS
-from tests.support.chart import CHART, IMAGE, HelmError, arguments_of, helm, rendered, switched_on
+from gpuvigil.platforms.kubernetes.discovery.nodes import GPU_LABELS
 from tests.support.command import ROOT
+from tests.support.kubernetes.chart import (
+    CHART,
+    IMAGE,
+    HelmError,
+    arguments_of,
+    helm,
+    rendered,
+    switched_on,
+)
 
 CERT_MANAGER = {"certManager": {"enabled": True}}
 

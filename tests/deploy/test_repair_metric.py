@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuvigil.core.ledger import DAY, Actor, Attempt, Ledger, Outcome
+from gpuvigil.core.model.ledger import DAY, Actor, Attempt, Ledger, Outcome
 from gpuvigil.report.metrics import Readings, Totals
 from tests.support.reports import mixed_report
 

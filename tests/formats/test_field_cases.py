@@ -4,8 +4,8 @@ import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-from gpuvigil.core.causes import Hint
-from gpuvigil.formats.dcgm_log import engine_clue
+from gpuvigil.core.monitoring.causes import Hint
+from gpuvigil.formats.logs.dcgm_log import engine_clue
 from gpuvigil.platforms.targets import Defaults, target_inventory
 from tests.support.command import audit, gpuvigil
 

@@ -5,16 +5,16 @@ import asyncio
 import pytest
 
 from fuzz.targets import TARGETS
-from gpuvigil.cli.healthcheck_settings import read_settings
-from gpuvigil.cli.web_config import load_door
+from gpuvigil.app.agent.web_config import load_door
 from gpuvigil.clients.hostengine import ask_hostengine
+from gpuvigil.config.healthcheck import read_settings
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.address import exporter_url
-from gpuvigil.formats.page import parse
+from gpuvigil.formats.metrics.page import parse
 from gpuvigil.formats.text import UnreadableError
-from gpuvigil.platforms.kubernetes.config import load_config
-from gpuvigil.platforms.kubernetes.exporter_spec import ExporterSpec, exporter_spec
-from gpuvigil.platforms.kubernetes.objects import Container
+from gpuvigil.platforms.kubernetes.client.kubeconfig import load_config
+from gpuvigil.platforms.kubernetes.client.objects import Container
+from gpuvigil.platforms.kubernetes.discovery.exporter_spec import ExporterSpec, exporter_spec
 
 
 @pytest.mark.parametrize("name", TARGETS)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.inventory import SavedPage
+from gpuvigil.core.model.inventory import SavedPage
 from gpuvigil.formats.target_list import read_target_list
 from gpuvigil.platforms.targets import MAX_TARGETS, Defaults, target_inventory
 from gpuvigil.sim.gpu import gpus_of

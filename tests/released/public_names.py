@@ -14,8 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.released.release import SAMPLES, sample, unpack
 from tests.support.agent import Agent
 from tests.support.command import audit, gpuvigil
-from tests.support.control_plane import eventually
 from tests.support.nvml.machine import Machine
+from tests.support.waiting import eventually
 from tests.support.watcher import Watcher
 
 _PRINT_OPTIONS = """

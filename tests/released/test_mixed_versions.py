@@ -5,7 +5,7 @@ import pytest
 from tests.released.public_names import public_names
 from tests.released.release import sample, unpack
 from tests.support.command import ROOT
-from tests.support.control_plane import eventually
+from tests.support.waiting import eventually
 
 
 @pytest.fixture(scope="module")

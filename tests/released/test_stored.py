@@ -6,14 +6,14 @@ import shutil
 import msgspec
 import pytest
 
-from gpuvigil.cli import healthcheck_memory
-from gpuvigil.cli.healthcheck_settings import read_settings
+from gpuvigil.app.healthcheck import checkpoint
+from gpuvigil.config.healthcheck import read_settings
 from gpuvigil.formats.agent_report import read_report
-from gpuvigil.formats.drain_reason import read_reason
-from gpuvigil.formats.ledger import read_ledger, unpack_evidence, write_ledger
-from gpuvigil.node.agent.memory import Notebook
+from gpuvigil.formats.slurm.drain_reason import read_reason
+from gpuvigil.node.agent.checkpoint import Notebook
 from gpuvigil.node.state import StateFolder
-from gpuvigil.platforms.kubernetes import marks
+from gpuvigil.platforms.kubernetes.actions import owner_annotation
+from gpuvigil.storage.ledger_json import read_ledger, unpack_evidence, write_ledger
 from tests.released.release import SAMPLES, sample
 
 
@@ -62,7 +62,7 @@ def test_the_agents_checkpoint(state, name):
 
 
 def test_the_health_checks_checkpoint(state):
-    healthcheck_memory.keep(state, healthcheck_memory.recall(state))
+    checkpoint.keep(state, checkpoint.recall(state))
     assert_holds_all_of("healthcheck.json", state.read("healthcheck.json"))
 
 
@@ -80,8 +80,8 @@ def test_the_pause(state):
 
 
 def test_the_annotation():
-    mark = marks.read_mark(sample("mark.json"), "gpu-a")
-    written = marks.annotation(mark.name, mark.node, mark.machine, mark.faults)
+    mark = owner_annotation.read_mark(sample("mark.json"), "gpu-a")
+    written = owner_annotation.annotation(mark.name, mark.node, mark.machine, mark.faults)
     assert_holds_all_of("mark.json", written["gpuvigil/mark"])
 
 

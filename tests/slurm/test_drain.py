@@ -6,14 +6,14 @@ import json
 import pytest
 
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.findings import Code
-from gpuvigil.core.witness import Fault
-from gpuvigil.formats.drain_reason import Author
-from gpuvigil.platforms.slurm.controller import Controller
-from gpuvigil.platforms.slurm.marker import SlurmMarker
+from gpuvigil.core.model.agent_report import Fault
+from gpuvigil.core.model.findings import Code
+from gpuvigil.formats.slurm.drain_reason import Author
+from gpuvigil.platforms.slurm.drainer import SlurmMarker
+from gpuvigil.platforms.slurm.scontrol import Controller
 from tests.support.command import gpuvigil
-from tests.support.control_plane import eventually
 from tests.support.nvml.machine import Machine
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("slurm")
 

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from gpuvigil.node.checkup import start_of
-from gpuvigil.platforms.slurm.own_marker import LOCK
+from gpuvigil.node.one_shot import start_of
+from gpuvigil.platforms.slurm.self_drainer import LOCK
 from gpuvigil.sim.gpu import gpus_of
 from tests.support import servers
 from tests.support.command import ROOT, gpuvigil
-from tests.support.control_plane import eventually
 from tests.support.healthcheck import HEALTHCHECK, Node
 from tests.support.nvml.machine import HANG, REMAP_FAILURE
 from tests.support.slurm import slurm_cluster, using
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("slurm-healthcheck")
 

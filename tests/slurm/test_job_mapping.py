@@ -3,8 +3,8 @@
 import subprocess
 
 from tests.support.command import ROOT
-from tests.support.control_plane import eventually
 from tests.support.slurm import slurm_cluster
+from tests.support.waiting import eventually
 
 SCRIPT = ROOT / "deploy/slurm/gpuvigil-job-mapping"
 

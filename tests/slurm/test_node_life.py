@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.command import gpuvigil
-from tests.support.control_plane import eventually
 from tests.support.healthcheck import HEALTHCHECK, Node
 from tests.support.slurm import slurm_cluster
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("slurm-life")
 

@@ -9,18 +9,18 @@ from msgspec.structs import replace
 
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import open_http
-from gpuvigil.core.findings import Code, Kind
-from gpuvigil.core.inventory import Agent
-from gpuvigil.core.policy import Policy
-from gpuvigil.core.report import Demands, Verdict
-from gpuvigil.core.witness import Silence
+from gpuvigil.core.model.agent_report import Silence
+from gpuvigil.core.model.findings import Code, Kind
+from gpuvigil.core.model.inventory import Agent
+from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.monitoring.report import Demands, Verdict
 from gpuvigil.fleet.audit import Audit
-from gpuvigil.formats.gres import Gres
+from gpuvigil.formats.slurm.gres import Gres
 from gpuvigil.platforms.slurm.cluster import SlurmCluster
-from gpuvigil.platforms.slurm.controller import is_slurm_host
-from gpuvigil.platforms.slurm.names import by_host_name
+from gpuvigil.platforms.slurm.exporter_discovery import Search
+from gpuvigil.platforms.slurm.node_names import by_host_name
 from gpuvigil.platforms.slurm.nodes import Settings
-from gpuvigil.platforms.slurm.search import Search
+from gpuvigil.platforms.slurm.scontrol import is_slurm_host
 from gpuvigil.sim.exporter import SimExporter, serving
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.service import service

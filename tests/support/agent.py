@@ -8,10 +8,10 @@ import subprocess
 from contextlib import closing
 from pathlib import Path
 
-from gpuvigil.formats.page import read_page
-from gpuvigil.formats.rows import name_of, read_row
+from gpuvigil.formats.metrics.page import read_page
+from gpuvigil.formats.metrics.rows import name_of, read_row
 from tests.support.command import GPUVIGIL
-from tests.support.control_plane import eventually
+from tests.support.waiting import eventually
 
 
 def pss_mib(*pids):

@@ -9,8 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.support.command import ROOT
-from tests.support.control_plane import TOOLS, eventually
+from tests.support.kubernetes.control_plane import TOOLS
 from tests.support.servers import closed_port
+from tests.support.waiting import eventually
 
 
 def job(name, *targets, **settings):

@@ -4,19 +4,19 @@ import asyncio
 from asyncio import sleep
 from contextlib import asynccontextmanager, suppress
 
-from gpuvigil.control.keeper import Keeper, steady_clock
-from gpuvigil.control.quarantiner import Quarantiner
+from gpuvigil.controllers.quarantine import Quarantiner
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.policy import Policy
-from gpuvigil.core.quarantine import Terms
-from gpuvigil.core.witness import Silence, Witness
+from gpuvigil.core.model.agent_report import Silence, Witness
+from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.remediation.quarantine import Terms
 from gpuvigil.fleet.watch import Settings, Watch
-from gpuvigil.formats.page import read_page
+from gpuvigil.formats.metrics.page import read_page
 from gpuvigil.sim.agent import SimAgent
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.host import SimHost
-from gpuvigil.sim.marker import SimMarker
+from gpuvigil.sim.isolator import SimMarker
 from gpuvigil.sim.platform import SimPlatform
+from gpuvigil.storage.ledger_client import Keeper, steady_clock
 from tests.support.simulation import Date, Store, now, release_at
 
 HOLD = 300

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpuvigil.core.scrape import GPU_UTIL, ROW_REMAP_FAILURE, Failure
+from gpuvigil.core.model.scrape import GPU_UTIL, ROW_REMAP_FAILURE, Failure
 from gpuvigil.sim.gpu import SimGpu, gpus_of
 from tests.support.virtual import exporter, run
 

@@ -8,24 +8,24 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from gpuvigil.control.attempts import Attempts
-from gpuvigil.control.keeper import Keeper, steady_clock
-from gpuvigil.control.release import release
-from gpuvigil.control.repairer import Repairer
-from gpuvigil.core.budget import Budget
-from gpuvigil.core.causes import EngineAnswer, Testimony
-from gpuvigil.core.controls import Refusal, Role, Why
+from gpuvigil.controllers.release import release
+from gpuvigil.controllers.repair import Repairer
+from gpuvigil.controllers.repair_runner import Attempts
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.findings import Code
-from gpuvigil.core.inventory import Absence, State
-from gpuvigil.core.moves import Pace
-from gpuvigil.core.policy import Policy
-from gpuvigil.core.scrape import Gpu, Page
+from gpuvigil.core.model.findings import Code
+from gpuvigil.core.model.inventory import Absence, State
+from gpuvigil.core.model.restart_targets import Refusal, Role, Why
+from gpuvigil.core.model.scrape import Gpu, Page
+from gpuvigil.core.monitoring.causes import EngineAnswer, Testimony
+from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.remediation.budget import Budget
+from gpuvigil.core.remediation.repair_steps import Pace
 from gpuvigil.fleet.watch import Settings, Watch
-from gpuvigil.formats.ledger import read_ledger
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.host import SimHost
 from gpuvigil.sim.platform import MemoryStore, SimPlatform
+from gpuvigil.storage.ledger_client import Keeper, steady_clock
+from gpuvigil.storage.ledger_json import read_ledger
 
 GPUS = 2
 

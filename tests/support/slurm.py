@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from gpuvigil.formats.slurm_nodes import read_nodes
+from gpuvigil.formats.slurm.nodes import read_nodes
 from gpuvigil.sim.service import service
 from tests.support.background import Background
 from tests.support.command import ROOT
-from tests.support.control_plane import eventually
+from tests.support.waiting import eventually
 
 METAL = "nameserver 127.0.0.1\nsearch hpc.example\n"
 POD = "search slurm.svc.k8s.example svc.k8s.example k8s.example\noptions ndots:5\n"

@@ -5,13 +5,13 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from gpuvigil.core.findings import Kind
-from gpuvigil.core.inventory import Exporter, Inventory, Node
-from gpuvigil.core.policy import Policy
-from gpuvigil.core.report import Demands, Report
-from gpuvigil.core.scrape import Failure
+from gpuvigil.core.model.findings import Kind
+from gpuvigil.core.model.inventory import Exporter, Inventory, Node
+from gpuvigil.core.model.scrape import Failure
+from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.monitoring.report import Demands, Report
 from gpuvigil.fleet.audit import Audit
-from gpuvigil.formats.page import read_page
+from gpuvigil.formats.metrics.page import read_page
 from gpuvigil.sim.page import render_page
 from tests.support.clock import on_virtual_clock
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.command import GPUVIGIL
-from tests.support.control_plane import eventually
+from tests.support.waiting import eventually
 
 
 class Watcher:

@@ -12,8 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.chart import IMAGE
 from tests.support.command import ROOT
+from tests.support.kubernetes.chart import IMAGE
 from tests.support.nvml.build import compile_c
 from tests.support.nvml.machine import LIBRARIES, VERSION, Machine
 

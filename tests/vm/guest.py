@@ -5,8 +5,8 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
-from tests.support.control_plane import eventually
 from tests.support.servers import closed_port
+from tests.support.waiting import eventually
 from tests.vm.disk import API_SERVER, run
 
 SLOW = 600

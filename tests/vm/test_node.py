@@ -9,15 +9,16 @@ import msgspec
 import pytest
 import yaml
 
-from gpuvigil.core.guards import GATE_CONTAINER
-from gpuvigil.guard.objects import Pod
-from gpuvigil.guard.pods import Settings, guard_pod
-from gpuvigil.platforms.kubernetes.objects import PodObject
-from gpuvigil.platforms.kubernetes.pods import pod_facts
-from tests.support import dra
-from tests.support.chart import HOME, IMAGE, helm, switched_on
-from tests.support.control_plane import control_plane, eventually
+from gpuvigil.core.model.injection import GATE_CONTAINER
+from gpuvigil.platforms.kubernetes.client.objects import PodObject
+from gpuvigil.platforms.kubernetes.discovery.pods import pod_facts
+from gpuvigil.webhook.objects import Pod
+from gpuvigil.webhook.pods import Settings, guard_pod
+from tests.support.kubernetes import dra
+from tests.support.kubernetes.chart import HOME, IMAGE, helm, switched_on
+from tests.support.kubernetes.control_plane import control_plane
 from tests.support.servers import closed_port
+from tests.support.waiting import eventually
 from tests.vm.disk import LIBRARY_ALONE, PAUSE, Disk, manual_block
 from tests.vm.guest import SLOW, Guest
 

@@ -14,6 +14,7 @@ from typing import Any
 import click
 import msgspec
 
+from gpuvigil.app.output import never_wait_for_readers
 from gpuvigil.cli import dcgm_options
 from gpuvigil.cli.options import (
     Duration,
@@ -23,27 +24,26 @@ from gpuvigil.cli.options import (
     key_file_option,
     state_dir_option,
 )
-from gpuvigil.cli.output import never_wait_for_readers
 from gpuvigil.cli.xid_options import xid_options, xid_policy_from
 from gpuvigil.clients.files import read_key, read_text
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.address import hostengine_host, spelled_address
-from gpuvigil.formats.counters import read_counters
-from gpuvigil.formats.devices import parse_devices
+from gpuvigil.formats.metrics.counters import read_counters
+from gpuvigil.formats.metrics.devices import parse_devices
 from gpuvigil.formats.tables import packaged_text
 from gpuvigil.formats.text import UnreadableError, printable
 from gpuvigil.node import sockets
-from gpuvigil.node.agent import catalogue
-from gpuvigil.node.agent.derived import Counts
-from gpuvigil.node.agent.door import Door
-from gpuvigil.node.agent.gpu_page import Style
-from gpuvigil.node.agent.holders import Naming
-from gpuvigil.node.agent.jobs import follow_jobs
-from gpuvigil.node.agent.memory import Notebook
-from gpuvigil.node.agent.routes import Routes
+from gpuvigil.node.agent.checkpoint import Notebook
+from gpuvigil.node.agent.http.auth import Door
+from gpuvigil.node.agent.http.routes import Routes
+from gpuvigil.node.agent.metrics import field_selection
+from gpuvigil.node.agent.metrics.derived import Counts
+from gpuvigil.node.agent.metrics.gpu_page import Style
 from gpuvigil.node.agent.sampler import Plan
-from gpuvigil.node.agent.station import Faults, Station
-from gpuvigil.node.reloaded import Reloaded
+from gpuvigil.node.agent.service import Faults, Station
+from gpuvigil.node.agent.workloads.jobs import follow_jobs
+from gpuvigil.node.agent.workloads.mapper import Naming
+from gpuvigil.node.reloading_file import Reloaded
 from gpuvigil.node.server import Server
 from gpuvigil.node.state import StateFolder, default_state_dir
 
@@ -149,7 +149,7 @@ async def _run(options: Options) -> None:
             tasks.create_task(station.run())
             tasks.create_task(server.run(listener))
             if options["kubernetes"]:
-                from gpuvigil.node.agent.kubelet import follow_pods
+                from gpuvigil.node.agent.workloads.kubelet import follow_pods
 
                 kubelet = options["pod_resources_kubelet_socket"]
                 tasks.create_task(follow_pods(kubelet, interval, routes.note_pods))
@@ -179,7 +179,7 @@ def _host_name(options: Options) -> str:
     return (remote and hostengine_host(remote, keeps_loopback)) or _node_name()
 
 
-def _selection(path: Path) -> catalogue.Selection:
+def _selection(path: Path) -> field_selection.Selection:
     is_built_in = path in _BUILT_IN and not path.exists()
     try:
         text = packaged_text("default_counters.csv") if is_built_in else read_text(path)
@@ -188,7 +188,7 @@ def _selection(path: Path) -> catalogue.Selection:
         raise InputError(f"{path} is no counters file: {error}") from None
     for warning in warnings:
         log.warning("%s: %s", path, printable(warning))
-    selection = catalogue.select(counters)
+    selection = field_selection.select(counters)
     left_out = ", ".join(selection.left_out)
     if all(counter.type == "label" for counter in selection.counters):
         raise InputError(f"{path} names no metric that NVML can give, only: {left_out}")
@@ -197,7 +197,7 @@ def _selection(path: Path) -> catalogue.Selection:
     return selection
 
 
-def _style(options: Options, selection: catalogue.Selection) -> Style:
+def _style(options: Options, selection: field_selection.Selection) -> Style:
     try:
         devices = parse_devices(options["devices"])
     except InputError as error:
@@ -222,7 +222,7 @@ def _style(options: Options, selection: catalogue.Selection) -> Style:
 def _door(web_config: str | None) -> Callable[[], Door]:
     if not web_config:
         return Reloaded(lambda: (Door(), ()))
-    from gpuvigil.cli.web_config import load_door
+    from gpuvigil.app.agent.web_config import load_door
 
     return Reloaded(lambda: load_door(Path(web_config)))
 

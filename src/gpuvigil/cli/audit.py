@@ -12,8 +12,8 @@ from gpuvigil.cli.fleet import open_fleet
 from gpuvigil.cli.fleet_options import fleet_options
 from gpuvigil.cli.options import OUTPUT, Options
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.policy import Policy
-from gpuvigil.core.report import Demands, Report, Verdict
+from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.monitoring.report import Demands, Report, Verdict
 from gpuvigil.fleet.audit import Audit
 
 

@@ -12,7 +12,7 @@ from gpuvigil.cli.options import Options
 from gpuvigil.cli.state import checked_namespace
 from gpuvigil.clients.http import open_http
 from gpuvigil.core.errors import InputError
-from gpuvigil.platforms.kubernetes.certificate import ensure_certificate
+from gpuvigil.platforms.kubernetes.actions.certificate import ensure_certificate
 
 _API_TIMEOUT = 10.0
 

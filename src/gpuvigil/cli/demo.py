@@ -8,17 +8,17 @@ from pathlib import Path
 
 import click
 
+from gpuvigil.app.demo.gate import show_gate
+from gpuvigil.app.demo.slurm import login_pod_audit
+from gpuvigil.app.demo.watch import PACE, keep_watch, show_quarantine, show_repair
 from gpuvigil.cli import terminal
 from gpuvigil.cli.audit import attend
-from gpuvigil.cli.demo_gate import show_gate
-from gpuvigil.cli.demo_slurm import login_pod_audit
-from gpuvigil.cli.demo_watch import PACE, keep_watch, show_quarantine, show_repair
 from gpuvigil.cli.options import OUTPUT, Address
 from gpuvigil.clients.http import open_http
-from gpuvigil.core.findings import Code, Kind
-from gpuvigil.core.policy import Policy
-from gpuvigil.core.report import Demands, Report
-from gpuvigil.core.words import span
+from gpuvigil.core.model.findings import Code, Kind
+from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.monitoring.report import Demands, Report
+from gpuvigil.core.text import span
 from gpuvigil.fleet.audit import Audit
 from gpuvigil.sim.demo import COLLECT_INTERVAL, GPUS_PER_NODE, Part, demo_fleet, running
 from gpuvigil.sim.host import SimHost

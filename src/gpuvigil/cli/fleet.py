@@ -18,30 +18,30 @@ from gpuvigil.clients.access import Access
 from gpuvigil.clients.files import read_key
 from gpuvigil.clients.http import Http, open_http
 from gpuvigil.clients.prometheus import Prometheus
-from gpuvigil.core.controls import Role
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.findings import Finding
-from gpuvigil.core.inventory import SavedPage
-from gpuvigil.core.platform import Restarter
-from gpuvigil.core.policy import Policy
-from gpuvigil.core.scraped import Stored
+from gpuvigil.core.interfaces import Restarter
+from gpuvigil.core.model.findings import Finding
+from gpuvigil.core.model.inventory import SavedPage
+from gpuvigil.core.model.restart_targets import Role
+from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.monitoring.prometheus_coverage import Stored
 from gpuvigil.fleet.audit import Storage
 from gpuvigil.fleet.prometheus import read_stored
 from gpuvigil.formats.address import base_url
 from gpuvigil.node.host import read_host
-from gpuvigil.platforms.fixed import FixedPlatform
-from gpuvigil.platforms.kubernetes.api import Api
-from gpuvigil.platforms.kubernetes.cluster import Cluster
-from gpuvigil.platforms.kubernetes.config import Config, is_configured, load_config
-from gpuvigil.platforms.kubernetes.credentials import Credentials
-from gpuvigil.platforms.kubernetes.inventory import Settings
-from gpuvigil.platforms.kubernetes.reach import Reach
-from gpuvigil.platforms.local import LocalPlatform, Services
+from gpuvigil.platforms.kubernetes.client.api import Api
+from gpuvigil.platforms.kubernetes.client.credentials import Credentials
+from gpuvigil.platforms.kubernetes.client.kubeconfig import Config, is_configured, load_config
+from gpuvigil.platforms.kubernetes.discovery.cluster import Cluster
+from gpuvigil.platforms.kubernetes.discovery.inventory import Settings
+from gpuvigil.platforms.kubernetes.discovery.pod_client import Reach
+from gpuvigil.platforms.local.platform import LocalPlatform, Services
 from gpuvigil.platforms.slurm import nodes as slurm_nodes
 from gpuvigil.platforms.slurm.cluster import SlurmCluster
-from gpuvigil.platforms.slurm.controller import Controller, is_slurm_host
-from gpuvigil.platforms.slurm.search import Search
+from gpuvigil.platforms.slurm.exporter_discovery import Search
+from gpuvigil.platforms.slurm.scontrol import Controller, is_slurm_host
 from gpuvigil.platforms.slurm.service import LONGEST_REQUEST
+from gpuvigil.platforms.static.platform import FixedPlatform
 from gpuvigil.platforms.targets import Defaults, target_inventory
 
 _CLUSTER_OPTIONS = ("kubeconfig", "context", "exporter_selector", "namespace")

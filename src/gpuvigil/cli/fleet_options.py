@@ -7,8 +7,8 @@ import click
 from gpuvigil.cli.access import access_options
 from gpuvigil.cli.options import FILE, Duration, host_root_option, key_file_option, several
 from gpuvigil.cli.slurm import slurm_options
-from gpuvigil.fleet.slots import DEFAULT_CONCURRENCY
-from gpuvigil.formats.host_list import expanded
+from gpuvigil.fleet.request_limiter import DEFAULT_CONCURRENCY
+from gpuvigil.formats.slurm.host_list import expanded
 
 
 def _node_names(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:

@@ -9,8 +9,8 @@ import click
 
 from gpuvigil.cli.options import Duration, driver_root_option, host_root_option
 from gpuvigil.formats.text import printable
+from gpuvigil.node.driver_probe import Tries
 from gpuvigil.node.gate import Outcome, Terms, wait_for_driver
-from gpuvigil.node.tries import Tries
 
 
 @click.command(short_help="Wait until the driver and NVML really work here.")

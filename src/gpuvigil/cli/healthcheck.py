@@ -9,20 +9,20 @@ import sys
 import click
 
 from gpuvigil import __version__
-from gpuvigil.cli.healthcheck_lock import Result, run_once
-from gpuvigil.cli.healthcheck_log import log_to_syslog
-from gpuvigil.cli.healthcheck_memory import recall
-from gpuvigil.cli.healthcheck_run import check
-from gpuvigil.cli.healthcheck_settings import (
+from gpuvigil.app.healthcheck.check import check
+from gpuvigil.app.healthcheck.checkpoint import recall
+from gpuvigil.app.healthcheck.lock import Result, run_once
+from gpuvigil.app.healthcheck.syslog import log_to_syslog
+from gpuvigil.clients.restart_command import RestartCommand
+from gpuvigil.config.healthcheck import (
     DEFAULT_FILE,
     VARIABLE,
     Settings,
     load_settings,
     own_name,
 )
-from gpuvigil.clients.restart_command import RestartCommand
 from gpuvigil.core.errors import InputError, PlatformError
-from gpuvigil.core.fault_findings import described
+from gpuvigil.core.health.fault_findings import described
 from gpuvigil.formats.address import exporter_url
 from gpuvigil.node.state import StateFolder
 
@@ -98,7 +98,7 @@ def _start_repair(settings: Settings) -> None:
     exporter_url(settings.exporter, "http", 9400)
     if settings.restart_command:
         RestartCommand.parse(settings.restart_command, 0)
-    command = [sys.executable, "-P", "-m", "gpuvigil.cli.healthcheck_repair"]
+    command = [sys.executable, "-P", "-m", "gpuvigil.app.healthcheck.repair"]
     nowhere = subprocess.DEVNULL
     subprocess.Popen(command, stdin=nowhere, stdout=nowhere, start_new_session=True)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from gpuvigil.cli.options import Duration, state_dir_option
-from gpuvigil.core.words import span
+from gpuvigil.core.text import span
 from gpuvigil.node.state import StateFolder, default_state_dir
 
 

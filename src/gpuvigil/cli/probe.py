@@ -11,11 +11,11 @@ import click
 
 from gpuvigil.cli.access import access_from, access_options
 from gpuvigil.cli.options import Address, Duration, Options, driver_root_option, host_root_option
-from gpuvigil.core.words import span
+from gpuvigil.core.text import span
 from gpuvigil.formats.address import exporter_url
 from gpuvigil.formats.text import printable
+from gpuvigil.node.driver_probe import LONGEST_DEADLINE, Tries
 from gpuvigil.node.probe import probe_exporter, probe_hostengine
-from gpuvigil.node.tries import LONGEST_DEADLINE, Tries
 
 
 @click.command(short_help="Check NVML, a hostengine or an exporter once.")

@@ -9,9 +9,9 @@ from gpuvigil.cli.fleet_options import cluster_options, platform_option
 from gpuvigil.cli.options import Options
 from gpuvigil.cli.site import existing_site
 from gpuvigil.cli.state import ledger_options
-from gpuvigil.control import release as releasing
-from gpuvigil.control.keeper import Keeper
+from gpuvigil.controllers import release as releasing
 from gpuvigil.formats.text import printable
+from gpuvigil.storage.ledger_client import Keeper
 
 
 @click.command(short_help="Accept a node or a GPU as it is, and lift our marks.")

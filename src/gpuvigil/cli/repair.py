@@ -13,17 +13,17 @@ from gpuvigil.cli.fleet_options import reach_options
 from gpuvigil.cli.options import Options
 from gpuvigil.cli.site import site_for_repair
 from gpuvigil.cli.state import ledger_options, restart_options, services_from
-from gpuvigil.control.attempts import Attempts
-from gpuvigil.control.by_hand import repair_by_hand
-from gpuvigil.control.keeper import Keeper
+from gpuvigil.controllers.manual_repair import repair_by_hand
+from gpuvigil.controllers.repair_runner import Attempts
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.events import Event, Happening
-from gpuvigil.core.ledger import Outcome
-from gpuvigil.core.moves import End, Pace
-from gpuvigil.core.policy import Policy
+from gpuvigil.core.model.events import Event, Happening
+from gpuvigil.core.model.ledger import Outcome
+from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.remediation.repair_steps import End, Pace
 from gpuvigil.fleet.watch import Settings, Watch
 from gpuvigil.formats.text import printable
-from gpuvigil.platforms.kubernetes.api import ApiError
+from gpuvigil.platforms.kubernetes.client.api import ApiError
+from gpuvigil.storage.ledger_client import Keeper
 
 _PAUSE = 1.0
 

@@ -1,47 +1,35 @@
 """Where a fleet's ledger, lead and marks are. Each platform's choice of them is made here."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
+from gpuvigil.app.site import Site
 from gpuvigil.cli.fleet import is_kubernetes, is_slurm, open_api
 from gpuvigil.cli.options import Options
 from gpuvigil.clients.http import open_http
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.platform import Lead, Marker, Restarter, Store
-from gpuvigil.formats.drain_reason import Author
+from gpuvigil.core.interfaces import Restarter
+from gpuvigil.formats.slurm.drain_reason import Author
 from gpuvigil.node.state import default_state_dir
-from gpuvigil.platforms.kubernetes.cluster import Cluster
-from gpuvigil.platforms.kubernetes.conditions import withdraw
-from gpuvigil.platforms.kubernetes.events import NodeEvents
-from gpuvigil.platforms.kubernetes.layout import listed_layout
-from gpuvigil.platforms.kubernetes.lease import Lease
-from gpuvigil.platforms.kubernetes.marker import ClusterMarker
-from gpuvigil.platforms.kubernetes.mirror import Mirror
-from gpuvigil.platforms.kubernetes.notices import Notices
-from gpuvigil.platforms.kubernetes.rules_api import RulesApi
-from gpuvigil.platforms.kubernetes.store import ConfigMapStore, ledger_namespace
+from gpuvigil.platforms.kubernetes.actions.condition_publisher import Notices
+from gpuvigil.platforms.kubernetes.actions.conditions import withdraw
+from gpuvigil.platforms.kubernetes.actions.device_snapshot import listed_layout
+from gpuvigil.platforms.kubernetes.actions.events import NodeEvents
+from gpuvigil.platforms.kubernetes.actions.isolator import ClusterMarker
+from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
+from gpuvigil.platforms.kubernetes.client.informer import Mirror
+from gpuvigil.platforms.kubernetes.discovery.cluster import Cluster
+from gpuvigil.platforms.kubernetes.state.lease import Lease
+from gpuvigil.platforms.kubernetes.state.store import ConfigMapStore, ledger_namespace
 from gpuvigil.platforms.slurm.cluster import SlurmCluster
-from gpuvigil.platforms.slurm.controller import Controller
-from gpuvigil.platforms.slurm.marker import SlurmMarker
-from gpuvigil.platforms.state_dir import StateDir
+from gpuvigil.platforms.slurm.drainer import SlurmMarker
+from gpuvigil.platforms.slurm.scontrol import Controller
+from gpuvigil.storage.file_store import StateDir
 
 _API_TIMEOUT = 10.0
 _WATCH_WINDOW = (5.0, 60.0)
-
-
-@dataclass
-class Site:
-    store: Store
-    lead: Lead | None = None
-    marker: Marker | None = None
-    node_events: NodeEvents | None = None
-    notices: Notices | None = None
-    loops: list[Callable[[], Coroutine[Any, Any, None]]] = field(default_factory=list)
-    """To be run for as long as the site is used."""
 
 
 def site_for_watch(platform: Restarter, options: Options) -> Site:

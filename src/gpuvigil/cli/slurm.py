@@ -13,7 +13,7 @@ from gpuvigil.clients.prometheus import Prometheus
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.address import exporter_url
 from gpuvigil.formats.resolv import pod_domain
-from gpuvigil.platforms.slurm.search import DEFAULT_SERVICE, Search
+from gpuvigil.platforms.slurm.exporter_discovery import DEFAULT_SERVICE, Search
 
 # The ClusterMAX audit's own.
 _URL_VARIABLE, _RESOLV_VARIABLE = "CLUSTERMAX_DCGM_EXPORTER_URL", "CLUSTERMAX_RESOLV_CONF"

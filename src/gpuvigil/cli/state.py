@@ -5,7 +5,7 @@ import click
 from gpuvigil.cli.options import Duration, Options, several, state_dir_option
 from gpuvigil.clients.hostengine import DEFAULT_PORT
 from gpuvigil.clients.restart_command import RestartCommand
-from gpuvigil.platforms.local import Services
+from gpuvigil.platforms.local.platform import Services
 
 
 def checked_namespace(_: click.Context, __: click.Parameter, name: str | None) -> str | None:

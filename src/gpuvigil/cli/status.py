@@ -11,10 +11,10 @@ from gpuvigil.cli.fleet_options import cluster_options, platform_option
 from gpuvigil.cli.options import Options
 from gpuvigil.cli.site import existing_site
 from gpuvigil.cli.state import ledger_options
-from gpuvigil.control.keeper import Keeper
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.formats.text import printable
 from gpuvigil.report.status import Marks, shifted, status_json, status_table
+from gpuvigil.storage.ledger_client import Keeper
 
 
 @click.command(short_help="Show our marks, repair attempts and saved evidence.")

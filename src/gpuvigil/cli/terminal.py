@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.report import Report, Verdict
+from gpuvigil.core.monitoring.report import Report, Verdict
 
 FORMATS = ("table", "json", "html")
 EXIT_CODES = {Verdict.OK: 0, Verdict.FAILING: 1, Verdict.UNKNOWN: 3}

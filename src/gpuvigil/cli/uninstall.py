@@ -11,7 +11,7 @@ from gpuvigil.cli.options import Duration, Options
 from gpuvigil.cli.state import checked_namespace
 from gpuvigil.clients.http import open_http
 from gpuvigil.formats.text import printable
-from gpuvigil.platforms.kubernetes.uninstall import Uninstall
+from gpuvigil.platforms.kubernetes.actions.uninstall import Uninstall
 
 _API_TIMEOUT = 10.0
 

@@ -13,23 +13,23 @@ from typing import Any
 import click
 import msgspec
 
+from gpuvigil.app.output import never_wait_for_readers
+from gpuvigil.app.watch import Orders, Sentry
 from gpuvigil.cli import terminal
 from gpuvigil.cli.fleet import open_fleet
 from gpuvigil.cli.fleet_options import fleet_options
 from gpuvigil.cli.options import Address, Duration, Options, Size
-from gpuvigil.cli.output import never_wait_for_readers
-from gpuvigil.cli.sentry import Orders, Sentry
 from gpuvigil.cli.site import site_for_watch
 from gpuvigil.cli.state import ledger_options, restart_options, services_from
-from gpuvigil.core.budget import Budget
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.events import Event
-from gpuvigil.core.moves import Pace
-from gpuvigil.core.policy import Policy
-from gpuvigil.core.quarantine import Terms
-from gpuvigil.core.report import Demands
+from gpuvigil.core.model.events import Event
+from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.monitoring.report import Demands
+from gpuvigil.core.remediation.budget import Budget
+from gpuvigil.core.remediation.quarantine import Terms
+from gpuvigil.core.remediation.repair_steps import Pace
 from gpuvigil.fleet.watch import Settings
-from gpuvigil.platforms.fixed import FixedPlatform
+from gpuvigil.platforms.static.platform import FixedPlatform
 from gpuvigil.report.status import stamp
 
 _BUDGET = Budget()

@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
+from gpuvigil.app.output import never_wait_for_readers
 from gpuvigil.cli.options import FILE, Address, Duration, Options
-from gpuvigil.cli.output import never_wait_for_readers
 from gpuvigil.cli.terminal import until_interrupted
-from gpuvigil.guard.pods import ON_REQUEST, Settings
-from gpuvigil.guard.server import reloading_tls, serving
+from gpuvigil.webhook.pods import ON_REQUEST, Settings
+from gpuvigil.webhook.server import reloading_tls, serving
 
 log = logging.getLogger(__name__)
 

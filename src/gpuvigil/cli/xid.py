@@ -15,11 +15,11 @@ import click
 from gpuvigil.cli.options import OUTPUT
 from gpuvigil.cli.xid_options import xid_options, xid_policy_from
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.log_record import Record, Topic
-from gpuvigil.core.words import counted
-from gpuvigil.formats.kernel_log import LogReader
+from gpuvigil.core.model.log_record import Record, Topic
+from gpuvigil.core.text import counted
+from gpuvigil.formats.logs.kernel_log import LogReader
+from gpuvigil.formats.logs.unread_log import UnreadLog
 from gpuvigil.formats.text import UnreadableError, utf8_chunks
-from gpuvigil.formats.unread_log import UnreadLog
 from gpuvigil.node.kmsg import read_records
 from gpuvigil.report.xids import Event, as_json, as_table, explained
 

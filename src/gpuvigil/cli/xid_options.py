@@ -9,8 +9,8 @@ import click
 
 from gpuvigil.cli.options import Options, several
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.xid_policy import XidPolicy
-from gpuvigil.formats.xids import catalogue
+from gpuvigil.core.health.xid_policy import XidPolicy
+from gpuvigil.formats.logs.xids import catalogue
 
 log = logging.getLogger(__name__)
 

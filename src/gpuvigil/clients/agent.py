@@ -9,10 +9,10 @@ from urllib.parse import urlencode
 
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import Http, Reply, RequestError
-from gpuvigil.core.inventory import Agent
-from gpuvigil.core.platform import News
-from gpuvigil.core.witness import Silence, Witness
-from gpuvigil.core.words import clipped
+from gpuvigil.core.interfaces import News
+from gpuvigil.core.model.agent_report import Silence, Witness
+from gpuvigil.core.model.inventory import Agent
+from gpuvigil.core.text import clipped
 from gpuvigil.formats.agent_report import PATH, SIGNATURE, read_report, signature
 from gpuvigil.formats.text import UnreadableError, unpack
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.words import clipped, span
+from gpuvigil.core.text import clipped, span
 
 MOST_OUTPUT = 32 << 20
 """Room for Slurm's list of 20,000 nodes."""

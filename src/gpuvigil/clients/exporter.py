@@ -6,11 +6,11 @@ from urllib.parse import urljoin, urlsplit
 
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import Fault, Http, Reply, RequestError
-from gpuvigil.core.findings import Code
-from gpuvigil.core.scrape import Failure, Page
-from gpuvigil.core.words import clipped
-from gpuvigil.formats.host_label import host_label
-from gpuvigil.formats.page import read_page
+from gpuvigil.core.model.findings import Code
+from gpuvigil.core.model.scrape import Failure, Page
+from gpuvigil.core.text import clipped
+from gpuvigil.formats.metrics.host_label import host_label
+from gpuvigil.formats.metrics.page import read_page
 from gpuvigil.formats.text import UnreadableError, decode
 
 MAX_REDIRECTS = 5

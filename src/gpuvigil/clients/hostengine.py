@@ -9,8 +9,8 @@ import os
 import socket
 import struct
 
-from gpuvigil.core.causes import EngineAnswer
-from gpuvigil.core.words import counted, span
+from gpuvigil.core.monitoring.causes import EngineAnswer
+from gpuvigil.core.text import counted, span
 
 DEFAULT_PORT = 5555
 

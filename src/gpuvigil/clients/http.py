@@ -18,8 +18,8 @@ import aiohttp
 from gpuvigil import __version__
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.plain_get import LARGEST, PlainGet
-from gpuvigil.core.scrape import REFUSED
-from gpuvigil.core.words import span
+from gpuvigil.core.model.scrape import REFUSED
+from gpuvigil.core.text import span
 from gpuvigil.formats.text import MAX_BYTES
 
 _HEADERS = {"User-Agent": f"gpuvigil/{__version__}", "Accept-Encoding": "gzip"}

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import Http, RequestError
-from gpuvigil.core.words import clipped
+from gpuvigil.core.text import clipped
 from gpuvigil.formats.text import UnreadableError, unpack
 
 Data = TypeVar("Data")

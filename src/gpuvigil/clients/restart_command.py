@@ -8,9 +8,9 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from gpuvigil.clients.command import run_program
-from gpuvigil.core.controls import Controls, Role, Unit
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.inventory import Exporter, Node
+from gpuvigil.core.model.inventory import Exporter, Node
+from gpuvigil.core.model.restart_targets import Controls, Role, Unit
 
 
 @dataclass(frozen=True)

@@ -6,23 +6,23 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from gpuvigil.core import scraped
-from gpuvigil.core.causes import Testimony, excuse_start, explain, needs_testimony
-from gpuvigil.core.diagnosis import Diagnosis, diagnose, next_look
-from gpuvigil.core.fault_findings import reported, with_faults
-from gpuvigil.core.findings import Code, Finding
-from gpuvigil.core.history import History, agent_of, heard, observe
-from gpuvigil.core.inventory import Inventory, Node, SavedPage, narrowed
-from gpuvigil.core.platform import Platform
-from gpuvigil.core.policy import Policy
-from gpuvigil.core.report import Demands, Report, conclude
-from gpuvigil.core.scrape import Failure, Page, Scrape
-from gpuvigil.core.witness import Silence
-from gpuvigil.fleet.slots import DEFAULT_CONCURRENCY, Slots
+from gpuvigil.core.health.fault_findings import reported, with_faults
+from gpuvigil.core.interfaces import Platform
+from gpuvigil.core.model.agent_report import Silence
+from gpuvigil.core.model.findings import Code, Finding
+from gpuvigil.core.model.inventory import Inventory, Node, SavedPage, narrowed
+from gpuvigil.core.model.scrape import Failure, Page, Scrape
+from gpuvigil.core.monitoring import prometheus_coverage
+from gpuvigil.core.monitoring.causes import Testimony, excuse_start, explain, needs_testimony
+from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.monitoring.diagnosis import Diagnosis, diagnose, next_look
+from gpuvigil.core.monitoring.report import Demands, Report, conclude
+from gpuvigil.core.monitoring.scrape_state import History, agent_of, heard, observe
+from gpuvigil.fleet.request_limiter import DEFAULT_CONCURRENCY, Slots
 
 _CUT_SHORT = Finding(Code.UNDECIDED, "the audit was stopped early", "Let it finish.")
 
-Storage = Callable[[Set[str]], Awaitable[scraped.Stored | Finding]]
+Storage = Callable[[Set[str]], Awaitable[prometheus_coverage.Stored | Finding]]
 """Asks Prometheus about these UUIDs."""
 
 
@@ -45,7 +45,7 @@ class Audit:
         self._inventory = Inventory("unknown", "nothing yet", (), (_CUT_SHORT,))
         self._histories: dict[str, History] = {}
         self._testimonies: dict[str, Testimony | None] = {}
-        self._stored: scraped.Stored | Finding | None = _CUT_SHORT if storage else None
+        self._stored: prometheus_coverage.Stored | Finding | None = _CUT_SHORT if storage else None
         self._decided = 0
 
     def progress(self) -> tuple[int, int]:
@@ -58,12 +58,14 @@ class Audit:
             for node in self._inventory.nodes:
                 tasks.create_task(self._follow(node))
         if self._storage:
-            self._stored = await self._storage(scraped.exported_uuids(self._diagnoses()))
+            self._stored = await self._storage(
+                prometheus_coverage.exported_uuids(self._diagnoses())
+            )
 
     def report(self, demands: Demands, time: datetime) -> Report:
         inventory, diagnoses, stored = self._inventory, self._diagnoses(), self._stored
-        if isinstance(stored, scraped.Stored):
-            diagnoses = [scraped.join(diagnosis, stored) for diagnosis in diagnoses]
+        if isinstance(stored, prometheus_coverage.Stored):
+            diagnoses = [prometheus_coverage.join(diagnosis, stored) for diagnosis in diagnoses]
         elif stored and stored not in inventory.findings:
             inventory = replace(inventory, findings=(*inventory.findings, stored))
         return conclude(inventory, map(excuse_start, diagnoses), demands, time)

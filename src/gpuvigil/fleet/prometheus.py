@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from gpuvigil.clients.prometheus import Prometheus, PrometheusError, Series
-from gpuvigil.core.findings import Code, Finding
-from gpuvigil.core.ranges import FB_USED
-from gpuvigil.core.scrape import ENERGY
-from gpuvigil.core.scraped import Stored, Target, index_targets
-from gpuvigil.formats.fields import usual_names
+from gpuvigil.core.model.findings import Code, Finding
+from gpuvigil.core.model.scrape import ENERGY
+from gpuvigil.core.monitoring.prometheus_coverage import Stored, Target, index_targets
+from gpuvigil.core.monitoring.value_ranges import FB_USED
+from gpuvigil.formats.metrics.fields import usual_names
 
 # Nearly every counters file has one of these. Asking for all fields costs several times more.
 _USUAL_FIELDS = (ENERGY, FB_USED)

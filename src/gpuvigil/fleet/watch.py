@@ -9,17 +9,13 @@ from datetime import UTC, datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core import dossier, scraped
-from gpuvigil.core.budget import Census
-from gpuvigil.core.causes import DARKNESS, Testimony, needs_testimony
-from gpuvigil.core.diagnosis import Diagnosis, diagnose
-from gpuvigil.core.dossier import Dossier
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.events import Emit, changes
-from gpuvigil.core.findings import Code, Finding
-from gpuvigil.core.history import agent_of
-from gpuvigil.core.inventory import Inventory, State
-from gpuvigil.core.ledger import (
+from gpuvigil.core.interfaces import Restarter
+from gpuvigil.core.model.agent_report import Silence, Witness
+from gpuvigil.core.model.events import Emit, changes
+from gpuvigil.core.model.findings import Code, Finding
+from gpuvigil.core.model.inventory import Inventory, State
+from gpuvigil.core.model.ledger import (
     Count,
     Ledger,
     with_accepted,
@@ -27,16 +23,20 @@ from gpuvigil.core.ledger import (
     with_knowledge,
     with_recoveries,
 )
-from gpuvigil.core.platform import Restarter
-from gpuvigil.core.policy import Policy
-from gpuvigil.core.repair import Situation, curable_finding
-from gpuvigil.core.report import Demands, Report, conclude
-from gpuvigil.core.scrape import Scrape
-from gpuvigil.core.witness import Silence, Witness
+from gpuvigil.core.model.scrape import Scrape
+from gpuvigil.core.monitoring import node_state, prometheus_coverage
+from gpuvigil.core.monitoring.causes import DARKNESS, Testimony, needs_testimony
+from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.monitoring.diagnosis import Diagnosis, diagnose
+from gpuvigil.core.monitoring.node_state import Dossier
+from gpuvigil.core.monitoring.report import Demands, Report, conclude
+from gpuvigil.core.monitoring.scrape_state import agent_of
+from gpuvigil.core.remediation.budget import Census
+from gpuvigil.core.remediation.repair import Situation, curable_finding
+from gpuvigil.fleet.agent_poller import Listeners, most_listeners
 from gpuvigil.fleet.audit import Storage
-from gpuvigil.fleet.dockets import Dockets
-from gpuvigil.fleet.listeners import Listeners, most_listeners
-from gpuvigil.fleet.slots import DEFAULT_CONCURRENCY, Slots
+from gpuvigil.fleet.faults import Dockets
+from gpuvigil.fleet.request_limiter import DEFAULT_CONCURRENCY, Slots
 from gpuvigil.node.server import most_connections
 
 # Memory and Prometheus are asked once in this many sweeps: by default once a minute.
@@ -95,7 +95,7 @@ class Watch:
         self._ledger_trouble: tuple[Finding, ...] = ()
         self._releases: set[tuple[str, float]] = set()
         self._adopted_at = -math.inf
-        self._stored: scraped.Stored | Finding | None = None
+        self._stored: prometheus_coverage.Stored | Finding | None = None
         self._fleet_findings: tuple[Finding, ...] = ()
         self._swept_at = self._now()
 
@@ -136,7 +136,7 @@ class Watch:
             if self._listeners:
                 self._listeners.drop(name)
             self._tell(name, self._dossiers.pop(name).findings, ())
-        each = dossier.Settings(
+        each = node_state.Settings(
             self._policy,
             settings.interval,
             settings.grace,
@@ -247,7 +247,7 @@ class Watch:
                 known.note_memory(used.get(name), self._now())
             if self._storage:
                 latest = (it.situation.diagnosis for it in self._dossiers.values() if it.situation)
-                self._stored = await self._storage(scraped.exported_uuids(latest))
+                self._stored = await self._storage(prometheus_coverage.exported_uuids(latest))
             await asyncio.sleep(_SLOW_SWEEPS * self._settings.interval)
 
     async def _look(self, known: Dossier, thorough: bool = False) -> bool:
@@ -288,7 +288,7 @@ class Watch:
 
     def _conclude(self, known: Dossier, diagnosis: Diagnosis, testimony: Testimony | None) -> None:
         name, before = known.node.name, known.findings
-        stored = self._stored if isinstance(self._stored, scraped.Stored) else None
+        stored = self._stored if isinstance(self._stored, prometheus_coverage.Stored) else None
         shown = known.conclude(diagnosis, testimony, stored, self._now())
         self._tell(name, before, shown.findings)
         if shown.findings and curable_finding(shown):

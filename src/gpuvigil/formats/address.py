@@ -5,7 +5,7 @@ import re
 from urllib.parse import urlsplit
 
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.inventory import Agent
+from gpuvigil.core.model.inventory import Agent
 
 _HOST = re.compile(r"\w[\w.-]{0,252}")
 _IPV6 = re.compile(r"[\da-f:.]+(?:%[\w.-]+)?", re.ASCII)

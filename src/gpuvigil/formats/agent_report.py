@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import Struct
 
-from gpuvigil.core.witness import SCHEMA, AgentReport
+from gpuvigil.core.model.agent_report import SCHEMA, AgentReport
 from gpuvigil.formats.text import UnreadableError
 
 PATH = "/v1/report"

@@ -2,9 +2,9 @@
 
 import re
 
-from gpuvigil.core.tally import Tally
-from gpuvigil.core.witness import DriverState
-from gpuvigil.core.words import clipped, counted
+from gpuvigil.core.model.agent_report import DriverState
+from gpuvigil.core.model.driver_probe import Tally
+from gpuvigil.core.text import clipped, counted
 
 _GPU = re.compile(r"^GPU \d+: .*\(UUID: GPU-", re.MULTILINE)
 # Its exit status is NVML's return code.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 def packaged_text(name: str) -> str:
     # importlib.resources would cost the agent a megabyte.
-    return Path(__file__).with_name(name).read_text("ascii")
+    return Path(__file__).with_name("data").joinpath(name).read_text("ascii")
 
 
 def packaged_rows(name: str) -> "csv.DictReader[str]":

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpuvigil.core.tally import Tally
-from gpuvigil.core.witness import DriverState
-from gpuvigil.core.words import counted, span
+from gpuvigil.core.model.agent_report import DriverState
+from gpuvigil.core.model.driver_probe import Tally
+from gpuvigil.core.text import counted, span
 
 PAUSE = 1.0
 _SHORTEST_TRY = 3.0

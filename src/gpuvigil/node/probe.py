@@ -9,7 +9,7 @@ from urllib.parse import quote, urlsplit
 
 from gpuvigil.clients.access import Access, tls_context
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.words import counted
+from gpuvigil.core.text import counted
 from gpuvigil.formats.text import MAX_BYTES
 
 
@@ -30,8 +30,8 @@ def probe_hostengine(host: str, port: int, timeout: float) -> tuple[int, str]:
 
 def probe_exporter(url: str, access: Access, timeout: float) -> tuple[int, str]:
     """`timeout` is for each read, so the caller must keep the total."""
-    from gpuvigil.core.scrape import Failure
-    from gpuvigil.formats.page import read_page
+    from gpuvigil.core.model.scrape import Failure
+    from gpuvigil.formats.metrics.page import read_page
 
     try:
         status, body = _get(url, access, timeout)

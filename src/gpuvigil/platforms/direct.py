@@ -6,11 +6,11 @@ from gpuvigil.clients import agent as agents
 from gpuvigil.clients import exporter
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import Http
-from gpuvigil.core.controls import Controls, Refusal, Why
-from gpuvigil.core.inventory import Agent, Exporter, Node
-from gpuvigil.core.platform import News
-from gpuvigil.core.scrape import Failure, Page
-from gpuvigil.core.witness import Silence, Witness
+from gpuvigil.core.interfaces import News
+from gpuvigil.core.model.agent_report import Silence, Witness
+from gpuvigil.core.model.inventory import Agent, Exporter, Node
+from gpuvigil.core.model.restart_targets import Controls, Refusal, Why
+from gpuvigil.core.model.scrape import Failure, Page
 
 NO_COMMAND = Controls(veto=Refusal(Why.NOT_OURS, "give --restart-command to have it restarted"))
 

@@ -9,12 +9,12 @@ from typing import BinaryIO
 
 from gpuvigil.clients.files import read_file
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.inventory import Exporter, Inventory, Node, SavedPage
-from gpuvigil.core.words import clipped, counted
+from gpuvigil.core.model.inventory import Exporter, Inventory, Node, SavedPage
+from gpuvigil.core.text import clipped, counted
 from gpuvigil.formats.address import agent_beside, exporter_url
-from gpuvigil.formats.host_list import expanded
-from gpuvigil.formats.page import MAX_GPUS
-from gpuvigil.formats.saved_page import read_saved_page
+from gpuvigil.formats.metrics.page import MAX_GPUS
+from gpuvigil.formats.metrics.saved_page import read_saved_page
+from gpuvigil.formats.slurm.host_list import expanded
 from gpuvigil.formats.target_list import read_target_list
 from gpuvigil.formats.text import MAX_BYTES, UnreadableError
 

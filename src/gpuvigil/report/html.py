@@ -6,10 +6,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from gpuvigil import __version__
-from gpuvigil.core.findings import Kind
-from gpuvigil.core.inventory import State
-from gpuvigil.core.report import NodeReport, Report
-from gpuvigil.core.words import counted
+from gpuvigil.core.model.findings import Kind
+from gpuvigil.core.model.inventory import State
+from gpuvigil.core.monitoring.report import NodeReport, Report
+from gpuvigil.core.text import counted
 from gpuvigil.formats.text import printable
 from gpuvigil.report import summary
 from gpuvigil.report.steps import steps

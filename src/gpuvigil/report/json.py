@@ -5,8 +5,8 @@ from datetime import UTC
 
 from msgspec.structs import asdict
 
-from gpuvigil.core.findings import Finding
-from gpuvigil.core.report import NodeReport, Report
+from gpuvigil.core.model.findings import Finding
+from gpuvigil.core.monitoring.report import NodeReport, Report
 from gpuvigil.report.summary import caveat, headline
 
 SCHEMA = 1

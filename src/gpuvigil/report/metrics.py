@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from msgspec.structs import asdict
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from gpuvigil.core.controls import Why
-from gpuvigil.core.events import Event, Happening
-from gpuvigil.core.findings import Code, Kind
-from gpuvigil.core.inventory import State
-from gpuvigil.core.ledger import Ledger, Outcome
-from gpuvigil.core.report import Report
+from gpuvigil.core.model.events import Event, Happening
+from gpuvigil.core.model.findings import Code, Kind
+from gpuvigil.core.model.inventory import State
+from gpuvigil.core.model.ledger import Ledger, Outcome
+from gpuvigil.core.model.restart_targets import Why
+from gpuvigil.core.monitoring.report import Report
 
 _MARK_ACTIONS = ("taint", "untaint", "cordon", "uncordon", "drain", "undrain")
 

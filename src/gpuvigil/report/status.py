@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core.fault_findings import described, release_command
-from gpuvigil.core.ledger import Attempt, Ledger, Quarantine
-from gpuvigil.core.words import counted
-from gpuvigil.formats.ledger import unpack_evidence
+from gpuvigil.core.health.fault_findings import described, release_command
+from gpuvigil.core.model.ledger import Attempt, Ledger, Quarantine
+from gpuvigil.core.text import counted
 from gpuvigil.formats.text import printable
+from gpuvigil.storage.ledger_json import unpack_evidence
 
 _TAIL = 12
 _LEAST_SHIFT = 10.0

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-from gpuvigil.core.diagnosis import Device
-from gpuvigil.core.findings import RANK, Code, Finding, Kind
-from gpuvigil.core.inventory import State
-from gpuvigil.core.report import NodeReport, Report
-from gpuvigil.core.words import counted
+from gpuvigil.core.model.findings import RANK, Code, Finding, Kind
+from gpuvigil.core.model.inventory import State
+from gpuvigil.core.monitoring.diagnosis import Device
+from gpuvigil.core.monitoring.report import NodeReport, Report
+from gpuvigil.core.text import counted
 
 WHOLE_FLEET = "the fleet"
 

@@ -6,10 +6,10 @@ from itertools import islice
 
 import click
 
-from gpuvigil.core.findings import Kind
-from gpuvigil.core.inventory import State
-from gpuvigil.core.report import Report, Verdict
-from gpuvigil.core.words import counted, listed
+from gpuvigil.core.model.findings import Kind
+from gpuvigil.core.model.inventory import State
+from gpuvigil.core.monitoring.report import Report, Verdict
+from gpuvigil.core.text import counted, listed
 from gpuvigil.formats.text import printable
 from gpuvigil.report import summary
 from gpuvigil.report.steps import steps

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
 
-from gpuvigil.core.log_record import Record, Topic
-from gpuvigil.core.proof import OFF_THE_BUS, RECOVERY_CHANGED
-from gpuvigil.core.witness import RECOVERY_ACTIONS
-from gpuvigil.core.xid_policy import (
+from gpuvigil.core.health.recovery import OFF_THE_BUS, RECOVERY_CHANGED
+from gpuvigil.core.health.xid_policy import (
     Action,
     Severity,
     XidPolicy,
@@ -17,6 +15,8 @@ from gpuvigil.core.xid_policy import (
     has_harmless_subcode,
     recovery_change,
 )
+from gpuvigil.core.model.agent_report import RECOVERY_ACTIONS
+from gpuvigil.core.model.log_record import Record, Topic
 
 _ADVICE = {
     Action.IGNORE: "nothing",

@@ -9,12 +9,19 @@ from contextlib import AbstractAsyncContextManager, suppress
 import msgspec
 from aiohttp import web
 
-from gpuvigil.core.fault_book import FaultBook, Slot
-from gpuvigil.core.witness import SCHEMA, AgentReport, Driver, DriverState, GpuStatus, Health
-from gpuvigil.core.xid_policy import XidPolicy
+from gpuvigil.core.health.fault_tracker import FaultBook, Slot
+from gpuvigil.core.health.xid_policy import XidPolicy
+from gpuvigil.core.model.agent_report import (
+    SCHEMA,
+    AgentReport,
+    Driver,
+    DriverState,
+    GpuStatus,
+    Health,
+)
 from gpuvigil.formats.agent_report import PATH
-from gpuvigil.formats.kernel_log import LogReader
-from gpuvigil.formats.xids import catalogue
+from gpuvigil.formats.logs.kernel_log import LogReader
+from gpuvigil.formats.logs.xids import catalogue
 from gpuvigil.sim.gpu import SimGpu
 from gpuvigil.sim.host import SimHost
 from gpuvigil.sim.servers import serving_at

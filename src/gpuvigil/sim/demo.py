@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 
-from gpuvigil.core.findings import Code
-from gpuvigil.core.scrape import GPU_UTIL, LAST_XID
+from gpuvigil.core.model.findings import Code
+from gpuvigil.core.model.scrape import GPU_UTIL, LAST_XID
 from gpuvigil.sim import agent
 from gpuvigil.sim.exporter import serving
 from gpuvigil.sim.gpu import gpus_of

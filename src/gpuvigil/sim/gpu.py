@@ -3,8 +3,8 @@
 import uuid
 from dataclasses import dataclass
 
-from gpuvigil.core.scrape import ENERGY, ENGINE_ACTIVE, GPU_UTIL, ROW_REMAP_FAILURE
-from gpuvigil.core.symptoms import NOT_ON_MIG
+from gpuvigil.core.model.scrape import ENERGY, ENGINE_ACTIVE, GPU_UTIL, ROW_REMAP_FAILURE
+from gpuvigil.core.monitoring.symptoms import NOT_ON_MIG
 
 H100 = "NVIDIA H100 80GB HBM3"
 _NOT_ON_VGPU = ("TEMP", "POWER", "ENERGY", "REMAP", "PROF")

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from gpuvigil.core.scrape import LAST_XID
+from gpuvigil.core.model.scrape import LAST_XID
 from gpuvigil.sim.gpu import SimGpu
 
 _COUNTERS = ("ENERGY_CONSUMPTION", "_COUNTER", "_ROWS", "_TOTAL")

@@ -9,13 +9,13 @@ from gpuvigil.clients import exporter
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.hostengine import ask_hostengine
 from gpuvigil.clients.http import Http
-from gpuvigil.core.causes import Testimony
-from gpuvigil.core.controls import Controls, Role, Unit
-from gpuvigil.core.findings import Code, Finding
-from gpuvigil.core.inventory import Agent, Exporter, Inventory, Node
-from gpuvigil.core.platform import News, Snapshot
-from gpuvigil.core.scrape import Failure, Page
-from gpuvigil.core.witness import Silence, Witness
+from gpuvigil.core.interfaces import News, Snapshot
+from gpuvigil.core.model.agent_report import Silence, Witness
+from gpuvigil.core.model.findings import Code, Finding
+from gpuvigil.core.model.inventory import Agent, Exporter, Inventory, Node
+from gpuvigil.core.model.restart_targets import Controls, Role, Unit
+from gpuvigil.core.model.scrape import Failure, Page
+from gpuvigil.core.monitoring.causes import Testimony
 from gpuvigil.sim.agent import SimAgent
 from gpuvigil.sim.host import SimHost
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
-from gpuvigil.formats.gres import Gres
-from gpuvigil.formats.slurm_nodes import SlurmNode
+from gpuvigil.formats.slurm.gres import Gres
+from gpuvigil.formats.slurm.nodes import SlurmNode
 
 
 class SimSlurm:

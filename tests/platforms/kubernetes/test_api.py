@@ -8,17 +8,17 @@ import pytest
 
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import Reply, open_http
-from gpuvigil.control.keeper import Keeper
 from gpuvigil.core.errors import InputError
-from gpuvigil.platforms.kubernetes.api import Api, ApiError
-from gpuvigil.platforms.kubernetes.config import Config, Server, User, load_config
-from gpuvigil.platforms.kubernetes.credentials import Credentials
-from gpuvigil.platforms.kubernetes.listing import NODES
-from gpuvigil.platforms.kubernetes.reach import Reach
-from gpuvigil.platforms.kubernetes.store import ConfigMapStore
+from gpuvigil.platforms.kubernetes.client.api import Api, ApiError
+from gpuvigil.platforms.kubernetes.client.credentials import Credentials
+from gpuvigil.platforms.kubernetes.client.kubeconfig import Config, Server, User, load_config
+from gpuvigil.platforms.kubernetes.discovery.listing import NODES
+from gpuvigil.platforms.kubernetes.discovery.pod_client import Reach
+from gpuvigil.platforms.kubernetes.state.store import ConfigMapStore
+from gpuvigil.storage.ledger_client import Keeper
 from tests.support.clock import on_virtual_clock
-from tests.support.facts import inventory_of, pod
-from tests.support.manifests import exporter_container, node
+from tests.support.kubernetes.facts import inventory_of, pod
+from tests.support.kubernetes.manifests import exporter_container, node
 from tests.support.servers import closed_port
 
 

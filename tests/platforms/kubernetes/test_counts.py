@@ -4,11 +4,18 @@ import re
 import pytest
 import yaml
 
-from gpuvigil.core.findings import Code
-from gpuvigil.core.inventory import Claim
+from gpuvigil.core.model.findings import Code
+from gpuvigil.core.model.inventory import Claim
 from gpuvigil.sim.gpu import gpus_of
-from tests.support.facts import node_of, pod
-from tests.support.manifests import COUNT, PRODUCT, device, exporter_container, node, resource_slice
+from tests.support.kubernetes.facts import node_of, pod
+from tests.support.kubernetes.manifests import (
+    COUNT,
+    PRODUCT,
+    device,
+    exporter_container,
+    node,
+    resource_slice,
+)
 from tests.support.virtual import exporter, run
 
 GPU = "nvidia.com/gpu"

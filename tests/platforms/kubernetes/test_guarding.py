@@ -1,9 +1,9 @@
 import pytest
 
-from gpuvigil.core.findings import Code
-from gpuvigil.core.guards import GATE_CONTAINER, PROBE_MARKER
-from tests.support import manifests
-from tests.support.facts import node_of, pod
+from gpuvigil.core.model.findings import Code
+from gpuvigil.core.model.injection import GATE_CONTAINER, PROBE_MARKER
+from tests.support.kubernetes import manifests
+from tests.support.kubernetes.facts import node_of, pod
 
 GATE = [{"name": GATE_CONTAINER, "image": "gpuvigil:1"}]
 PROBE = {"livenessProbe": {"exec": {"command": ["bash", "-c", "true", PROBE_MARKER]}}}

@@ -12,20 +12,20 @@ import pytest
 
 from gpuvigil.clients.http import Reply, open_http
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.findings import Code
-from gpuvigil.core.outlook import Hint, Outlook
-from gpuvigil.core.witness import Fault
-from gpuvigil.platforms.kubernetes.api import Api, ApiError, Permission
-from gpuvigil.platforms.kubernetes.config import Config, Server, User
-from gpuvigil.platforms.kubernetes.credentials import Credentials
-from gpuvigil.platforms.kubernetes.layout import Layout, listed_layout
-from gpuvigil.platforms.kubernetes.marker import ClusterMarker
-from gpuvigil.platforms.kubernetes.nodes import node_facts
-from gpuvigil.platforms.kubernetes.notices import MOST_INFORMING, Notices
-from gpuvigil.platforms.kubernetes.objects import NodeObject, SliceObject
-from gpuvigil.platforms.kubernetes.rules_api import RulesApi
-from gpuvigil.platforms.kubernetes.slices import slice_facts
-from tests.support import dra, manifests
+from gpuvigil.core.health.node_condition import Hint, Outlook
+from gpuvigil.core.model.agent_report import Fault
+from gpuvigil.core.model.findings import Code
+from gpuvigil.platforms.kubernetes.actions.condition_publisher import MOST_INFORMING, Notices
+from gpuvigil.platforms.kubernetes.actions.device_snapshot import Layout, listed_layout
+from gpuvigil.platforms.kubernetes.actions.isolator import ClusterMarker
+from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
+from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
+from gpuvigil.platforms.kubernetes.client.credentials import Credentials
+from gpuvigil.platforms.kubernetes.client.kubeconfig import Config, Server, User
+from gpuvigil.platforms.kubernetes.client.objects import NodeObject, SliceObject
+from gpuvigil.platforms.kubernetes.discovery.nodes import node_facts
+from gpuvigil.platforms.kubernetes.discovery.slices import slice_facts
+from tests.support.kubernetes import dra, manifests
 from tests.support.servers import response
 
 FAULT = Fault("f", Code.XID, "XID 79", 0, "a-0", xid=79)

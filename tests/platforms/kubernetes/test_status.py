@@ -1,10 +1,10 @@
 import pytest
 
-from gpuvigil.core.findings import Code
-from gpuvigil.core.inventory import Exporter
-from gpuvigil.platforms.kubernetes.stack import Topology
-from tests.support.facts import ago, inventory_of, node_of, pod
-from tests.support.manifests import (
+from gpuvigil.core.model.findings import Code
+from gpuvigil.core.model.inventory import Exporter
+from gpuvigil.platforms.kubernetes.discovery.operand_pods import Topology
+from tests.support.kubernetes.facts import ago, inventory_of, node_of, pod
+from tests.support.kubernetes.manifests import (
     DEPLOY,
     exporter_container,
     node,

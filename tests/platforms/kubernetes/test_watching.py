@@ -7,15 +7,15 @@ from contextlib import suppress
 import pytest
 
 from gpuvigil.clients.http import open_http
-from gpuvigil.core.controls import Role, Unit
-from gpuvigil.platforms.kubernetes.api import Api
-from gpuvigil.platforms.kubernetes.config import Config, Server, User
-from gpuvigil.platforms.kubernetes.credentials import Credentials
-from gpuvigil.platforms.kubernetes.listing import NODES
-from gpuvigil.platforms.kubernetes.memory import exporter_memory
-from gpuvigil.platforms.kubernetes.mirror import Mirror
-from tests.support.facts import ago, inventory_of, node_of, pod
-from tests.support.manifests import exporter_container, node, running
+from gpuvigil.core.model.restart_targets import Role, Unit
+from gpuvigil.platforms.kubernetes.client.api import Api
+from gpuvigil.platforms.kubernetes.client.credentials import Credentials
+from gpuvigil.platforms.kubernetes.client.informer import Mirror
+from gpuvigil.platforms.kubernetes.client.kubeconfig import Config, Server, User
+from gpuvigil.platforms.kubernetes.discovery.listing import NODES
+from gpuvigil.platforms.kubernetes.discovery.memory import exporter_memory
+from tests.support.kubernetes.facts import ago, inventory_of, node_of, pod
+from tests.support.kubernetes.manifests import exporter_container, node, running
 from tests.support.servers import response
 
 

@@ -10,9 +10,9 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from gpuvigil.core.log_record import Record, Topic
-from gpuvigil.core.words import counted
-from gpuvigil.formats.kernel_log import LogReader
+from gpuvigil.core.model.log_record import Record, Topic
+from gpuvigil.core.text import counted
+from gpuvigil.formats.logs.kernel_log import LogReader
 from gpuvigil.node.agent.text_log import Cursor, TextLog
 from gpuvigil.node.kmsg import read_records
 from gpuvigil.node.sockets import ready

@@ -12,12 +12,12 @@ from itertools import count
 from pathlib import Path
 from typing import Protocol
 
-from gpuvigil.core.witness import DriverState, Health
-from gpuvigil.core.words import span
+from gpuvigil.core.model.agent_report import DriverState, Health
+from gpuvigil.core.text import span
 from gpuvigil.node import driver
-from gpuvigil.node.agent.board import Board
-from gpuvigil.node.agent.crew import MOST_STUCK, Crew, Worker
-from gpuvigil.node.agent.permit import Permit, Permits
+from gpuvigil.node.agent.nvml_access import Permit, Permits
+from gpuvigil.node.agent.sample_cache import Board
+from gpuvigil.node.agent.workers import MOST_STUCK, Crew, Worker
 from gpuvigil.node.nvml.messages import (
     Alarm,
     Counted,

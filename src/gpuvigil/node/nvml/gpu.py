@@ -11,8 +11,8 @@ from typing import Any
 import pynvml
 from msgspec.structs import replace
 
-from gpuvigil.core.ranges import is_possible
-from gpuvigil.core.witness import Health
+from gpuvigil.core.model.agent_report import Health
+from gpuvigil.core.monitoring.value_ranges import is_possible
 from gpuvigil.node.nvml.conversions import CONVERSIONS
 from gpuvigil.node.nvml.messages import Identity, Instance, Reading, Shares, Source, Values
 from gpuvigil.node.nvml.rates import Profiler, Traffic

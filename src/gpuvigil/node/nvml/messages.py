@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from gpuvigil.core.witness import DriverState, Health
+from gpuvigil.core.model.agent_report import DriverState, Health
 
 Values = dict[str, int | float | str]
 Shares = dict[str, dict[str, int]]

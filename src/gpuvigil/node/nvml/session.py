@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 import pynvml
 
-from gpuvigil.core.witness import DriverState
+from gpuvigil.core.model.agent_report import DriverState
 
 UNSUPPORTED = frozenset(
     {

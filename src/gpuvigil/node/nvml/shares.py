@@ -10,8 +10,8 @@ from typing import Any
 
 import pynvml
 
-from gpuvigil.core.ranges import FB_USED
-from gpuvigil.core.scrape import GPU_UTIL
+from gpuvigil.core.model.scrape import GPU_UTIL
+from gpuvigil.core.monitoring.value_ranges import FB_USED
 from gpuvigil.node.nvml.messages import Shares
 
 # As the kubelet names a pod's cgroup, with cgroupfs or with systemd. A static pod's has no dashes.

@@ -8,21 +8,21 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from gpuvigil.clients.restart_command import RestartCommand
-from gpuvigil.core.causes import Testimony
-from gpuvigil.core.controls import Refusal, Unit, Why
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.findings import Code, Finding
-from gpuvigil.core.inventory import Agent, Exporter, Inventory, Node
-from gpuvigil.core.platform import News, Restarter
-from gpuvigil.core.scrape import Failure, Page
-from gpuvigil.core.witness import Silence, Witness
-from gpuvigil.core.words import counted
-from gpuvigil.formats.slurm_nodes import SlurmNode
+from gpuvigil.core.interfaces import News, Restarter
+from gpuvigil.core.model.agent_report import Silence, Witness
+from gpuvigil.core.model.findings import Code, Finding
+from gpuvigil.core.model.inventory import Agent, Exporter, Inventory, Node
+from gpuvigil.core.model.restart_targets import Refusal, Unit, Why
+from gpuvigil.core.model.scrape import Failure, Page
+from gpuvigil.core.monitoring.causes import Testimony
+from gpuvigil.core.text import counted
+from gpuvigil.formats.slurm.nodes import SlurmNode
 from gpuvigil.platforms.direct import Direct
-from gpuvigil.platforms.slurm.names import Names, by_host_name
+from gpuvigil.platforms.slurm.exporter_discovery import Search
+from gpuvigil.platforms.slurm.exporter_match import roster
+from gpuvigil.platforms.slurm.node_names import Names, by_host_name
 from gpuvigil.platforms.slurm.nodes import Settings, gpu_nodes, node_of, on_its_host
-from gpuvigil.platforms.slurm.roster import roster
-from gpuvigil.platforms.slurm.search import Search
 from gpuvigil.platforms.slurm.service import Service
 
 _ALSO_FOR_DRAINS = (Why.HANDS_OFF, Why.PAUSED)

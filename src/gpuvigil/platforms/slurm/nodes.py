@@ -6,15 +6,15 @@ from collections.abc import Collection, Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core.controls import Controls, Refusal, Why
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.findings import Code, Finding
-from gpuvigil.core.gpu_count import MOST_IN_A_HOST
-from gpuvigil.core.inventory import Absence, Claim, Exporter, Node, State
-from gpuvigil.core.words import clipped
+from gpuvigil.core.health.gpu_count import MOST_IN_A_HOST
+from gpuvigil.core.model.findings import Code, Finding
+from gpuvigil.core.model.inventory import Absence, Claim, Exporter, Node, State
+from gpuvigil.core.model.restart_targets import Controls, Refusal, Why
+from gpuvigil.core.text import clipped
 from gpuvigil.formats.address import agent_beside, exporter_url
-from gpuvigil.formats.drain_reason import Drain, read_reason
-from gpuvigil.formats.slurm_nodes import SlurmNode
+from gpuvigil.formats.slurm.drain_reason import Drain, read_reason
+from gpuvigil.formats.slurm.nodes import SlurmNode
 from gpuvigil.platforms.direct import NO_COMMAND
 
 _ABSENCES = {

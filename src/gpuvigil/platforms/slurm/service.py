@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core.findings import Code, Finding, Kind
-from gpuvigil.core.scrape import Failure, Page
-from gpuvigil.core.words import counted
+from gpuvigil.core.model.findings import Code, Finding, Kind
+from gpuvigil.core.model.scrape import Failure, Page
+from gpuvigil.core.text import counted
 
 LONGEST_REQUEST = 5.0
 LONGEST_ROUND = 60.0

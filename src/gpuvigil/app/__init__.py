@@ -1,0 +1,1 @@
+"""Builds each command's parts from its Config, and runs them."""

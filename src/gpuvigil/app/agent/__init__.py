@@ -1,0 +1,1 @@
+"""Starts `gpuvigil agent`."""

@@ -1,0 +1,1 @@
+"""Runs `gpuvigil demo` on a simulated fleet."""

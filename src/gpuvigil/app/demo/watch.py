@@ -1,0 +1,89 @@
+"""The demo's acts in which a watch mends the simulated fleet, sped up."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+import click
+
+from gpuvigil.app.site import Site
+from gpuvigil.app.watch import Orders, Sentry
+from gpuvigil.core.model.events import Emit, Event
+from gpuvigil.core.model.ledger import Outcome
+from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.remediation.budget import Budget
+from gpuvigil.core.remediation.quarantine import Terms
+from gpuvigil.core.remediation.repair_steps import Pace
+from gpuvigil.fleet.watch import Settings
+from gpuvigil.sim.demo import BREAKING, COLLECT_INTERVAL, DEAF
+from gpuvigil.sim.isolator import SimMarker
+from gpuvigil.sim.platform import MemoryStore, SimPlatform
+
+PACE = Pace(step_timeout=20, grace=5)
+_SWEEP, _HOLD, _PATIENCE = 0.25, 1.0, 60.0
+
+
+async def show_repair(platform: SimPlatform) -> bool:
+    click.echo(f"\nNow `gpuvigil watch --repair --node {DEAF}`, sped up:\n")
+    async with _watching(platform, DEAF, SimMarker(platform.by_name)) as actions:
+        while (action := await actions.get()) not in tuple(Outcome):
+            pass
+    return action == Outcome.CURED
+
+
+async def show_quarantine(platform: SimPlatform) -> bool:
+    click.echo(f"\nNow `gpuvigil watch --quarantine --node {BREAKING}`, which has an agent:\n")
+    agent, marker = platform.agents[BREAKING], SimMarker(platform.by_name)
+    harmed, broken = agent.host.gpus[2], agent.host.gpus[5]
+    async with _watching(platform, BREAKING, marker) as actions:
+        _show("kernel", "", agent.log_xid(harmed, 43))
+        _show("kernel", "", agent.log_xid(broken, 79, "GPU has fallen off the bus."))
+        await actions.get()
+        tainted = marker.marks()
+        _show(
+            "scheduler",
+            "",
+            f"keeps work off {', '.join(tainted[BREAKING])} alone: XID 43 is ignored",
+        )
+        _show("a person", "", "reboots the node")
+        agent.reboot()
+        await actions.get()
+    return tainted == {BREAKING: [broken.pci]} and not marker.marks()
+
+
+async def keep_watch(platform: SimPlatform, listen: tuple[str | None, int]) -> None:
+    """With one GPU in quarantine. It repairs nothing, so that the faults are there to be found."""
+    agent = platform.agents[BREAKING]
+    agent.log_xid(agent.host.gpus[0], 119, "Timeout waiting for RPC from GSP!")
+    marker = SimMarker(platform.by_name)
+    await _sentry(platform, (), marker, lambda _: None, COLLECT_INTERVAL).run(listen)
+
+
+@asynccontextmanager
+async def _watching(
+    platform: SimPlatform, node: str, marker: SimMarker
+) -> AsyncIterator[asyncio.Queue[str]]:
+    actions = asyncio.Queue[str]()
+
+    def tell(event: Event) -> None:
+        _show(event.action or event.event, event.code, event.detail)
+        if event.action:
+            actions.put_nowait(event.action)
+
+    async with asyncio.timeout(_PATIENCE), asyncio.TaskGroup() as tasks:
+        watching = tasks.create_task(_sentry(platform, [node], marker, tell, _SWEEP).run())
+        yield actions
+        watching.cancel()
+
+
+def _sentry(
+    platform: SimPlatform, only: Sequence[str], marker: SimMarker, tell: Emit, interval: float
+) -> Sentry:
+    store, policy = MemoryStore(), Policy(COLLECT_INTERVAL, settle=1)
+    settings = Settings(interval, PACE.grace, only, hold=_HOLD)
+    orders = Orders(policy, settings, PACE, Terms(_HOLD), Budget(), repair=bool(only))
+    return Sentry(platform, Site(store, store, marker), orders, tell)
+
+
+def _show(what: str, code: str, detail: str) -> None:
+    click.echo(f"  {what:18} {code:16}  {detail}")

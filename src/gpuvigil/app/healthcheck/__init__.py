@@ -1,0 +1,1 @@
+"""Runs `gpuvigil-healthcheck`, the health check for Slurm."""

@@ -1,0 +1,1 @@
+"""Typed settings. Each default is written here, once."""

@@ -1,0 +1,100 @@
+"""The health check's settings. Slurm gives it no arguments, so they are a file: a stored format."""
+
+import os
+import socket
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gpuvigil.clients.files import read_text
+from gpuvigil.core.errors import InputError
+from gpuvigil.core.model.agent_report import Xid
+from gpuvigil.core.remediation.quarantine import Terms
+from gpuvigil.core.text import span
+from gpuvigil.formats.duration import parse_duration
+from gpuvigil.formats.text import BLANKS
+from gpuvigil.node.state import default_state_dir
+
+VERSION = 1
+VARIABLE = "GPUVIGIL_HEALTHCHECK_SETTINGS"
+DEFAULT_FILE = Path("/etc/gpuvigil/healthcheck.toml")
+_LONGEST_DEADLINE = 30.0
+
+
+class Seconds(float):
+    """Written as a duration."""
+
+
+class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    version: int = VERSION
+    drain: bool = False
+    require_gpus: bool = False
+    repair: bool = False
+    max_quarantine_percent: Annotated[float, Meta(gt=0, le=100)] = Terms().percent
+    hold: Seconds = Seconds(Terms().hold)
+    deadline: Seconds = Seconds(20)
+    hung_after: Seconds = Seconds(120)
+
+    fatal_xids: frozenset[Xid] = frozenset()
+    harmless_xids: frozenset[Xid] = frozenset()
+    strict_xids: bool = False
+
+    scontrol: str = "scontrol"
+    slurm_conf: Path | None = None
+    state_dir: Path = msgspec.field(default_factory=lambda: default_state_dir({}))
+    kernel_log: Path = Path("/dev/kmsg")
+    host_root: Path = Path("/")
+    driver_root: Path | None = None
+
+    exporter: str = "127.0.0.1:9400"
+    collect_interval: Seconds | None = None
+    exporter_unit: str = "nvidia-dcgm-exporter"
+    hostengine_unit: str = "nvidia-dcgm"
+    restart_command: str = ""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.deadline <= _LONGEST_DEADLINE:
+            raise ValueError(
+                f"`deadline` is more than 0 and at most {span(_LONGEST_DEADLINE)}, since Slurm "
+                "kills a health check after 60s"
+            )
+        if both := self.fatal_xids & self.harmless_xids:
+            raise ValueError(f"XID {min(both)} is in both `fatal_xids` and `harmless_xids`")
+
+
+def load_settings() -> Settings:
+    """With no file it only reports. Raises InputError."""
+    named = os.environ.get(VARIABLE)
+    path = Path(named or DEFAULT_FILE)
+    return read_settings(path) if named or path.exists() else Settings()
+
+
+def read_settings(path: Path) -> Settings:
+    # Text that is pasted from a web page has no-break spaces.
+    text = "\n".join(it.strip(BLANKS) for it in read_text(path).replace("\xa0", " ").splitlines())
+    try:
+        table = tomllib.loads(text)
+        if (version := table.get("version", VERSION)) != VERSION:
+            raise InputError(f"{path} has version {version!r}, and this release reads {VERSION}")
+        return msgspec.convert(table, Settings, dec_hook=_converted)
+    # Not only its own error: tomllib lets out those of a number or a nesting past Python's limits.
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise InputError(f"{path}: {str(error).replace('`$.', '`')}") from None
+
+
+def own_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+
+
+def _converted(kind: type, value: Any) -> Seconds | Path:
+    if kind is Seconds:
+        try:
+            return Seconds(parse_duration(str(value)))
+        except InputError as error:
+            raise ValueError(str(error)) from None
+    if not (isinstance(value, str) and value.startswith("/") and "\0" not in value):
+        raise ValueError(f"{value!r} is no absolute path")
+    return Path(value)

@@ -1,0 +1,1 @@
+"""Decides whether each GPU is broken, and when it has recovered."""

@@ -1,0 +1,66 @@
+"""Compares a node's GPUs with the number that Slurm hands out."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuvigil.core.model.agent_report import LONGEST_DETAIL, AgentReport, DriverState, Fault, Health
+from gpuvigil.core.model.findings import Code
+from gpuvigil.core.text import clipped, counted
+
+MOST_IN_A_HOST = 16
+"""A higher count is likely of MIG devices that were given no type."""
+NO_DRIVER, TOO_FEW = "no-driver-", "too-few-"
+"""How the ids of these faults begin."""
+
+
+class Counts(Struct, frozen=True, omit_defaults=True):
+    """What one health check leaves for the next. It is part of a stored format."""
+
+    slurms: int | None = None
+    """Whole GPUs in the node's GRES. 0 if that does not tell, and None until Slurm has answered."""
+    most_seen: int = 0
+    fault: Fault | None = None
+
+
+class Shortage(Struct, frozen=True):
+    detail: str
+    is_proven: bool
+    """Otherwise the GPUs may only be out of sight, or Slurm may count shares of them."""
+    has_no_driver: bool = False
+
+
+def gpus_present(report: AgentReport) -> int:
+    return max(report.expected or 0, len(report.gpus))
+
+
+def shortage_of(report: AgentReport, counts: Counts, has_mig: bool) -> Shortage | None:
+    driver, present = report.driver, gpus_present(report)
+    due = 0 if has_mig or (counts.slurms or 0) > MOST_IN_A_HOST else counts.slurms or 0
+    if present < due:
+        detail = f"this node has {counted(present, 'GPU')}, but its Gres in Slurm has {due}"
+        may_be_shares = not present or due % present == 0
+        was_counted = present > 0 or report.expected is not None
+        is_loss = was_counted and (counts.most_seen >= due or not may_be_shares)
+        return Shortage(detail, is_loss)
+    if driver.state is not DriverState.READY or not report.gpus:
+        detail = driver.detail or "NVML has not answered in time"
+        return Shortage(detail, False, driver.state is not DriverState.READY)
+    unwell = (it for it in report.gpus if it.health is not Health.WELL)
+    return next((Shortage(f"the GPU at {it.pci} is {it.health}", False) for it in unwell), None)
+
+
+def fault_of(
+    shortage: Shortage | None, report: AgentReport, earlier: Fault | None, required: bool
+) -> Fault | None:
+    """With `required`, a GPU that cannot be seen is a fault too. One fault lasts for as long as
+    its shortage does, so that a `release` covers it."""
+    standing = earlier if earlier and not earlier.over and earlier.boot == report.boot else None
+    if not shortage or not (shortage.is_proven or required):
+        if standing and not shortage:
+            return replace(standing, proof="every GPU that Slurm counts answers", over=True)
+        return earlier if earlier and earlier.boot == report.boot else None
+    detail = clipped(shortage.detail, LONGEST_DETAIL)
+    if standing:
+        return replace(standing, detail=detail)
+    identity = f"{NO_DRIVER if shortage.has_no_driver else TOO_FEW}{int(report.time * 1000):x}"
+    return Fault(identity, Code.GPU_LOST, detail, report.time, boot=report.boot)

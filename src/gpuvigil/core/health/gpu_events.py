@@ -1,0 +1,32 @@
+"""The recent records that are worth a note, and are no fault."""
+
+from collections.abc import Hashable, Iterator
+
+from gpuvigil.core.model.agent_report import Sighting
+
+NOTE_LIFE = 3600.0
+_MOST = 64
+
+
+class Sightings:
+    def __init__(self) -> None:
+        self._last_seen: dict[Hashable, tuple[Sighting, float]] = {}
+
+    def __iter__(self) -> Iterator[Sighting]:
+        return (sighting for sighting, _ in self._last_seen.values())
+
+    def renew(self, key: Hashable, now: float) -> bool:
+        """False if there is none with this key."""
+        if known := self._last_seen.get(key):
+            self._last_seen[key] = known[0], now
+        return bool(known)
+
+    def add(self, key: Hashable, sighting: Sighting, now: float) -> None:
+        if len(self._last_seen) >= _MOST:
+            del self._last_seen[min(self._last_seen, key=lambda it: self._last_seen[it][1])]
+        self._last_seen[key] = sighting, now
+
+    def expire(self, now: float) -> None:
+        self._last_seen = {
+            key: it for key, it in self._last_seen.items() if now - it[1] < NOTE_LIFE
+        }

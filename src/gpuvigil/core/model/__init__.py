@@ -1,0 +1,1 @@
+"""The values that all other modules pass to each other."""

@@ -1,0 +1,15 @@
+"""What one try at the driver found."""
+
+from msgspec import Struct
+
+from gpuvigil.core.model.agent_report import DriverState
+
+
+class Tally(Struct, frozen=True):
+    state: DriverState
+    detail: str
+    gpus: int = 0
+    """Those that answered."""
+
+
+NO_MODULE = Tally(DriverState.ABSENT, "the nvidia kernel module is not loaded")

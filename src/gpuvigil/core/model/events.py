@@ -1,0 +1,54 @@
+"""What a watch tells the world."""
+
+from collections.abc import Callable, Iterator
+from enum import StrEnum
+
+from msgspec import Struct
+
+from gpuvigil.core.model.findings import Code, Finding, Kind
+
+
+class Happening(StrEnum):
+    RAISED = "raised"
+    CLEARED = "cleared"
+    ACTED = "acted"
+    REFUSED = "refused"
+    PROPOSED = "proposed"
+
+
+class Event(Struct, frozen=True, omit_defaults=True):
+    event: Happening
+    node: str | None
+    """None for the whole fleet."""
+    code: str
+    detail: str
+    action: str | None = None
+    """With `acted`: restart-hostengine, restart-exporter, cured, failed or stopped."""
+    reason: str | None = None
+    """With `refused` and `proposed`."""
+
+
+Emit = Callable[[Event], None]
+
+
+def changes(
+    node: str | None, before: tuple[Finding, ...], after: tuple[Finding, ...]
+) -> Iterator[Event]:
+    old, new = _by_subject(before), _by_subject(after)
+    for subject, finding in old.items():
+        if subject not in new:
+            yield Event(Happening.CLEARED, node, finding.code, f"no longer so: {finding.evidence}")
+    for subject, finding in new.items():
+        if subject not in old:
+            yield Event(Happening.RAISED, node, finding.code, finding.evidence)
+
+
+def _by_subject(findings: tuple[Finding, ...]) -> dict[tuple[Code, str], Finding]:
+    """One for each code, but one for each broken GPU."""
+    first: dict[tuple[Code, str], Finding] = {}
+    for finding in sorted(findings, key=Finding.sort_key):
+        if finding.kind is not Kind.NOTE and finding.code is not Code.UNDECIDED:
+            # The evidence for a GPU with no known UUID starts with its address.
+            gpu = finding.gpu or finding.evidence.partition(": ")[0]
+            first.setdefault((finding.code, gpu if finding.kind is Kind.GPU else ""), finding)
+    return first

@@ -1,0 +1,243 @@
+"""What must outlive the process: what is known of each node's GPUs, repairs and quarantines.
+
+These types are the stored format. A change to them needs a new VERSION and a migration, unless it
+adds a field that an older release may drop without harm.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import StrEnum
+
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
+
+from gpuvigil.core.health.page_faults import closing_ids
+from gpuvigil.core.model.agent_report import Fault
+from gpuvigil.core.model.inventory import Node
+from gpuvigil.core.model.restart_targets import Unit
+
+VERSION = 2
+HOUR = 3600.0
+DAY = 24 * HOUR
+WEEK = 7 * DAY
+
+_MOST_COUNTS = 20_000
+_MOST_SCARRED = 100
+_MOST_CLOSED = 48
+_MOST_ACCEPTED = 32
+
+
+class Actor(StrEnum):
+    WATCH = "watch"
+    PERSON = "person"
+
+
+class Outcome(StrEnum):
+    CURED = "cured"
+    FAILED = "failed"
+    STOPPED = "stopped"
+    """Something forbade going on, so it says nothing about whether restarts help."""
+
+
+class Attempt(Struct, frozen=True, omit_defaults=True):
+    """Times are seconds since the epoch, by the ledger's clock."""
+
+    node: str
+    by: Actor
+    code: str
+    finding: str
+    started: float
+    steps: tuple[Unit, ...]
+    step_since: float
+    step: int = 0
+    issued: bool = False
+    """Whether the current step's restart is known to have been asked for."""
+    engine_answers: bool = False
+    in_outage: bool = False
+    outcome: Outcome | None = None
+    result: str = ""
+    ended: float | None = None
+    evidence: bytes = b""
+    """Packed by `formats.ledger`."""
+    recovered: bool = False
+    """It failed, but the node has been seen well since. So it says nothing about a later fault."""
+    release: float | None = None
+    """The node's stamp in `released` as it began, or 0. None if an earlier version began it."""
+
+    @property
+    def failure_stands(self) -> bool:
+        return self.outcome is Outcome.FAILED and not self.recovered
+
+    @property
+    def position(self) -> tuple[object, ...]:
+        return self.node, self.started, self.step, self.issued, self.outcome
+
+
+class Count(Struct, frozen=True, array_like=True):
+    machine: str
+    gpus: int
+
+
+class Scars(Struct, frozen=True):
+    """What a look at the node would no longer show once its page is dark or has changed."""
+
+    machine: str
+    version: str
+    failed_memory: tuple[str, ...] = ()
+    lost_fields: dict[str, tuple[str, ...]] = {}
+    doubted: bool = False
+    """One of its GPUs may be dead."""
+
+
+class Quarantine(Struct, frozen=True, omit_defaults=True):
+    """The faults that a node's marks stand for. It is recorded before any mark is made."""
+
+    machine: str
+    since: float
+    faults: tuple[Fault, ...]
+    chronic: tuple[str, ...] = ()
+    """The GPUs that only a person can give back."""
+    is_taken_over: bool = False
+    """Someone has put a mark of their own in the place of ours."""
+
+    def holds(self, place: str) -> bool:
+        return any(fault.place == place for fault in self.faults)
+
+    def is_chronic(self, fault: Fault) -> bool:
+        return fault.gpu in self.chronic
+
+
+class Ledger(Struct, frozen=True):
+    version: int = VERSION
+    counts: dict[str, Count] = {}
+    scars: dict[str, Scars] = {}
+    released: dict[str, float] = {}
+    """When a person last accepted each node as it is."""
+    attempts: tuple[Attempt, ...] = ()
+    """Oldest first."""
+    quarantines: dict[str, Quarantine] = {}
+    closed: dict[str, tuple[str, ...]] = {}
+    """By node, the latest faults and unknowns that were closed. Its agent may repeat them."""
+    strikes: dict[str, tuple[float, ...]] = {}
+    """By UUID, when a GPU was quarantined within the last week."""
+    intervals: dict[str, int] | UnsetType = UNSET
+    """By node, how often an exporter was seen to collect, where that is slower than stated."""
+
+    def held(self, node: str) -> tuple[Fault, ...]:
+        return self.quarantines[node].faults if node in self.quarantines else ()
+
+    @property
+    def open_attempts(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.outcome is None]
+
+    def attempts_on(self, node: str, now: float, within: float = DAY) -> list[Attempt]:
+        """Those that still count against it."""
+        own = (it for it in self.attempts if it.node == node and it.started > now - within)
+        return [it for it in own if not self.is_released(it)]
+
+    def is_released(self, attempt: Attempt) -> bool:
+        """Whether a release came after it. The two may have had different clocks."""
+        if (stamp := self.released.get(attempt.node)) is None:
+            return False
+        return attempt.started <= stamp if attempt.release is None else attempt.release != stamp
+
+
+def with_attempt(ledger: Ledger, before: Attempt, after: Attempt) -> Ledger | None:
+    """None if someone else has moved the attempt on."""
+    if all(it.position != before.position for it in ledger.attempts):
+        return None
+    attempts = (after if it.position == before.position else it for it in ledger.attempts)
+    return replace(ledger, attempts=tuple(attempts))
+
+
+def with_recoveries(ledger: Ledger, is_well: Callable[[str], bool]) -> Ledger:
+    attempts = (
+        replace(it, recovered=True) if it.failure_stands and is_well(it.node) else it
+        for it in ledger.attempts
+    )
+    return replace(ledger, attempts=tuple(attempts))
+
+
+def with_release(ledger: Ledger, nodes: Iterable[str], now: float) -> Ledger:
+    released = dict.fromkeys(nodes, now)
+    counts = {name: count for name, count in ledger.counts.items() if name not in released}
+    scars = {name: it for name, it in ledger.scars.items() if name not in released}
+    for node in released:
+        ledger = with_waiver(ledger, node, ledger.held(node))
+    return replace(ledger, counts=counts, scars=scars, released=ledger.released | released)
+
+
+def with_waiver(ledger: Ledger, node: str, faults: Sequence[Fault]) -> Ledger:
+    """A person gives these GPUs a fresh start."""
+    gpus = {fault.gpu for fault in faults}
+    strikes = {gpu: times for gpu, times in ledger.strikes.items() if gpu not in gpus}
+    return with_closed(replace(ledger, strikes=strikes), node, faults) if faults else ledger
+
+
+def with_closed(ledger: Ledger, node: str, faults: Sequence[Fault]) -> Ledger:
+    places, quarantines = {fault.place for fault in faults}, dict(ledger.quarantines)
+    ended = [*faults, *(it for it in ledger.held(node) if it.place in places)]
+    if left := tuple(it for it in ledger.held(node) if it.place not in places):
+        chronic = tuple(it.gpu for it in left if quarantines[node].is_chronic(it))
+        quarantines[node] = replace(quarantines[node], faults=left, chronic=chronic)
+    else:
+        quarantines.pop(node, None)
+    ids = (it for fault in ended for it in closing_ids(fault))
+    return with_closed_ids(replace(ledger, quarantines=quarantines), node, ids)
+
+
+def with_closed_ids(ledger: Ledger, node: str, ids: Iterable[str]) -> Ledger:
+    closed = tuple(dict.fromkeys((*ledger.closed.get(node, ()), *ids)))[-_MOST_CLOSED:]
+    return replace(ledger, closed=ledger.closed | {node: closed}) if closed else ledger
+
+
+def with_accepted(ledger: Ledger, unknowns: Mapping[str, Sequence[str]]) -> Ledger:
+    """`unknowns` has, by node, the ids of those that a release has covered."""
+    for node, ids in unknowns.items():
+        ledger = with_closed_ids(ledger, node, ids[-_MOST_ACCEPTED:])
+    return ledger
+
+
+def with_knowledge(
+    ledger: Ledger, seen: Mapping[str, Count], scars: Mapping[str, Scars | None], whole: bool
+) -> Ledger:
+    """`whole` says that `seen` has every node of the watch's fleet."""
+    # Targets have no machine, and may belong to another watch that shares the ledger.
+    crowded = len(ledger.counts) > _MOST_COUNTS
+    counts = {
+        name: count
+        for name, count in ledger.counts.items()
+        if name in seen or not (whole and (count.machine or crowded))
+    }
+    for name, count in seen.items():
+        old = counts.get(name)
+        if count.gpus > (old.gpus if old and old.machine == count.machine else 0):
+            counts[name] = count
+    marked = [
+        (name, it)
+        for name, it in {**ledger.scars, **scars}.items()
+        if it and (name in counts or name in seen)
+    ]
+    # If they do not all fit, those that forbid a restart matter most.
+    marked.sort(key=lambda each: (not (each[1].failed_memory or each[1].doubted), each[0]))
+    return replace(ledger, counts=counts, scars=dict(marked[:_MOST_SCARRED]))
+
+
+def with_intervals(ledger: Ledger, seen: Mapping[str, float]) -> Ledger:
+    """`seen` is 0 for an exporter that is not slow. A small change is not worth a write."""
+    intervals = dict(ledger.intervals or {})
+    for name, interval in seen.items():
+        if abs(interval - intervals.get(name, 0)) > intervals.get(name, 0) / 2:
+            intervals[name] = round(interval)
+    kept = {name: it for name, it in intervals.items() if it and name in ledger.counts}
+    return replace(ledger, intervals=kept or UNSET)
+
+
+def remembered(node: Node, ledger: Ledger) -> Node:
+    """The node, expected to have no fewer GPUs than it once exported."""
+    count = ledger.counts.get(node.name)
+    if not count or count.machine != node.machine or node.partly_hidden:
+        return node
+    if count.gpus <= (node.expected or 0):
+        return node
+    source = "as seen before; gpuvigil release accepts fewer"
+    return replace(node, expected=count.gpus, expected_from=source, expected_may_be_shares=False)

@@ -1,0 +1,53 @@
+"""How much evidence each finding needs."""
+
+from msgspec import Struct
+
+from gpuvigil.core.model.findings import Code, Kind
+from gpuvigil.core.model.inventory import Exporter, Node
+
+DEFAULT_COLLECT_INTERVAL = 30.0
+# Exporters of the 3.x line cache twice, so values can rightly repeat for two intervals.
+STILL_INTERVALS = 3
+
+
+class Patience(Struct, frozen=True):
+    """A symptom becomes a finding once it was seen this often in a row, over this long."""
+
+    tries: int
+    seconds: float
+
+
+class Policy(Struct, frozen=True):
+    collect_interval: float | None = None
+    """The user's word, which beats each exporter's own setting."""
+    timeout: float = 10.0
+    quick: bool = False
+    settle: float = 5.0
+    """How long a hiccup may last. A reload empties the page for up to 3 s."""
+
+    def interval(self, node: Node) -> float:
+        observed = node.source.observed_interval if isinstance(node.source, Exporter) else 0.0
+        return max(self.stated_interval(node), observed)
+
+    def stated_interval(self, node: Node) -> float:
+        own = node.source.collect_interval if isinstance(node.source, Exporter) else None
+        return self.collect_interval or own or DEFAULT_COLLECT_INTERVAL
+
+    def frozen_after(self, node: Node) -> float:
+        return STILL_INTERVALS * self.interval(node)
+
+    def watches(self, node: Node) -> bool:
+        """Whether the node is followed over time, as freshness needs."""
+        return isinstance(node.source, Exporter) and not self.quick
+
+    def patience(self, code: Code, node: Node) -> Patience:
+        if not isinstance(node.source, Exporter):
+            return Patience(1, 0)
+        if code.kind is Kind.SIGHT and code is not Code.COUNT_SUSPECT:
+            return Patience(2, 0)
+        if code is Code.VALUE_WRONG and not self.quick:
+            return Patience(3, self.frozen_after(node))
+        if self.quick or code in (Code.EXPORTER_DOWN, Code.EXPORTER_HUNG, Code.PAGE_REJECTED):
+            return Patience(3, self.settle)
+        # A new exporter can lack GPUs or fields until it has collected once.
+        return Patience(3, max(self.settle, self.interval(node)))

@@ -1,0 +1,233 @@
+"""From the diagnoses of all nodes to one verdict."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
+from enum import StrEnum
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuvigil.core.model.findings import Code, Finding, Kind
+from gpuvigil.core.model.inventory import Inventory, State
+from gpuvigil.core.monitoring.diagnosis import Device, Diagnosis
+from gpuvigil.core.text import counted, natural_order
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    FAILING = "failing"
+    UNKNOWN = "unknown"
+
+
+class Demands(Struct, frozen=True):
+    """What the user asks of the fleet as a whole."""
+
+    expect_total: int | None = None
+    strict: bool = False
+
+
+class Counts(Struct, frozen=True):
+    """Physical GPUs. None is "not known"."""
+
+    expected: int | None
+    exported: int | None
+    fresh: int | None
+    scraped: int | None
+
+
+class NodeReport(Struct, frozen=True):
+    name: str
+    state: State
+    reason: str | None
+    expected_from: str | None
+    gpus: Counts
+    devices: tuple[Device, ...]
+    findings: tuple[Finding, ...]
+
+
+class Report(Struct, frozen=True):
+    time: datetime
+    verdict: Verdict
+    platform: str
+    detected_by: str
+    not_checked: tuple[str, ...]
+    gpus: Counts
+    findings: tuple[Finding, ...]
+    nodes: tuple[NodeReport, ...]
+
+
+def conclude(
+    inventory: Inventory, diagnoses: Iterable[Diagnosis], demands: Demands, time: datetime
+) -> Report:
+    ordered = _count_once(sorted(diagnoses, key=lambda each: natural_order(each.node.name)))
+    nodes = tuple(_node_report(diagnosis, demands) for diagnosis in ordered)
+    included = [node for node in nodes if node.state is not State.EXCLUDED]
+    gpus = _fleet_counts(included, demands)
+    findings = (*inventory.findings, *_fleet_findings(inventory, included, gpus, demands))
+    not_checked = tuple(_not_checked(included, gpus))
+    return Report(
+        time,
+        _verdict(included, findings, gpus, not_checked, demands),
+        inventory.platform,
+        inventory.detected_by,
+        not_checked,
+        gpus,
+        tuple(sorted(findings, key=Finding.sort_key)),
+        nodes,
+    )
+
+
+def _count_once(diagnoses: Sequence[Diagnosis]) -> Iterator[Diagnosis]:
+    """Leave a GPU that several targets serve with the first of them, and doubt them all."""
+    servers = defaultdict[str, list[str]](list)
+    for diagnosis in diagnoses:
+        for device in diagnosis.devices:
+            if device.exported:
+                servers[device.uuid].append(diagnosis.node.name)
+
+    for diagnosis in diagnoses:
+        node = diagnosis.node
+        exported = [device.uuid for device in diagnosis.devices if device.exported]
+        shared = [uuid for uuid in exported if len(servers[uuid]) > 1]
+        if not shared:
+            yield diagnosis
+            continue
+        twin = next(name for name in servers[shared[0]] if name != node.name)
+        evidence = f"it serves the same {counted(len(shared), 'GPU')} as {twin}"
+        remedy = (
+            "These targets reach one exporter or one hostengine, so a host may have gone unseen. "
+            "Check their addresses, and each exporter's `--remote-hostengine-info`."
+        )
+        borrowed = {uuid for uuid in shared if servers[uuid][0] != node.name}
+        short = borrowed and len(exported) - len(borrowed) < (node.expected or 0)
+        yield replace(
+            diagnosis, devices=tuple(d for d in diagnosis.devices if d.uuid not in borrowed)
+        ).with_findings(Finding(Code.GPU_MISSING if short else Code.SAMPLED_ONLY, evidence, remedy))
+
+
+def _node_report(diagnosis: Diagnosis, demands: Demands) -> NodeReport:
+    node = diagnosis.node
+    gpus = _node_counts(diagnosis)
+    findings = list(diagnosis.findings)
+    if node.expected is None and gpus.exported and demands.expect_total is None:
+        findings.append(
+            Finding(
+                Code.COUNT_UNKNOWN,
+                "nothing says how many GPUs there should be, so a missing one would go unnoticed",
+                f"State the count, with `{node.runbook.state_count}` or for the whole fleet with "
+                "`--expect-total N`.",
+            )
+        )
+    return NodeReport(
+        node.name,
+        _state(diagnosis),
+        node.absence.reason if node.absence else None,
+        node.expected_from,
+        gpus,
+        diagnosis.devices,
+        tuple(sorted(findings, key=Finding.sort_key)),
+    )
+
+
+def _node_counts(diagnosis: Diagnosis) -> Counts:
+    expected = diagnosis.node.expected
+    if not diagnosis.seen:
+        return Counts(expected, None, None, None)
+    exported = [device for device in diagnosis.devices if device.exported]
+    if not exported:
+        fresh, scraped = diagnosis.watched, diagnosis.asked_prometheus
+        return Counts(expected, 0, 0 if fresh else None, 0 if scraped else None)
+    return Counts(
+        expected,
+        len(exported),
+        _known_sum(device.fresh for device in exported),
+        _known_sum(device.scraped for device in exported),
+    )
+
+
+def _state(diagnosis: Diagnosis) -> State:
+    by_kind = {Kind.GPU: State.FAULTY, Kind.MONITORING: State.BLIND, Kind.SIGHT: State.UNKNOWN}
+    states = {by_kind.get(finding.kind, State.OK) for finding in diagnosis.findings}
+    if diagnosis.node.absence:
+        states.add(diagnosis.node.absence.state)
+    return next((state for state in State if state in states), State.OK)
+
+
+def _known_sum(counts: Iterable[int | None]) -> int | None:
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
+
+
+def _fleet_counts(nodes: Sequence[NodeReport], demands: Demands) -> Counts:
+    expected = _known_sum(node.gpus.expected for node in nodes)
+    if demands.expect_total is not None:
+        expected = max(expected or 0, demands.expect_total)
+    elif any(node.gpus.expected is None for node in nodes):
+        expected = None
+    return Counts(
+        expected,
+        _known_sum(node.gpus.exported for node in nodes),
+        _known_sum(node.gpus.fresh for node in nodes),
+        _known_sum(node.gpus.scraped for node in nodes),
+    )
+
+
+def _fleet_findings(
+    inventory: Inventory, nodes: Sequence[NodeReport], gpus: Counts, demands: Demands
+) -> Iterator[Finding]:
+    if not nodes and not inventory.findings:
+        yield Finding(
+            Code.NO_GPUS_FOUND,
+            f"there is no GPU to audit (looked at: {inventory.detected_by})",
+            "Name the exporters, as in `gpuvigil audit HOST:9400`, or choose a `--platform`.",
+        )
+    if not inventory.findings and _most_exported(nodes) < (demands.expect_total or 0):
+        yield Finding(
+            Code.GPU_MISSING,
+            f"{counted(gpus.exported or 0, 'GPU')} exported, {demands.expect_total:,} expected",
+            "Mend the findings on single nodes first. If GPUs are still short, look for a node "
+            "that this report lacks, or give `--expect-gpus` to learn which one has too few.",
+        )
+
+
+def _most_exported(nodes: Sequence[NodeReport]) -> float:
+    """What cannot be seen is not known to be missing."""
+    return sum(
+        (node.gpus.expected or math.inf) if node.gpus.exported is None else node.gpus.exported
+        for node in nodes
+    )
+
+
+def _not_checked(nodes: Sequence[NodeReport], gpus: Counts) -> Iterator[str]:
+    if gpus.expected is None:
+        yield "counted"
+    present = [node for node in nodes if node.state not in (State.DOWN, State.PAUSED)]
+    exported = [device for node in present for device in node.devices if device.exported]
+    for link in ("fresh", "scraped"):
+        proofs = (gpus, *(node.gpus for node in present), *exported)
+        if any(getattr(proof, link) is None for proof in proofs):
+            yield link
+
+
+def _verdict(
+    nodes: Sequence[NodeReport],
+    findings: Sequence[Finding],
+    gpus: Counts,
+    not_checked: Sequence[str],
+    demands: Demands,
+) -> Verdict:
+    states = {node.state for node in nodes}
+    kinds = {finding.kind for finding in findings}
+    if states & {State.BLIND, State.FAULTY} or Kind.MONITORING in kinds:
+        return Verdict.FAILING
+    if (
+        states & {State.DOWN, State.PAUSED, State.UNKNOWN}
+        or Kind.SIGHT in kinds
+        or not gpus.exported
+    ):
+        return Verdict.UNKNOWN
+    if demands.strict and not_checked:
+        return Verdict.UNKNOWN
+    return Verdict.OK

@@ -1,0 +1,221 @@
+"""What looks wrong in one scrape. A symptom is a finding only once it has lasted."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+
+from gpuvigil.core.model.findings import Code, Finding
+from gpuvigil.core.model.inventory import Node
+from gpuvigil.core.model.scrape import (
+    ENGINE_ACTIVE,
+    GPU_UTIL,
+    LAST_XID,
+    MIG_MODE,
+    Failure,
+    Gpu,
+    Page,
+    Values,
+)
+from gpuvigil.core.monitoring import remedies, value_ranges
+from gpuvigil.core.text import counted, listed
+
+HIGH_UTILISATION = 50
+NOT_ON_MIG = frozenset(f"DCGM_FI_DEV_{unit}_UTIL" for unit in ("GPU", "MEM_COPY", "ENC", "DEC"))
+_NEED_AN_INSTANCE = NOT_ON_MIG | {ENGINE_ACTIVE}
+
+
+def darkness(node: Node, result: Page | Failure) -> Finding | None:
+    """The symptom of a scrape that shows no GPU at all."""
+    if isinstance(result, Failure):
+        remedy = result.remedy or remedies.for_failure(result.code, node.runbook)
+        return Finding(result.code, result.reason, remedy)
+    if any(gpu.values for gpu in result.gpus.values()):
+        return None
+    # Our agent keeps that row for a faulty GPU, and its report says why the rest is gone.
+    if result.xid_only and not result.agent:
+        lone = counted(len(result.xid_only), "GPU")
+        xids = sorted({f"{it.values[LAST_XID]:.0f}" for it in result.xid_only.values()} - {"0"})
+        evidence = f"the page has nothing but the last XID of {lone}: {listed(xids) or 'none'}"
+        return Finding(Code.GPU_MISSING, evidence, remedies.after_xid(node.runbook))
+    remedy = remedies.cure(node.runbook)
+    if result.gpus:
+        evidence = f"the page lists {counted(len(result.gpus), 'GPU')}, but every value is blank"
+    elif result.other_dcgm_rows:
+        rows = counted(result.other_dcgm_rows, "DCGM row")
+        evidence = f"the page has no GPU on it, only {rows} of other things, such as switches"
+    elif result.foreign_rows:
+        rows = counted(result.foreign_rows, "row")
+        evidence = f"the page has no GPU on it, only {rows} not from DCGM"
+        remedy = remedies.cure(node.runbook, "First check that this is dcgm-exporter's port.")
+    else:
+        evidence = "the page has no GPU on it"
+    return Finding(Code.EXPORTER_EMPTY, evidence, remedy)
+
+
+def missing_gpus(node: Node, page: Page, seen_before: Iterable[Gpu]) -> Iterator[Finding]:
+    exported = {uuid: gpu for uuid, gpu in page.gpus.items() if gpu.values}
+    absent = {known.uuid: f"{known.uuid} is not on the page" for known in node.known_gpus}
+    absent.pop("", None)
+    absent |= {gpu.uuid: f"{gpu.title} has left the page" for gpu in seen_before}
+    absent |= {gpu.uuid: f"{gpu.title} has only blank values" for gpu in page.gpus.values()}
+    absent |= {
+        gpu.uuid: f"{gpu.title} has no value but its last XID, {gpu.values[LAST_XID]:.0f}"
+        for gpu in page.xid_only.values()
+    }
+    named = absent.keys() - exported.keys()
+    expected = node.expected or 0
+    if not named and (doubt := _doubtful_count(node, len(exported))):
+        yield doubt
+        return
+    if not named and len(exported) >= expected:
+        return
+
+    remedy = (remedies.after_xid if page.xid_only else remedies.careful_cure)(node.runbook)
+    tally = f"{counted(len(exported), 'GPU')} exported"
+    if len(exported) < expected:
+        tally += f", {expected} expected ({node.expected_from})"
+    for uuid in named:
+        yield Finding(Code.GPU_MISSING, f"{absent[uuid]}: {tally}", remedy, uuid)
+    if len(exported) + len(named) < expected:
+        yield Finding(Code.GPU_MISSING, tally + _whereabouts(node, exported, expected), remedy)
+
+
+def _doubtful_count(node: Node, exported: int) -> Finding | None:
+    expected, claim = node.expected or 0, node.higher_claim
+    if node.expected_may_be_shares and exported < expected and expected % exported == 0:
+        doubt = f"{node.expected_from} is {expected}, which could be time-slicing or a loss"
+    elif claim and expected <= exported < claim.count:
+        doubt = f"{claim.source} {claim.count}"
+    else:
+        return None
+    return Finding(
+        Code.COUNT_SUSPECT,
+        f"{counted(exported, 'GPU')} exported, but {doubt}",
+        "A node's own count can shrink with the very fault that we look for. Count its GPUs: "
+        f"`{node.runbook.ask_driver}`, and `lspci -d 10de:` on the node. Then state the right "
+        f"number: `{node.runbook.state_count}`",
+    )
+
+
+def _whereabouts(node: Node, exported: Mapping[str, Gpu], expected: int) -> str:
+    addresses = {gpu.pci for gpu in exported.values()}
+    known = {gpu.pci for gpu in node.known_gpus if gpu.pci}
+    if addresses < known:
+        return f"; nothing from PCI {listed(sorted(known - addresses))}"
+    indexes = {gpu.index for gpu in exported.values()}
+    usual = [str(index) for index in range(expected)]
+    # Only a gap tells: DCGM numbers the GPUs that it found, so the last index says nothing.
+    if indexes < set(usual) and usual[-1] in indexes:
+        return f"; no GPU has index {listed([index for index in usual if index not in indexes])}"
+    return ""
+
+
+def missing_fields(node: Node, page: Page, lost: Mapping[str, Set[str]]) -> Iterator[Finding]:
+    """`lost` has, by UUID, the fields that a GPU had before."""
+    reported = set()
+    for gpu, lacking_memory in _without_mig_memory(page):
+        reported.add(gpu.uuid)
+        yield Finding(Code.FIELD_MISSING, lacking_memory, remedies.restart(node.runbook), gpu.uuid)
+    for siblings in _like_siblings(page):
+        shared = set[str]().union(*(gpu.values for gpu in siblings))
+        for gpu in siblings:
+            if gpu.uuid in reported or (len(gpu.values) == len(shared) and gpu.uuid not in lost):
+                continue
+            if lacking := sorted(filter(_is_due, shared - gpu.values.keys())):
+                evidence = f"unlike a sibling of its model, {gpu.title} lacks {listed(lacking)}"
+            elif lacking := sorted(filter(_is_due, lost.get(gpu.uuid, ()))):
+                evidence = f"{gpu.title} has lost {listed(lacking)}"
+            else:
+                continue
+            yield Finding(Code.FIELD_MISSING, evidence, remedies.restart(node.runbook), gpu.uuid)
+
+
+def _without_mig_memory(page: Page) -> Iterator[tuple[Gpu, str]]:
+    """Only where the page shows that the counters file has these fields."""
+    for gpu in (it for it in page.gpus.values() if it.instances):
+        has_it = {_has_memory(values) for name, values in gpu.instances.items() if name}
+        if len(has_it) == 2:
+            yield gpu, f"some MIG instances of {gpu.title} lack DCGM_FI_DEV_FB_*"
+        elif not _has_memory(gpu.values) and any(
+            _has_memory(it.values) for it in page.gpus.values()
+        ):
+            yield gpu, f"unlike other GPUs, the MIG instances of {gpu.title} lack DCGM_FI_DEV_FB_*"
+
+
+def _has_memory(values: Values) -> bool:
+    return any(field.startswith("DCGM_FI_DEV_FB_") for field in values)
+
+
+def mig_memory_note(page: Page) -> Iterator[Finding]:
+    # A page without temperatures is from a counters file that leaves out much on purpose.
+    partitioned = [
+        it for it in page.gpus.values() if it.instances and value_ranges.GPU_TEMP in it.values
+    ]
+    if partitioned and not any(_has_memory(it.values) for it in page.gpus.values()):
+        yield Finding(
+            Code.MIG_MEMORY_MISSING,
+            f"the MIG instances of {counted(len(partitioned), 'GPU')} have no DCGM_FI_DEV_FB_*",
+            "If the counters file has these fields, DCGM cannot read the instances: give the "
+            "exporter the privileges that MIG needs. Otherwise add them.",
+        )
+
+
+def _is_due(field: str) -> bool:
+    # Healthy GPUs differ here: one has had an XID, or only some pairs have an NVLink bridge.
+    return field != LAST_XID and "NVLINK" not in field
+
+
+def _like_siblings(page: Page) -> Iterable[Sequence[Gpu]]:
+    partitioned_models = {gpu.model for gpu in page.gpus.values() if gpu.instances}
+    groups = defaultdict[tuple[str, str], list[Gpu]](list)
+    for gpu in page.gpus.values():
+        if gpu.instances:
+            mode = "instances"
+        elif gpu.values.get(MIG_MODE) or (
+            gpu.model in partitioned_models and gpu.values.keys().isdisjoint(_NEED_AN_INSTANCE)
+        ):
+            mode = "MIG with no instance yet"
+        else:
+            mode = "whole"
+        if gpu.values:
+            groups[gpu.model, mode].append(gpu)
+    return groups.values()
+
+
+def rejected_page(page: Page) -> Iterator[Finding]:
+    if page.rejected:
+        yield Finding(
+            Code.PAGE_REJECTED,
+            f"Prometheus drops the whole page, since {page.rejected}",
+            "A restart does not help. Take that field out of the counters file or correct its "
+            "type; for a label, rename it or upgrade the exporter. To see the line, run "
+            "`curl -sS http://HOST:9400/metrics | promtool check metrics`",
+        )
+
+
+def impossible_values(gpu: Gpu) -> str:
+    """In words. Empty if it has none."""
+    return listed(
+        [f"{it} = {gpu.values[it]:.15g}" for it in value_ranges.impossible_fields(gpu.values)]
+    )
+
+
+def wrong_values(node: Node, page: Page, over_time: bool) -> Iterator[Finding]:
+    """Without `over_time`, only what one look can show. One odd value may be a passing spike."""
+    for gpu in page.gpus.values():
+        utilisation, lead = gpu.values.get(GPU_UTIL, 0), ""
+        if value_ranges.has_only_zeros(gpu.values):
+            evidence = f"every value of {gpu.title} is 0, which is not true even of an idle GPU"
+            lead = f"If `{node.runbook.ask_driver}` lists the GPU, restart the exporter."
+        elif not over_time:
+            continue
+        elif fields := list(value_ranges.impossible_fields(gpu.values)):
+            evidence = f"{gpu.title} has impossible values of {listed(fields)}"
+        elif utilisation >= HIGH_UTILISATION and gpu.values.get(ENGINE_ACTIVE) == 0:
+            evidence = f"{gpu.title} is {utilisation:.0f}% busy, yet {ENGINE_ACTIVE} reads 0"
+            lead = (
+                "Profiling has stopped; the GPU is fine. Where `dcgmi` reaches the hostengine, "
+                "`dcgmi dmon -e 1001 -c 1` can wake it. Otherwise restart the exporter."
+            )
+        else:
+            continue
+        yield Finding(Code.VALUE_WRONG, evidence, remedies.restart(node.runbook, lead), gpu.uuid)

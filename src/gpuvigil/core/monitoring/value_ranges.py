@@ -1,0 +1,50 @@
+"""Values that no GPU can have. The limits are far from any real value, healthy or not."""
+
+from collections.abc import Iterator
+
+from gpuvigil.core.model.scrape import ENGINE_ACTIVE, GPU_UTIL, LAST_XID, POWER, Values
+
+GPU_TEMP = "DCGM_FI_DEV_GPU_TEMP"
+FB_FREE, FB_USED = "DCGM_FI_DEV_FB_FREE", "DCGM_FI_DEV_FB_USED"
+_CLOCKS = ("DCGM_FI_DEV_SM_CLOCK", "DCGM_FI_DEV_MEM_CLOCK")
+_LIMITS = ("SLOWDOWN", "SHUTDOWN", "GPU_MAX_OP", "MEM_MAX_OP")
+_RATIOS = ("SM_ACTIVE", "SM_OCCUPANCY", "PIPE_TENSOR_ACTIVE", "DRAM_ACTIVE")
+
+_RANGES: dict[str, tuple[float, float]] = {
+    field: limits
+    for fields, limits in (
+        ([GPU_TEMP, *(f"DCGM_FI_DEV_{it}_TEMP" for it in ("MEMORY", *_LIMITS))], (-100, 200)),
+        ([GPU_UTIL, *(f"DCGM_FI_DEV_{it}_UTIL" for it in ("MEM_COPY", "ENC", "DEC"))], (0, 100)),
+        ([POWER, f"{POWER}_INSTANT"], (0, 10_000)),
+        (_CLOCKS, (0, 50_000)),
+        ([FB_FREE, FB_USED], (0, 1 << 24)),
+        # These are shares of 1, but are worked out from two samples and can overshoot.
+        ([ENGINE_ACTIVE, *(f"DCGM_FI_PROF_{it}" for it in _RATIOS)], (0, 2)),
+    )
+    for field in fields
+}
+_NEVER_ALL_ZERO = frozenset({GPU_TEMP, POWER, *_CLOCKS})
+
+
+def is_possible(field: str, value: float) -> bool:
+    lowest, highest = _RANGES.get(field, (value, value))
+    return lowest <= value <= highest
+
+
+def impossible_fields(values: Values) -> Iterator[str]:
+    for field, (lowest, highest) in _RANGES.items():
+        if not lowest <= values.get(field, 0) <= highest:
+            yield field
+
+
+def has_only_zeros(values: Values) -> bool:
+    """An idle GPU has a clock, a temperature or some free memory, if the page has such fields."""
+    if any(map(values.get, (*_NEVER_ALL_ZERO, FB_FREE, FB_USED))):
+        return False
+    has_sensors = not _NEVER_ALL_ZERO.isdisjoint(values)
+    has_memory = FB_FREE in values and FB_USED in values
+    # With both kinds at 0, a total or an old counter beside them changes nothing.
+    if has_sensors and has_memory:
+        return True
+    others = (value for field, value in values.items() if field != LAST_XID)
+    return (has_sensors or has_memory) and not any(others)

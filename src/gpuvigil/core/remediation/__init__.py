@@ -1,0 +1,1 @@
+"""Decides what to restart and what to quarantine, within the budgets."""

@@ -1,0 +1,1 @@
+"""Reads kernel logs and DCGM's logs."""

@@ -1,0 +1,41 @@
+"""What the logs of a hostengine and an exporter give away."""
+
+import re
+
+from gpuvigil.core.monitoring.causes import Clue, Hint
+from gpuvigil.core.text import clipped
+
+_MISMATCH = r"Driver/library version mismatch"
+# About the process itself, and so about the hostengine only where it runs in that process.
+_OWN_NVML = (
+    r"Cannot load NVML|Failed to initiali[sz]e NVML|Cannot init NVML library"
+    r"|nvidia driver modules are not yet loaded"
+)
+# DCGM's status -56, which the exporter passes on from whichever hostengine it asked.
+_ENGINE_NVML = r"NVML doesn't exist on this system"
+_STOPPED = r"XID \d+ detected[^\n]{0,80}?Hostengine restart required"
+_STARTED_EMPTY = r"Not collecting GPU metrics|Registry built successfully.*collector_count=1\b"
+
+
+def engine_clue(log: str, whose: str) -> Clue | None:
+    """From the process that holds the hostengine."""
+    patterns = {
+        Hint.STOPPED_AFTER_XID: _STOPPED,
+        Hint.VERSION_MISMATCH: _MISMATCH,
+        Hint.NO_NVML: f"{_OWN_NVML}|{_ENGINE_NVML}",
+        Hint.STARTED_EMPTY: _STARTED_EMPTY,
+    }
+    return _first_clue(log, whose, patterns)
+
+
+def exporter_clue(log: str, whose: str, same_engine: bool) -> Clue | None:
+    """`same_engine`: the hostengine has not restarted since the exporter asked it."""
+    patterns = {Hint.NO_NVML: _ENGINE_NVML} if same_engine else {}
+    return _first_clue(log, whose, patterns | {Hint.STARTED_EMPTY: _STARTED_EMPTY})
+
+
+def _first_clue(log: str, whose: str, patterns: dict[Hint, str]) -> Clue | None:
+    for hint, pattern in patterns.items():
+        if match := re.search(f'(?:{pattern})[^"\\n]*', log):
+            return Clue(hint, f'the log of {whose} says "{clipped(match[0].strip(), 120)}"')
+    return None

@@ -1,0 +1,1 @@
+"""Reads and writes metrics pages, and reads dcgm-exporter's settings."""

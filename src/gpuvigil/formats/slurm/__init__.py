@@ -1,0 +1,1 @@
+"""Reads what Slurm prints, and writes our drain reason."""

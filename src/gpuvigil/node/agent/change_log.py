@@ -1,0 +1,40 @@
+"""The agent's log: one line for each change, and none while nothing changes."""
+
+import logging
+
+from gpuvigil.core.model.agent_report import AgentReport, DriverState, Health
+from gpuvigil.core.text import counted
+from gpuvigil.formats.text import printable
+
+log = logging.getLogger(__name__)
+
+
+def log_changes(old: AgentReport, new: AgentReport) -> None:
+    driver = new.driver
+    if (driver.state, driver.detail) != (old.driver.state, old.driver.detail):
+        if driver.state is DriverState.READY and not driver.detail:
+            well = sum(gpu.health is Health.WELL for gpu in new.gpus)
+            log.info("driver %s: sampling %s", driver.version, counted(well, "GPU"))
+        elif driver.state is not DriverState.STARTING:
+            log.warning("no GPU is served (%s): %s", driver.state, driver.detail)
+    for gpu in set(new.gpus) - set(old.gpus):
+        if gpu.detail:
+            log.warning("the GPU at %s is %s: %s", gpu.pci or gpu.index, gpu.health, gpu.detail)
+    _log_faults(old, new)
+    for unknown in set(new.unknowns) - set(old.unknowns):
+        log.warning("a fault may be unseen (%s): %s", unknown.cause, printable(unknown.detail))
+    for sighting in set(new.sightings) - set(old.sightings):
+        log.info("%s", printable(sighting.detail))
+
+
+def _log_faults(old: AgentReport, new: AgentReport) -> None:
+    known = {(fault.place, fault.detail, fault.over) for fault in old.faults}
+    known_xids = {(it.place, it.xid) for it in old.faults}
+    known_xids |= {(it.place, other.xid) for it in old.faults for other in it.other_xids}
+    for fault in new.faults:
+        if (fault.place, fault.detail, fault.over) not in known:
+            told = f"over, since {fault.proof}" if fault.over else fault.detail
+            log.warning("%s at %s: %s", fault.code, fault.place or "this node", printable(told))
+        for other in fault.other_xids:
+            if (fault.place, other.xid) not in known_xids:
+                log.warning("also at %s: %s", fault.place, printable(other.detail))

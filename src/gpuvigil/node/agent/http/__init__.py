@@ -1,0 +1,1 @@
+"""The agent's HTTP routes, TLS and basic auth."""

@@ -1,0 +1,171 @@
+"""What the agent serves. No answer waits for the driver, the kubelet or a disk."""
+
+import asyncio
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace as replace_fields
+from functools import cached_property
+from http import HTTPStatus
+from urllib.parse import parse_qsl
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuvigil.core.model.agent_report import GpuStatus, Health
+from gpuvigil.core.model.scrape import LAST_XID
+from gpuvigil.formats import agent_report
+from gpuvigil.formats.pod_resources import Allocation
+from gpuvigil.node.agent.http.auth import Door
+from gpuvigil.node.agent.metrics import own_page
+from gpuvigil.node.agent.metrics.field_selection import CLOCK_EVENT_MASK
+from gpuvigil.node.agent.metrics.gpu_page import Derived, Served, Style, gpu_page
+from gpuvigil.node.agent.service import Station
+from gpuvigil.node.agent.workloads.mapper import Holders
+from gpuvigil.node.nvml.messages import Identity, Reading
+from gpuvigil.node.server import Request, Response, refusal
+
+_TEXT = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8", "Vary": "Accept-Encoding"}
+_TAKES_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))", re.IGNORECASE)
+_NONCE = re.compile(r"[\w-]{0,128}", re.ASCII)
+_USUAL_WAIT = 30.0
+# Small, since it is copied for each scrape. Rows repeat well within 8 KiB.
+_GZIP_WINDOW = 16 + 13
+_INDEX = Response(200, [b"gpuvigil agent: /metrics, /health, /v1/report\n"])
+
+
+class _Page:
+    """All but its last lines, which change with each scrape. It is packed once, if at all."""
+
+    def __init__(self, text: str) -> None:
+        self._plain = text.encode(errors="replace")
+
+    def plain(self, last_lines: bytes) -> Sequence[bytes]:
+        return self._plain, last_lines
+
+    def gzipped(self, last_lines: bytes) -> Sequence[bytes]:
+        packed, packer = self._packed
+        packer = packer.copy()
+        return packed, packer.compress(last_lines) + packer.flush()
+
+    @cached_property
+    def _packed(self) -> tuple[bytes, "zlib._Compress"]:
+        packer = zlib.compressobj(wbits=_GZIP_WINDOW, memLevel=4)
+        return packer.compress(self._plain) + packer.flush(zlib.Z_SYNC_FLUSH), packer
+
+
+class Routes:
+    def __init__(
+        self, station: Station, style: Style, door: Callable[[], Door], key: bytes | None
+    ) -> None:
+        self._station = station
+        self._style = style
+        self._door = door
+        self._key = key
+        self._now = asyncio.get_running_loop().time
+        self._holders = Holders()
+        self._page, self._made_of = _Page(""), object()
+
+    def note_pods(self, allocations: Sequence[Allocation]) -> None:
+        self._holders = replace(self._holders, allocations=allocations)
+
+    def note_jobs(self, jobs: Mapping[str, Sequence[str]]) -> None:
+        self._holders = replace(self._holders, jobs=jobs)
+
+    async def answer(self, request: Request) -> Response:
+        door = self._door()
+        if await door.admits(request.headers.get("authorization", "")):
+            response, extra = await self._route(request), door.headers
+        else:
+            response, extra = refusal(HTTPStatus.UNAUTHORIZED), {"WWW-Authenticate": "Basic"}
+        return (
+            replace_fields(response, headers={**extra, **response.headers}) if extra else response
+        )
+
+    async def _route(self, request: Request) -> Response:
+        path, _, query = request.target.partition("?")
+        if request.method not in ("GET", "HEAD"):
+            return refusal(HTTPStatus.METHOD_NOT_ALLOWED)
+        if path == "/metrics":
+            return self._metrics(
+                bool(_TAKES_GZIP.search(request.headers.get("accept-encoding", "")))
+            )
+        if path == agent_report.PATH:
+            return await self._report(dict(parse_qsl(query)))
+        # About the server alone: a broken driver must not get its reporter killed.
+        if path == "/health":
+            return Response(200, [b"OK\n"])
+        return _INDEX if path == "/" else refusal(HTTPStatus.NOT_FOUND)
+
+    def _metrics(self, gzipped: bool) -> Response:
+        now, station = self._now(), self._station
+        readings = station.board.readings(now)
+        made_of = station.revision, len(readings), self._holders
+        if made_of != self._made_of:
+            served = [*self._served(readings, now)]
+            text = gpu_page(self._style, served, self._holders)
+            self._page, self._made_of = _Page(text + own_page.steady_part(station, now)), made_of
+        last_lines = own_page.moving_part(station, now).encode()
+        if gzipped:
+            return Response(
+                200, self._page.gzipped(last_lines), _TEXT | {"Content-Encoding": "gzip"}
+            )
+        return Response(200, self._page.plain(last_lines), _TEXT)
+
+    def _served(self, readings: Sequence[Reading], now: float) -> Iterator[Served]:
+        """A GPU that no longer answers keeps its XID rows, or no alert on them would see 79."""
+        station, by_index = self._station, {it.index: it for it in readings}
+        on_bus = sorted(gpu.pci for gpu in station.report.gpus)
+        for gpu in station.report.gpus:
+            if gpu.index is not None and (reading := by_index.get(gpu.index)):
+                yield Served(reading, self._derived(gpu, reading, now))
+            elif gpu.place:
+                place = gpu.index if gpu.index is not None else on_bus.index(gpu.pci)
+                reading = station.board.last_well.get(gpu.uuid) or _without_values(gpu, place)
+                derived = self._derived(gpu, reading, now)
+                if any(xid for rows in derived.values() for _, xid in rows.get(LAST_XID, ())):
+                    yield Served(reading, derived, has_values=False)
+
+    def _derived(self, gpu: GpuStatus, reading: Reading, now: float) -> dict[int | None, Derived]:
+        report, counts = self._station.report, self._station.counts
+        fault = next((it for it in report.faults if it.place == gpu.place), None)
+        # Where no XID would be seen, a 0 would be made up.
+        sees_xids = gpu.monitored or (fault and not fault.over)
+        has_clocks = gpu.health is Health.WELL and CLOCK_EVENT_MASK in reading.values
+        clocks = counts.of_clocks(gpu.place, now) if has_clocks else {}
+        return {
+            instance: {
+                **clocks,
+                **(counts.of_xids(gpu.place, instance, fault, now) if sees_xids else {}),
+            }
+            for instance in (None, *(it.id for it in reading.instances))
+        }
+
+    async def _report(self, query: Mapping[str, str]) -> Response:
+        nonce = query.get("nonce", "")
+        try:
+            after, wait = int(query.get("after", -1)), float(query.get("wait", _USUAL_WAIT))
+        except ValueError:
+            after, wait = -1, -1
+        if not (wait >= 0 and _NONCE.fullmatch(nonce)):
+            return Response(
+                400, [b"after and wait are numbers; a nonce is up to 128 letters or digits\n"]
+            )
+        if after == self._station.report.sequence:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(wait, agent_report.LONGEST_WAIT)):
+                    await self._station.news.wait()
+        body = msgspec.json.encode(self._station.dated_report(nonce))
+        signed = (
+            {agent_report.SIGNATURE: agent_report.signature(self._key, body)} if self._key else {}
+        )
+        return Response(
+            200, [body], {"Content-Type": "application/json", "Cache-Control": "no-store", **signed}
+        )
+
+
+def _without_values(gpu: GpuStatus, index: int) -> Reading:
+    """For a GPU that has not answered since the agent started."""
+    bus_id = f"{gpu.pci.upper():0>14}.0" if gpu.pci else ""
+    return Reading(index, gpu.health, 0, Identity(gpu.uuid, bus_id, gpu.model, None))

@@ -1,0 +1,55 @@
+"""Which of the counters that the user asks for can be served, and what NVML is asked for them."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from gpuvigil.core.model.scrape import ENERGY, LAST_XID, RECOVERY_ACTION, ROW_REMAP_FAILURE
+from gpuvigil.formats.metrics.counters import Counter
+from gpuvigil.formats.tables import packaged_rows
+from gpuvigil.node.nvml.messages import Source
+
+CLOCK_EVENT_MASK = "DCGM_FI_DEV_CLOCK_THROTTLE_REASONS"
+XID_COUNT, XID_TOTAL = "DCGM_EXP_XID_ERRORS_COUNT", "DCGM_EXP_XID_ERRORS_TOTAL"
+CLOCK_COUNT, CLOCK_TOTAL = "DCGM_EXP_CLOCK_EVENTS_COUNT", "DCGM_EXP_CLOCK_EVENTS_TOTAL"
+FROM_XIDS, FROM_CLOCK_EVENTS = (LAST_XID, XID_COUNT, XID_TOTAL), (CLOCK_COUNT, CLOCK_TOTAL)
+
+# Whatever is served, these tell whether a GPU is well.
+_VITAL = (ENERGY, "DCGM_FI_DEV_FB_FREE", RECOVERY_ACTION, ROW_REMAP_FAILURE)
+
+
+class Selection(Struct, frozen=True):
+    counters: tuple[Counter, ...]
+    sources: tuple[Source, ...]
+    left_out: tuple[str, ...]
+
+
+def nvml_sources() -> dict[str, Source]:
+    return {
+        row["field"]: Source(
+            row["field"],
+            row["function"],
+            int(row["argument"]) if row["argument"] else None,
+            row["member"],
+            row["conversion"],
+            row["scope"] == "instance",
+        )
+        for row in packaged_rows("nvml_fields.csv")
+    }
+
+
+def select(counters: Sequence[Counter]) -> Selection:
+    known = nvml_sources()
+
+    def can_be_served(counter: Counter) -> bool:
+        if counter.field in known:
+            return counter.type == "label" or not known[counter.field].is_text
+        return counter.field in (*FROM_XIDS, *FROM_CLOCK_EVENTS) and counter.type != "label"
+
+    served = tuple(filter(can_be_served, counters))
+    fields = [CLOCK_EVENT_MASK if it.field in FROM_CLOCK_EVENTS else it.field for it in served]
+    return Selection(
+        served,
+        tuple(known[field] for field in dict.fromkeys((*fields, *_VITAL)) if field in known),
+        tuple(counter.name for counter in counters if counter not in served),
+    )

@@ -1,0 +1,100 @@
+"""The part of the page on which the agent tells the truth about itself."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from gpuvigil import __version__
+from gpuvigil.core.model.agent_report import DriverState, GpuStatus, Health
+from gpuvigil.core.model.scrape import AGENT_SAMPLED_AT
+from gpuvigil.formats.metrics.exposition import Pairs, family, labels
+from gpuvigil.node.agent.service import Station
+
+_CAUSES = ("hung", "crashed", "nvml-error")
+_PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
+
+
+def steady_part(station: Station, now: float) -> str:
+    """It changes only with the station's revision."""
+    return "".join(_steady_families(station, now))
+
+
+def moving_part(station: Station, now: float) -> str:
+    sample, crew = station.board.last_sample, station.crew
+    workers = sum(_resident(worker.process.pid) for worker in crew.working)
+    memory = [([("process", "server")], _resident(os.getpid())), ([("process", "worker")], workers)]
+    age = [((), now - sample[0])] if sample else []
+    return (
+        _own("sample_age_seconds", "gauge", "Since any GPU last gave a sample.", age)
+        + _own(
+            "workers_stuck", "gauge", "Killed workers that have not ended.", [((), len(crew.stuck))]
+        )
+        + _own("resident_memory_bytes", "gauge", "Resident memory.", memory)
+    )
+
+
+def _steady_families(station: Station, now: float) -> Iterator[str]:
+    report, board = station.report, station.board
+    by_pci = {gpu.place: gpu for gpu in report.gpus}
+    versions = [("version", __version__), ("driver_version", report.driver.version)]
+    yield _own("info", "gauge", "The versions in use.", [(versions, 1)])
+    states = (([("state", it)], int(it is report.driver.state)) for it in DriverState)
+    yield _own("driver_state", "gauge", "1 for how the driver answers.", states)
+    sampled_at = station.time_of_day(board.last_sample[1]) if board.last_sample else 0
+    yield family(AGENT_SAMPLED_AT, "gauge", "When any GPU last gave a sample.", [("", sampled_at)])
+    expected = [] if report.expected is None else [((), report.expected)]
+    yield _own("gpus_expected", "gauge", "GPUs on the PCI bus.", expected)
+    seen = sum(gpu.health is Health.WELL for gpu in report.gpus)
+    yield _own("gpus_seen", "gauge", "GPUs with a sample that is new.", [((), seen)])
+    healths = (([*_about(gpu), ("state", gpu.health)], 1) for gpu in report.gpus)
+    yield _own("gpu_state", "gauge", "1 for how each GPU answers.", healths)
+    failures = (
+        ([*_about(gpu), ("field", field), ("nvml_error", code)], 1)
+        for reading in board.readings(now)
+        for gpu in report.gpus
+        if gpu.index == reading.index
+        for field, code in reading.failed.items()
+    )
+    yield _own("field_failed", "gauge", "1 for a supported field that NVML fails on.", failures)
+    faults = (
+        ([("UUID", it.gpu), ("pci", it.pci), ("code", it.code), ("xid", it.xid or "")], 1)
+        for it in report.faults
+        if not it.over
+    )
+    yield _own("fault", "gauge", "1 for each standing fault.", faults)
+    xids = (
+        ([*_about(by_pci[pci]), ("xid", code)], count)
+        for pci, code, count in station.counts.xid_totals()
+        if pci in by_pci
+    )
+    yield _own("xids_total", "counter", "XIDs since the agent started.", xids)
+    # A series that starts at 1 shows no increase. The index is left out: a lost GPU may have none.
+    totals = (
+        (_about(gpu)[1:], station.counts.all_xids(gpu.place))
+        for gpu in report.gpus
+        if gpu.monitored or station.counts.all_xids(gpu.place)
+    )
+    yield _own("xid_events_total", "counter", "XIDs of any code, from 0.", totals)
+    unknowns = (
+        ([("UUID", it.gpu), ("pci", it.pci), ("cause", it.cause)], 1) for it in report.unknowns
+    )
+    yield _own("unknown", "gauge", "1 for each reason why a fault could be unseen.", unknowns)
+    yield _own("samples_total", "counter", "Rounds over all GPUs.", [((), board.samples)])
+    restarts = (([("cause", cause)], board.restarts[cause]) for cause in _CAUSES)
+    yield _own("worker_restarts_total", "counter", "Workers that had to be replaced.", restarts)
+
+
+def _about(gpu: GpuStatus) -> list[tuple[str, object]]:
+    return [("gpu", "" if gpu.index is None else gpu.index), ("UUID", gpu.uuid), ("pci", gpu.pci)]
+
+
+def _own(name: str, kind: str, about: str, rows: Iterable[tuple[Pairs, float]]) -> str:
+    return family(
+        f"gpuvigil_agent_{name}", kind, about, ((labels(it), value) for it, value in rows)
+    )
+
+
+def _resident(pid: int) -> int:
+    with suppress(OSError), open(f"/proc/{pid}/statm", "rb", buffering=0) as file:  # noqa: PTH123
+        return int(file.read(128).split()[1]) * _PAGE_SIZE
+    return 0

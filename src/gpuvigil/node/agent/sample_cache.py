@@ -1,0 +1,156 @@
+"""What is known of the driver and the GPUs. A value is given out only while it is new."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
+
+from gpuvigil.core.model.agent_report import LONGEST_DETAIL, Driver, DriverState, GpuStatus, Health
+from gpuvigil.core.model.scrape import RECOVERY_ACTION, ROW_REMAP_FAILURE
+from gpuvigil.core.text import clipped, slot_of, span
+from gpuvigil.node.driver import Module
+from gpuvigil.node.nvml.messages import Counted, Identity, Reading
+
+_GPU_RESET = 1
+_SILENT = "its PCI configuration reads as all ones, so it has left the bus"
+
+
+class Board:
+    """All its times are on the monotonic clock."""
+
+    def __init__(self, max_age: float, now: float) -> None:
+        self.max_age = max_age
+        self.is_brief = False
+        """NVML is closed between samples, so its events are missed."""
+        self.on_bus: tuple[str, ...] | None = None
+        self.silent_on_bus: Collection[str] = ()
+        self.samples = 0
+        self.restarts = Counter[str]()
+        self.last_sample: tuple[float, float] | None = None
+        """When it ended, and when it began."""
+        self._driver = Driver(DriverState.STARTING, since=now)
+        self._count = 0
+        self._readings: dict[int, tuple[Reading, float]] = {}
+        self._identities: dict[int, Identity] = {}
+        self.last_well: dict[str, Reading] = {}
+        """By UUID. It gives the labels of a GPU that no longer answers."""
+        self._suspects: dict[int, tuple[Health, str]] = {}
+
+    @property
+    def suspects(self) -> tuple[int, ...]:
+        """The GPUs on which a worker hung or crashed, until they answer."""
+        return tuple(self._suspects)
+
+    def note_module(self, module: Module | None) -> None:
+        module = module or Module()
+        if module.load != self._driver.load:
+            self._count, self._identities, self._suspects = 0, {}, {}
+        self._driver = replace(self._driver, version=module.version, load=module.load)
+
+    def note_sessions(self, is_brief: bool, max_age: float) -> None:
+        self.is_brief, self.max_age = is_brief, max_age
+
+    def darken(self, state: DriverState, detail: str, now: float) -> None:
+        self._readings.clear()
+        self._set_state(state, detail, now)
+
+    def note_count(self, counted: Counted) -> None:
+        if counted.gpus != self._count:
+            self._readings, self._identities, self._suspects = {}, {}, {}
+        self._count, self._driver = counted.gpus, replace(self._driver, version=counted.version)
+
+    def note_reading(self, reading: Reading, now: float) -> None:
+        self._suspects.pop(reading.index, None)
+        self._readings[reading.index] = reading, now
+        if reading.identity:
+            self._identities[reading.index] = reading.identity
+        if reading.health is Health.WELL:
+            self.last_sample = now, reading.began
+            if reading.identity:
+                self.last_well[reading.identity.uuid] = reading
+
+    def note_suspect(self, index: int, health: Health, detail: str) -> None:
+        self._readings.pop(index, None)
+        self._suspects[index] = health, detail
+
+    def note_round(self, now: float) -> None:
+        self.samples += 1
+        self._set_state(DriverState.READY, "" if self._count else "NVML lists no GPU", now)
+
+    def readings(self, now: float) -> list[Reading]:
+        """Those that may be served."""
+        return [it for it in self._new(now).values() if it.health is Health.WELL]
+
+    def driver(self, now: float) -> Driver:
+        driver = self._driver
+        if driver.state not in (DriverState.READY, DriverState.STARTING) or self._new(now):
+            return driver
+        late = [detail for health, detail in self._suspects.values() if health is Health.HUNG]
+        if self._readings:
+            late.append(f"no GPU has answered for {span(self.max_age)}")
+        return replace(driver, state=DriverState.HUNG, detail=late[0]) if late else driver
+
+    def statuses(self, now: float, uuids: Mapping[str, str], sees_log: bool) -> list[GpuStatus]:
+        """`uuids` are those remembered, by PCI address, for a GPU that cannot be asked."""
+        new, places = self._new(now), self._places()
+        found = [
+            self._status(index, new.get(index), places.get(index, ""))
+            for index in range(self._count)
+        ]
+        unlisted = sorted(set(self.on_bus or ()) - set(places.values()))
+        is_ready = self._driver.state is DriverState.READY
+        detail = "it is on the PCI bus, but NVML does not list it" if is_ready else ""
+        found += [GpuStatus("", pci, Health.UNSEEN, detail=detail) for pci in unlisted]
+        return [
+            replace(
+                gpu,
+                uuid=gpu.uuid or uuids.get(gpu.pci, ""),
+                monitored=gpu.monitored or sees_log,
+                **({"health": Health.LOST, "detail": _SILENT} if self._has_left(gpu) else {}),
+            )
+            for gpu in found
+        ]
+
+    def _has_left(self, gpu: GpuStatus) -> bool:
+        return gpu.pci in self.silent_on_bus and gpu.health not in (Health.WELL, Health.LOST)
+
+    def _new(self, now: float) -> dict[int, Reading]:
+        in_order = sorted(self._readings.items())
+        return {index: it for index, (it, at) in in_order if now - at <= self.max_age}
+
+    def _places(self) -> dict[int, str]:
+        """A lost GPU does not tell its address, nor do some others.
+
+        NVML numbers GPUs in the order of the bus.
+        """
+        places = {index: slot_of(it.bus_id) for index, it in self._identities.items() if it.bus_id}
+        nameless = [index for index in range(self._count) if index not in places]
+        free = sorted(set(self.on_bus or ()) - set(places.values()))
+        return places | (
+            dict(zip(nameless, free, strict=True)) if len(nameless) == len(free) else {}
+        )
+
+    def _status(self, index: int, reading: Reading | None, pci: str) -> GpuStatus:
+        identity = self._identities.get(index) or Identity("", "", "", None)
+        health, detail = self._suspects.get(index, (Health.UNSEEN, ""))
+        status = GpuStatus(identity.uuid, pci, health, index, identity.model, detail)
+        if not reading:
+            return status
+        recovery, failed = map(reading.values.get, (RECOVERY_ACTION, ROW_REMAP_FAILURE))
+        return replace(
+            status,
+            health=reading.health,
+            detail=reading.detail,
+            recovery=_GPU_RESET
+            if reading.needs_reset
+            else None
+            if recovery is None
+            else int(recovery),
+            memory_failed=None if failed is None else bool(failed),
+            monitored=reading.sends_events and not self.is_brief,
+        )
+
+    def _set_state(self, state: DriverState, detail: str, now: float) -> None:
+        since = self._driver.since if state is self._driver.state else now
+        detail = clipped(detail, LONGEST_DETAIL)
+        self._driver = replace(self._driver, state=state, detail=detail, since=since)

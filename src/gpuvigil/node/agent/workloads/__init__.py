@@ -1,0 +1,1 @@
+"""Finds the pods and Slurm jobs that use each GPU."""

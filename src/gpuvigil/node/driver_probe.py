@@ -1,0 +1,116 @@
+"""One try at the driver, in a fresh process under a deadline. It never loads the module."""
+
+import os
+import selectors
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from gpuvigil.core.model.agent_report import DriverState
+from gpuvigil.core.model.driver_probe import NO_MODULE, Tally
+from gpuvigil.core.text import clipped
+from gpuvigil.formats.smi import read_listing
+from gpuvigil.node.driver import LIBRARY, library_under, loaded_module
+
+LONGEST_DEADLINE = 86400.0
+"""Python refuses to wait for much longer in one call."""
+
+_SMI_FOLDERS = ("usr/bin", "bin", "usr/lib/wsl/lib", "")
+_TIME_TO_END, _TIME_TO_DIE = 1.0, 0.5
+
+_Process = subprocess.Popen[bytes]
+
+
+@dataclass
+class Tries:
+    host_root: Path
+    driver_root: Path | None = None
+    """None leaves the search to the loader, as the program after us will."""
+    wanted: int = 1
+    through_smi: bool = False
+    kill: Callable[[_Process], None] = subprocess.Popen.kill
+    _last: _Process | None = field(default=None, init=False)
+
+    def __call__(self, deadline: float) -> Tally:
+        if self._last and self._last.poll() is None:
+            # SIGKILL does not end a wait in the driver, and more tries would only pile up.
+            return Tally(DriverState.HUNG, "a try that was killed is still blocked in the driver")
+        if not loaded_module(self.host_root):
+            return NO_MODULE
+        library = library_under(self.driver_root) if self.driver_root else LIBRARY
+        if not library:
+            return Tally(DriverState.NO_LIBRARY, f"there is no {LIBRARY} in {self.driver_root}")
+        ask = self._ask_smi if self.through_smi else self._ask_nvml
+        try:
+            return ask(str(library), min(deadline, LONGEST_DEADLINE))
+        except OSError as error:
+            return Tally(DriverState.FAILED, f"a try cannot be started: {error}")
+
+    def _ask_nvml(self, library: str, deadline: float) -> Tally:
+        # Without -P, a file in the working directory could stand in for a module.
+        census = [sys.executable, "-P", "-m", "gpuvigil.node.nvml.count_gpus"]
+        words = [*census, str(self.host_root), library, str(self.wanted)]
+        output, status = self._run(words, deadline)
+        for line in reversed(output.splitlines()):
+            with suppress(msgspec.DecodeError):
+                return msgspec.json.decode(line, type=Tally)
+        if status is None:
+            return Tally(DriverState.HUNG, "NVML does not answer in time")
+        last_words = clipped(output.strip().rpartition("\n")[2], 200)
+        detail = f"the process that asks NVML ends with status {status}: {last_words}"
+        return Tally(DriverState.FAILED, detail.removesuffix(": "))
+
+    def _ask_smi(self, library: str, deadline: float) -> Tally:
+        root = self.driver_root
+        path = root and os.pathsep.join(str(root / folder) for folder in _SMI_FOLDERS)
+        if not (program := shutil.which("nvidia-smi", path=path)):
+            return Tally(DriverState.NO_LIBRARY, f"there is no nvidia-smi in {root or 'PATH'}")
+        output, status = self._run(
+            [program, "-L"], deadline, {"LD_PRELOAD": library} if root else {}
+        )
+        tally = read_listing(output, status or 0)
+        if status is None and not tally.gpus:
+            return Tally(DriverState.HUNG, "nvidia-smi does not answer in time")
+        return tally
+
+    def _run(
+        self, words: Sequence[str], deadline: float, variables: Mapping[str, str] = {}
+    ) -> tuple[str, int | None]:
+        """What it printed, and its status unless it was late."""
+        process = self._last = subprocess.Popen(
+            words,
+            env={**os.environ, **variables},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        assert process.stdout
+        output, give_up = b"", time.monotonic() + deadline
+        try:
+            while (left := give_up - time.monotonic()) > 0 and _is_ready(process.stdout, left):
+                if not (more := os.read(process.stdout.fileno(), 1 << 16)):
+                    # One that is blocked in the driver closes its output, but does not end.
+                    with suppress(subprocess.TimeoutExpired):
+                        process.wait(_TIME_TO_END)
+                    break
+                output += more
+            return output.decode(errors="replace"), process.poll()
+        finally:
+            process.stdout.close()
+            self.kill(process)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_TIME_TO_DIE)
+
+
+def _is_ready(output: IO[bytes], timeout: float) -> bool:
+    with selectors.DefaultSelector() as selector:
+        selector.register(output, selectors.EVENT_READ)
+        return bool(selector.select(timeout))

@@ -1,0 +1,84 @@
+"""Counts the GPUs that answer, as a process of its own: census HOST_ROOT LIBRARY WANTED.
+
+It prints a Tally after each answer, so that the last line holds even if it is then killed.
+"""
+
+import os
+import sys
+import threading
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+import msgspec
+import pynvml
+
+from gpuvigil.core.model.agent_report import DriverState
+from gpuvigil.core.model.driver_probe import NO_MODULE, Tally
+from gpuvigil.core.text import counted, listed
+from gpuvigil.node.driver import loaded_module
+from gpuvigil.node.nvml.session import SessionError, described, session
+
+# Without persistence mode, a GPU takes up to three seconds to come up.
+_PATIENCE = 5.0
+
+_Answers = SimpleQueue[tuple[int, str | None]]
+"""A GPU's index, and what is wrong with it."""
+
+
+def main(host_root: Path, library: str, wanted: int) -> None:
+    # The parent has looked too, but an unload may have come while we started.
+    if not loaded_module(host_root):
+        _report(NO_MODULE)
+        return
+    try:
+        with session(library):
+            _count(pynvml.nvmlDeviceGetCount(), wanted)
+    except SessionError as error:
+        _report(Tally(error.state, str(error)))
+
+
+def _count(total: int, wanted: int) -> None:
+    """A thread for each GPU, so that one which hangs does not hide those after it."""
+    answers = _Answers()
+    troubles = dict.fromkeys(range(total), "does not answer")
+    _report(_tally(total, troubles))
+    for index in range(total):
+        threading.Thread(target=_ask, args=(index, answers), daemon=True).start()
+    for _ in range(total):
+        is_enough = total - len(troubles) >= wanted
+        try:
+            index, trouble = answers.get(timeout=_PATIENCE if is_enough else None)
+        except Empty:
+            # NVML cannot be shut down under a call that is still running. That call can also
+            # outlast our exit, so the parent is told that no more is coming.
+            os.closerange(1, 3)
+            os._exit(0)
+        if trouble:
+            troubles[index] = trouble
+        else:
+            del troubles[index]
+        _report(_tally(total, troubles))
+
+
+def _ask(index: int, answers: _Answers) -> None:
+    try:
+        pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index))
+    except pynvml.NVMLError as error:
+        answers.put((index, f"says {described(error.value)}"))
+    else:
+        answers.put((index, None))
+
+
+def _tally(total: int, troubles: dict[int, str]) -> Tally:
+    detail = f"NVML lists {counted(total, 'GPU')}"
+    if troubles:
+        detail += ", but " + listed([f"GPU {index} {it}" for index, it in troubles.items()], 2)
+    return Tally(DriverState.READY, detail, total - len(troubles))
+
+
+def _report(tally: Tally) -> None:
+    os.write(sys.stdout.fileno(), msgspec.json.encode(tally) + b"\n")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

@@ -1,0 +1,1 @@
+"""Changes the cluster: taints, cordons, conditions and Events."""

@@ -1,0 +1,117 @@
+"""What only informs: each node's GPUHealthy condition, and taints with the effect None.
+
+It has a loop of its own, so it never delays a mark that keeps work away.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+
+from gpuvigil.core.errors import PlatformError
+from gpuvigil.core.health.node_condition import Outlook
+from gpuvigil.core.model.restart_targets import Why
+from gpuvigil.platforms.kubernetes.actions import conditions, taints
+from gpuvigil.platforms.kubernetes.actions.device_snapshot import Layout
+from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
+from gpuvigil.platforms.kubernetes.actions.taints import Rule
+from gpuvigil.platforms.kubernetes.client.api import Api, ApiError
+from gpuvigil.platforms.kubernetes.discovery.nodes import NodeFacts
+from gpuvigil.platforms.kubernetes.discovery.restart_targets import marking_veto
+
+log = logging.getLogger(__name__)
+
+MOST_INFORMING = 100
+_LONGEST_PAUSE = 5.0
+_ASK_AGAIN_AFTER = 3600.0
+
+Outlooks = Mapping[str, Outlook | None]
+"""For each watched node. With None, what is published of it stays as it is."""
+
+
+class Notices:
+    def __init__(
+        self,
+        api: Api,
+        rules: RulesApi,
+        look: Callable[[], Awaitable[Layout]],
+        whole_cluster: bool = True,
+    ) -> None:
+        self._whole_cluster = whole_cluster
+        self._api = api
+        self._rules = rules
+        self._look = look
+        self._refused_until = 0.0
+        self._troubles: dict[str, str] = {}
+
+    async def run(
+        self, outlooks: Callable[[], Outlooks | None], is_off: Callable[[], bool], interval: float
+    ) -> None:
+        """`outlooks` gives None while another watch leads."""
+        while True:
+            await asyncio.sleep(min(interval, _LONGEST_PAUSE))
+            if (current := outlooks()) is not None:
+                await self.publish(current, is_off())
+
+    async def publish(self, outlooks: Outlooks, is_off: bool = False) -> None:
+        for what, settle in (("conditions", self._conditions), ("informing taints", self._taints)):
+            try:
+                await settle(await self._look(), outlooks, is_off)
+            except (ApiError, PlatformError) as error:
+                trouble = error.with_rule if isinstance(error, ApiError) else str(error)
+                if self._troubles.get(what) != trouble:
+                    log.warning("cannot write the %s: %s", what, trouble)
+                self._troubles[what] = trouble
+
+    async def _conditions(self, layout: Layout, outlooks: Outlooks, is_off: bool) -> None:
+        # The bad news first: at the start, all the others wait for theirs too.
+        known = [(layout.nodes.get(name), it) for name, it in outlooks.items() if it]
+        for node, outlook in sorted(known, key=lambda each: each[1].healthy is not False):
+            if node and not (is_off or _is_hands_off(node)):
+                await conditions.write(self._api, node, outlook)
+            elif node and conditions.says_healthy(node) and not outlook.healthy:
+                await conditions.write(self._api, node, conditions.LEFT_ALONE)
+        if self._whole_cluster:
+            for name, node in layout.nodes.items():
+                if name not in outlooks and conditions.says_healthy(node):
+                    await conditions.write(self._api, node, conditions.NOT_WATCHED)
+
+    async def _taints(self, layout: Layout, outlooks: Outlooks, is_off: bool) -> None:
+        now = asyncio.get_running_loop().time()
+        if is_off or self._rules.flaw or layout.rules_trouble or now < self._refused_until:
+            return
+        present = {rule.name: rule for rule in layout.rules if rule.mark and not rule.fault}
+        wanted = _wanted(layout, outlooks, present)
+        for name in present.keys() - wanted.keys():
+            await self._rules.delete(present[name])
+        try:
+            for name in wanted.keys() - present.keys():
+                await self._rules.create(wanted[name])
+        except ApiError as error:
+            if error.status != 422:
+                raise
+            log.info("this cluster does not know the taint effect None, so no taint informs")
+            self._refused_until = now + _ASK_AGAIN_AFTER
+
+
+def _wanted(layout: Layout, outlooks: Outlooks, present: Mapping[str, Rule]) -> dict[str, Rule]:
+    open_to_change = {
+        name: (node, outlook)
+        for name, outlook in outlooks.items()
+        if outlook and (node := layout.nodes.get(name)) and not _is_hands_off(node)
+    }
+    left_alone = layout.nodes.keys() - open_to_change.keys()
+    kept = [rule for rule in present.values() if rule.mark and rule.mark.node in left_alone]
+    due = [
+        rule
+        for name, (node, outlook) in open_to_change.items()
+        if outlook.hints
+        for rule in taints.informing_rules(node, layout.devices(name), outlook.hints)
+    ]
+    # An XID says more than a missing agent. Among equals, what is there stays.
+    due.sort(key=lambda rule: (not rule.taint.value, rule.name not in present))
+    return {rule.name: rule for rule in [*kept, *due][:MOST_INFORMING]}
+
+
+def _is_hands_off(node: NodeFacts) -> bool:
+    veto = marking_veto(node)
+    return veto is not None and veto.why is Why.HANDS_OFF

@@ -1,0 +1,69 @@
+"""The fallback: cordon the whole node. Only a cordon that we made is ever lifted."""
+
+from collections.abc import Sequence
+
+from gpuvigil.core.errors import PlatformError
+from gpuvigil.core.model.agent_report import Fault
+from gpuvigil.platforms.kubernetes.actions import owner_annotation
+from gpuvigil.platforms.kubernetes.client.api import Api, ApiError
+from gpuvigil.platforms.kubernetes.discovery.listing import NODES
+from gpuvigil.platforms.kubernetes.discovery.nodes import NodeFacts
+from gpuvigil.platforms.kubernetes.discovery.restart_targets import cordon_veto
+
+_MOST_TRIES = 5
+
+
+async def settle_cordon(api: Api, node: NodeFacts, faults: Sequence[Fault]) -> bool:
+    """Whether the node was cordoned or, with no faults, uncordoned. Raises ApiError.
+
+    Each write names the version that it was decided on, so nobody's change slips in between.
+    """
+    for _ in range(_MOST_TRIES):
+        change = _cordon(node, faults) if faults else _uncordon(node)
+        if change is None:
+            return False
+        annotations, spec = change
+        patch = {
+            "metadata": {"resourceVersion": node.version, "annotations": annotations},
+            "spec": spec,
+        }
+        try:
+            await api.write(
+                "PATCH",
+                f"/api/v1/nodes/{node.name}",
+                "nodes",
+                patch,
+                query={"fieldManager": owner_annotation.MANAGER},
+            )
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+            fresh = await NODES.list(api, node.name)
+            if not fresh or fresh[0].uid != node.uid:
+                return False
+            node = fresh[0]
+        else:
+            return bool(spec)
+    raise PlatformError("others keep changing the node")
+
+
+_Patch = tuple[dict[str, str] | dict[str, None], dict[str, bool | None]]
+
+
+def _cordon(node: NodeFacts, faults: Sequence[Fault]) -> _Patch | None:
+    annotation = owner_annotation.annotation(node.name, node.name, node.uid, faults)
+    if not node.unschedulable:
+        return annotation, {"unschedulable": True}
+    named = {fault.place for fault in node.mark.faults} if node.mark else set()
+    outdated = node.cordon_is_ours and named != {fault.place for fault in faults}
+    return (annotation, {}) if outdated else None
+
+
+def _uncordon(node: NodeFacts) -> _Patch | None:
+    if not node.mark:
+        return None
+    if node.cordon_is_ours and node.pause:
+        raise PlatformError(f"no node is uncordoned during maintenance ({node.pause.label})")
+    if veto := cordon_veto(node):
+        raise PlatformError(veto.detail)
+    return {owner_annotation.KEY: None}, {"unschedulable": None} if node.cordon_is_ours else {}

@@ -1,0 +1,78 @@
+"""The nodes, their devices and all taint rules, as they were at one moment."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from gpuvigil.core.errors import PlatformError
+from gpuvigil.core.model.agent_report import Fault
+from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
+from gpuvigil.platforms.kubernetes.actions.taints import Rule
+from gpuvigil.platforms.kubernetes.client.api import Api, ApiError
+from gpuvigil.platforms.kubernetes.client.informer import Mirror
+from gpuvigil.platforms.kubernetes.discovery import listing
+from gpuvigil.platforms.kubernetes.discovery.nodes import NodeFacts
+from gpuvigil.platforms.kubernetes.discovery.slices import DeviceFacts, SliceFacts, current_devices
+
+
+class Layout:
+    def __init__(
+        self,
+        nodes: Iterable[NodeFacts],
+        slices: Iterable[SliceFacts],
+        rules: Iterable[Rule] | ApiError,
+    ) -> None:
+        """In place of the rules, why they cannot be listed."""
+        self.nodes = {node.name: node for node in nodes}
+        self.rules_trouble = rules if isinstance(rules, ApiError) else None
+        self.rules = [] if isinstance(rules, ApiError) else list(rules)
+        self._slices = defaultdict[str, list[SliceFacts]](list)
+        self._blocking = defaultdict[str, list[Rule]](list)
+        for each in slices:
+            self._slices[each.node].append(each)
+        for rule in self.rules:
+            if rule.mark and rule.fault:
+                self._blocking[rule.mark.node].append(rule)
+
+    def devices(self, node: str) -> list[DeviceFacts]:
+        return current_devices(self._slices.get(node, ()))
+
+    def blocking(self, node: str) -> list[Rule]:
+        return self._blocking.get(node, [])
+
+    def marked(self) -> dict[str, tuple[Fault, ...]]:
+        """A mark that was made for an earlier node of the same name stands for no fault."""
+        found = defaultdict[str, dict[str, Fault]](dict)
+        ruled = (rule.mark for rules in self._blocking.values() for rule in rules)
+        for mark in filter(None, (*ruled, *(node.mark for node in self.nodes.values()))):
+            is_current = mark.node in self.nodes and self.nodes[mark.node].uid == mark.machine
+            found[mark.node] |= {fault.place: fault for fault in mark.faults if is_current}
+        return {name: tuple(faults.values()) for name, faults in found.items()}
+
+
+async def mirrored_layout(
+    nodes: Mirror[NodeFacts], slices: Mirror[SliceFacts], rules: Mirror[Rule]
+) -> Layout:
+    """Raises PlatformError: by an old list of nodes, a new one would count as deleted."""
+    for mirror in (nodes, slices, rules):
+        await mirror.tried.wait()
+    if trouble := nodes.trouble or slices.trouble:
+        raise PlatformError(trouble.evidence)
+    unlisted = rules.error if rules.items is None else None
+    return Layout(
+        (nodes.items or {}).values(),
+        (slices.items or {}).values(),
+        unlisted or (rules.items or {}).values(),
+    )
+
+
+async def listed_layout(api: Api, rules_api: RulesApi) -> Layout:
+    """Raises PlatformError."""
+    try:
+        slices, rules = await listing.slice_collection(api), await rules_api.locate()
+        return Layout(
+            await listing.NODES.list(api),
+            await slices.list(api) if slices else (),
+            await rules.list(api) if rules else (),
+        )
+    except ApiError as error:
+        raise PlatformError(error.with_rule) from None

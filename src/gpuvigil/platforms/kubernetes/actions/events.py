@@ -1,0 +1,64 @@
+"""The watch's events as Kubernetes Events on the node, where `kubectl describe` shows them."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from gpuvigil.core.model.events import Event, Happening
+from gpuvigil.core.model.ledger import Outcome
+from gpuvigil.core.text import clipped
+from gpuvigil.platforms.kubernetes.client.api import OURS, Api, ApiError
+
+log = logging.getLogger(__name__)
+
+# A node has no namespace, so its Events go here.
+_PATH = "/api/v1/namespaces/default/events"
+_BACKLOG = 1000
+_BAD_NEWS = (Outcome.FAILED, "taint", "cordon")
+
+
+class NodeEvents:
+    """They are a courtesy: none is waited for, and in a flood some are dropped."""
+
+    def __init__(self, api: Api, uid_of: Callable[[str], str]) -> None:
+        self._api = api
+        self._uid_of = uid_of
+        self._queue = asyncio.Queue[Event](_BACKLOG)
+
+    def add(self, event: Event) -> None:
+        if event.node:
+            with suppress(asyncio.QueueFull):
+                self._queue.put_nowait(event)
+
+    async def run(self) -> None:
+        complained = False
+        while True:
+            try:
+                await self.post(await self._queue.get())
+            except ApiError as error:
+                if not complained:
+                    log.warning("cannot post Events: %s", error.with_rule)
+                complained = True
+
+    async def post(self, event: Event) -> None:
+        node, now = event.node or "", f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        good = event.event in (Happening.CLEARED, Happening.ACTED) and event.action not in _BAD_NEWS
+        body = {
+            "metadata": {"generateName": "gpuvigil-", "labels": OURS},
+            "involvedObject": {
+                "apiVersion": "v1",
+                "kind": "Node",
+                "name": node,
+                "uid": self._uid_of(node),
+            },
+            "type": "Normal" if good else "Warning",
+            "reason": "Gpuvigil" + (event.action or event.event).title().replace("-", ""),
+            "message": clipped(f"{event.code}: {event.detail}", 1000),
+            "source": {"component": "gpuvigil"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        await self._api.write("POST", _PATH, "events", body)

@@ -1,0 +1,188 @@
+"""Takes away what a watch has left in a cluster, and names what has to stay."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from gpuvigil.core.errors import PlatformError
+from gpuvigil.core.health.fault_findings import described
+from gpuvigil.core.model import injection
+from gpuvigil.core.model.ledger import Ledger
+from gpuvigil.core.remediation.quarantine import with_strays
+from gpuvigil.core.text import counted, listed
+from gpuvigil.formats.text import UnreadableError
+from gpuvigil.platforms.kubernetes.actions import owner_annotation
+from gpuvigil.platforms.kubernetes.actions.device_snapshot import listed_layout
+from gpuvigil.platforms.kubernetes.actions.isolator import ClusterMarker
+from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
+from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
+from gpuvigil.platforms.kubernetes.client.objects import Metadata, NodeObject, PodObject, Wire
+from gpuvigil.platforms.kubernetes.discovery.nodes import HEALTHY
+from gpuvigil.platforms.kubernetes.state import lease, store
+from gpuvigil.storage.ledger_json import read_ledger
+
+_WATCH_PODS = {
+    "labelSelector": "app.kubernetes.io/name=gpuvigil,app.kubernetes.io/component=watch",
+    "fieldSelector": "status.phase!=Failed,status.phase!=Succeeded",
+}
+_LIST_PODS = Permission("list", "pods")
+_LEASES = "coordination.k8s.io"
+_POLL = 0.5
+
+
+class _LeaseSpec(Wire, frozen=True):
+    holder_identity: str = ""
+    lease_duration_seconds: int = 0
+
+
+class _Lease(Wire, frozen=True):
+    metadata: Metadata
+    spec: _LeaseSpec
+
+
+class Uninstall:
+    """Each step can be run again, so one that is cut short is finished by the next."""
+
+    def __init__(self, api: Api, namespace: str, say: Callable[[str], None]) -> None:
+        self._api = api
+        self._namespace = namespace
+        self._say = say
+        self._rules = RulesApi(api, lifts_only=True)
+        self._look = partial(listed_layout, api, self._rules)
+
+    async def run(self, patience: float, lift_marks: bool) -> bool:
+        """False if a mark could not be lifted. Raises PlatformError."""
+        try:
+            await self._outwait_pods(patience)
+            await self._remove_lease()
+            lifted_all = await self._settle_marks(lift_marks)
+            await self._remove_informing_taints()
+            await self._remove_conditions()
+            # Last, since it tells which marks are still called for.
+            ledger = f"/api/v1/namespaces/{self._namespace}/configmaps/{store.NAME}"
+            if await self._write_if_there("DELETE", ledger, "configmaps", {}):
+                self._say("Removed the ledger")
+            await self._name_gated_pods()
+        except ApiError as error:
+            raise PlatformError(error.with_rule) from None
+        return lifted_all
+
+    async def _outwait_pods(self, patience: float) -> None:
+        path, give_up = f"/api/v1/namespaces/{self._namespace}/pods", time.monotonic() + patience
+        while True:
+            names, _ = await self._api.list(path, _LIST_PODS, PodObject, _if_alive, _WATCH_PODS)
+            if not names:
+                return
+            if time.monotonic() > give_up:
+                raise PlatformError(
+                    f"a watch still runs in {listed(names)}, and would put everything back: "
+                    "stop it first, as `helm uninstall` does"
+                )
+            await asyncio.sleep(_POLL)
+
+    async def _remove_lease(self) -> None:
+        """A watch may run anywhere. One that acts renews the lease, and so fails the deletion."""
+        path = f"/apis/{_LEASES}/v1/namespaces/{self._namespace}/leases/{lease.NAME}"
+        try:
+            found: _Lease = await self._api.get(path, Permission("get", "leases", _LEASES), _Lease)
+            if found.spec.holder_identity:
+                await asyncio.sleep(found.spec.lease_duration_seconds)
+            unchanged = {"preconditions": {"resourceVersion": found.metadata.resource_version}}
+            await self._api.write("DELETE", path, "leases", unchanged, _LEASES)
+        except ApiError as error:
+            if error.status == 409:
+                raise PlatformError("a watch still holds the lease: stop it first") from None
+            if error.status != 404:
+                raise
+        else:
+            self._say("Removed the lease")
+
+    async def _settle_marks(self, lift_marks: bool) -> bool:
+        marker = ClusterMarker(self._api, self._rules, self._look)
+        survey = await marker.survey()
+        ledger = with_strays(await self._ledger(), survey, time.time())
+        kept, lifted_all = False, True
+        for name, its_marks in marker.marks().items():
+            reasons = [described(fault) for fault in ledger.held(name)]
+            reasons += [survey.vetoes[name].detail] if name in survey.vetoes else []
+            if reasons and its_marks and not lift_marks:
+                self._say(f"{name}: kept {', '.join(its_marks)}: {'; '.join(reasons)}")
+                kept = True
+                continue
+            try:
+                async for change in marker.settle(name, ()):
+                    self._say(f"{name}: {change.detail}")
+            except PlatformError as error:
+                self._say(f"{name}: a mark stays: {error}")
+                lifted_all = False
+        if kept:
+            command = f"gpuvigil uninstall --namespace {self._namespace} --lift-marks"
+            self._say(f"Nothing lifts the kept marks now, but `{command}` or a new watch")
+        return lifted_all
+
+    async def _ledger(self) -> Ledger:
+        """Without one, every mark counts as called for."""
+        try:
+            return read_ledger((await store.ConfigMapStore(self._api, self._namespace).load()).text)
+        except UnreadableError:
+            return Ledger()
+
+    async def _remove_informing_taints(self) -> None:
+        for rule in (await self._look()).rules:
+            if rule.mark and not rule.fault:
+                await self._rules.delete(rule)
+
+    async def _remove_conditions(self) -> None:
+        names, _ = await self._api.list(
+            "/api/v1/nodes", Permission("list", "nodes"), NodeObject, _if_we_set_its_condition
+        )
+        removal = {"status": {"conditions": [{"type": HEALTHY, "$patch": "delete"}]}}
+        for name in names:
+            path = f"/api/v1/nodes/{name}/status"
+            await self._write_if_there("PATCH", path, "nodes/status", removal)
+        if names:
+            self._say(f"Removed the condition {HEALTHY} from {counted(len(names), 'node')}")
+
+    async def _name_gated_pods(self) -> None:
+        query = {"labelSelector": "app"}
+        gated, _ = await self._api.list("/api/v1/pods", _LIST_PODS, PodObject, _if_gated, query)
+        if gated:
+            self._say("These pods keep our gate, and need our image, until they are replaced:")
+        for title in gated:
+            self._say(f"  {title}")
+
+    async def _write_if_there(self, method: str, path: str, resource: str, body: object) -> bool:
+        try:
+            await self._api.write(method, path, resource, body, patch="strategic-merge-patch")
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return False
+        return True
+
+
+def _if_alive(pod: PodObject) -> str | None:
+    """On a dead node, a pod outlasts the end of its grace period for ever."""
+    deadline = pod.metadata.deletion_timestamp
+    return None if deadline and deadline < datetime.now(UTC) else pod.metadata.name
+
+
+def _if_gated(pod: PodObject) -> str | None:
+    gated = injection.has_gate(it.name for it in pod.spec.init_containers)
+    return f"{pod.metadata.namespace}/{pod.metadata.name}" if gated else None
+
+
+def _if_we_set_its_condition(node: NodeObject) -> str | None:
+    """Another tool may use the same name."""
+    managers = msgspec.json.decode(node.metadata.managed_fields, type=list[dict[str, Any]])
+    ours = (
+        it.get("fieldsV1", {}) for it in managers if it.get("manager") == owner_annotation.MANAGER
+    )
+    key = f'k:{{"type":"{HEALTHY}"}}'
+    is_ours = any(key in it.get("f:status", {}).get("f:conditions", {}) for it in ours)
+    return node.metadata.name if is_ours else None

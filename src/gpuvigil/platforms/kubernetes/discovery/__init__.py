@@ -1,0 +1,1 @@
+"""Finds the GPU nodes of a cluster, and their exporters and agents."""

@@ -1,0 +1,193 @@
+"""What a Node object says about its GPUs and its maintenance."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from gpuvigil.formats.quantity import parse_quantity
+from gpuvigil.platforms.kubernetes.actions import owner_annotation
+from gpuvigil.platforms.kubernetes.client.objects import (
+    KURED,
+    MACHINE_CONFIG,
+    Condition,
+    NodeObject,
+)
+
+DEPLOY = "nvidia.com/gpu.deploy."
+EXCLUDE = "gpuvigil/exclude"
+HEALTHY = "GPUHealthy"
+PRESENT = "nvidia.com/gpu.present"
+AKS_EXPORTER = "kubernetes.azure.com/dcgm-exporter"
+
+_UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
+# `upgrade-required` only means queued: a node can serve in that state for weeks. And in
+# `upgrade-failed` the operator has stopped.
+_UPGRADE_FAILED = "upgrade-failed"
+_NOT_UPGRADING = ("", "upgrade-required", "upgrade-done", _UPGRADE_FAILED)
+# How the keys of these taints begin. Their owners empty a node to delete or reboot it.
+_EMPTYING = (
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupt",
+    "aws-node-termination-handler/",
+    "cloud.google.com/impending-node-termination",
+    "medik8s.io/",
+    "node.kubernetes.io/out-of-service",
+    "node.cloudprovider.kubernetes.io/shutdown",
+)
+_KEPT_LABELS = ("gpu", "mig", "accelerator", "instance-type", "10de", "nodepool", "nvidia", "dcgm")
+# With how their value starts.
+GPU_LABELS = {
+    PRESENT: "true",
+    "feature.node.kubernetes.io/pci-10de.present": "true",
+    "feature.node.kubernetes.io/pci-0300_10de.present": "true",
+    "feature.node.kubernetes.io/pci-0302_10de.present": "true",
+    "karpenter.k8s.aws/instance-gpu-manufacturer": "nvidia",
+    "eks.amazonaws.com/instance-gpu-manufacturer": "nvidia",
+    "karpenter.azure.com/sku-gpu-manufacturer": "nvidia",
+    "kubernetes.azure.com/accelerator": "nvidia",
+    "cloud.google.com/gke-accelerator": "nvidia",
+    "k8s.amazonaws.com/accelerator": "nvidia",
+    "accelerator": "nvidia",
+    AKS_EXPORTER: "enabled",
+    "nvidia.com/gpu.count": "",
+    "nvidia.com/gpu.product": "",
+    "gpuvigil/expect-gpus": "",
+}
+
+
+class Pause(Struct, frozen=True):
+    label: str
+    since: datetime | None
+
+
+class NodeFacts(Struct, frozen=True):
+    name: str
+    uid: str = ""
+    labels: Mapping[str, str] = {}
+    resources: Mapping[str, int] = {}
+    """NVIDIA's, as many as the device plugin found, whether healthy or not."""
+    address: str = ""
+    not_ready: str | None = None
+    pause: Pause | None = None
+    version: str = ""
+    unschedulable: bool = False
+    mark: owner_annotation.Mark | None = None
+    cordon_is_ours: bool = False
+    gpu_health: Condition | None = None
+    others_hold: str = ""
+    """A sign that someone else wants the node cordoned. A second cordon would leave none."""
+
+    @property
+    def has_lost_its_gpus(self) -> bool:
+        """The operator writes `false` only where it had written `true`."""
+        return self.labels.get(PRESENT) == "false" and not any(self.resources.values())
+
+    @property
+    def claims_gpus(self) -> bool:
+        """A resource at 0 counts: that is what a dead driver leaves behind."""
+        return bool(self.resources or self.has_lost_its_gpus) or any(
+            value.startswith(GPU_LABELS[key])
+            if key in GPU_LABELS
+            else key.startswith(DEPLOY) and value not in ("", "false")
+            for key, value in self.labels.items()
+        )
+
+    @property
+    def opted_out(self) -> str | None:
+        """Why the GPU Operator puts no exporter here."""
+        workload = self.labels.get("nvidia.com/gpu.workload.config", "")
+        # With a cluster-wide default workload, only the operands tell.
+        if any(self.labels.get(DEPLOY + it) == "true" for it in ("vfio-manager", "vgpu-manager")):
+            workload = workload or "vm-passthrough or vm-vgpu"
+        if workload.startswith("vm-"):
+            return f"its GPUs go to virtual machines ({workload}), where the host cannot see them"
+        for operand in ("operands", "dcgm-exporter", "dcgm-exporter-dra"):
+            if self.labels.get(DEPLOY + operand) == "false":
+                return f"opted out by {DEPLOY}{operand}=false"
+        return None
+
+
+def node_facts(node: NodeObject) -> NodeFacts:
+    status = node.status
+    labels = {
+        key: value
+        for key, value in node.metadata.labels.items()
+        if not key.startswith("nvidia.com/cuda") and any(part in key for part in _KEPT_LABELS)
+    }
+    resources = {
+        name: int(parse_quantity(amount) or 0)
+        for name, amount in (status.allocatable | status.capacity).items()
+        if name.startswith(("nvidia.com/gpu", "nvidia.com/mig-"))
+    }
+    ready = next((it for it in status.conditions if it.type == "Ready"), None)
+    not_ready = None
+    if ready and ready.status != "True":
+        not_ready = f"NotReady ({ready.reason})" if ready.reason else "NotReady"
+    address = next((it.address for it in status.addresses if it.type == "InternalIP"), "")
+    meta = node.metadata
+    mark = owner_annotation.read_mark(meta.annotations.mark, meta.name)
+    return NodeFacts(
+        meta.name,
+        meta.uid,
+        labels,
+        resources,
+        address,
+        not_ready,
+        _pause(labels, meta.managed_fields),
+        meta.resource_version,
+        node.spec.unschedulable,
+        mark,
+        cordon_is_ours=bool(mark)
+        and _cordoned_by(meta.managed_fields) == {owner_annotation.MANAGER},
+        gpu_health=next((it for it in status.conditions if it.type == HEALTHY), None),
+        others_hold=_others_hold(node),
+    )
+
+
+def _others_hold(node: NodeObject) -> str:
+    annotations = node.metadata.annotations
+    if annotations.kured:
+        return f"the annotation {KURED}"
+    if annotations.machine_config == "Working":
+        return f"the annotation {MACHINE_CONFIG}=Working"
+    if node.metadata.labels.get(_UPGRADE_STATE) == _UPGRADE_FAILED:
+        return f"the label {_UPGRADE_STATE}={_UPGRADE_FAILED}"
+    return next(
+        (f"the taint {it.key}" for it in node.spec.taints if it.key.startswith(_EMPTYING)), ""
+    )
+
+
+class _Manager(Struct):
+    manager: str = ""
+    time: datetime | None = None
+    fieldsV1: dict[str, Any] = {}  # noqa: N815
+
+
+def _cordoned_by(managed_fields: msgspec.Raw) -> set[str]:
+    """Whoever lifts our cordon and then makes their own becomes the field's manager."""
+    managers = msgspec.json.decode(managed_fields, type=list[_Manager])
+    return {it.manager for it in managers if "f:unschedulable" in it.fieldsV1.get("f:spec", {})}
+
+
+def _pause(labels: Mapping[str, str], managed_fields: msgspec.Raw) -> Pause | None:
+    keys = [
+        key for key, value in labels.items() if key.startswith(DEPLOY) and "paused-for" in value
+    ]
+    keys.sort(key=lambda key: "dcgm-exporter" not in key)
+    if labels.get(_UPGRADE_STATE, "") not in _NOT_UPGRADING:
+        keys.append(_UPGRADE_STATE)
+    if labels.get("nvidia.com/mig.config.state") in ("pending", "rebooting"):
+        keys.append("nvidia.com/mig.config.state")
+    if not keys:
+        return None
+    # The time is that of the manager's last change to anything, so the pause is at least as old.
+    times = [
+        manager.time
+        for manager in msgspec.json.decode(managed_fields, type=list[_Manager])
+        for owned in [manager.fieldsV1.get("f:metadata", {}).get("f:labels", {})]
+        if manager.time and any(f"f:{key}" in owned for key in keys)
+    ]
+    return Pause(f"{keys[0]}={labels[keys[0]]}", min(times, default=None))

@@ -1,0 +1,134 @@
+"""The driver, the hostengine and the exporter of one node, and the commands that mend them."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from msgspec import Struct
+
+from gpuvigil.clients.hostengine import DEFAULT_PORT
+from gpuvigil.core.model.inventory import Runbook
+from gpuvigil.core.model.restart_targets import Role
+from gpuvigil.platforms.kubernetes.discovery.counts import STATED
+from gpuvigil.platforms.kubernetes.discovery.nodes import AKS_EXPORTER, NodeFacts
+from gpuvigil.platforms.kubernetes.discovery.pods import PodFacts
+
+AKS_PORT = 19400
+_PLAIN = re.compile(r"[\w./=:, -]+", re.ASCII)
+_THIS_HOST = re.compile(r"(tcp://)?(localhost|127\.0\.0\.1|\[::1\])\b|unix://")
+
+
+class Topology(Enum):
+    """Where the exporter's hostengine runs."""
+
+    EMBEDDED = auto()
+    POD = auto()
+    HOST = auto()
+
+
+class Stack(Struct, frozen=True):
+    node: NodeFacts
+    exporter: PodFacts | None = None
+    hostengine: PodFacts | None = None
+    driver: PodFacts | None = None
+    topology: Topology = Topology.EMBEDDED
+    agent: PodFacts | None = None
+
+    @property
+    def agent_is_exporter(self) -> bool:
+        return self.exporter is not None and self.exporter.role is Role.AGENT
+
+    @property
+    def has_aks_exporter(self) -> bool:
+        """AKS runs its exporter as a service of the host."""
+        return not self.exporter and self.node.labels.get(AKS_EXPORTER) == "enabled"
+
+    @property
+    def cloud(self) -> str | None:
+        if self.exporter:
+            return self.exporter.cloud
+        return "AKS" if self.has_aks_exporter else None
+
+    @property
+    def engine_address(self) -> tuple[str, int] | None:
+        host = self.hostengine.ip if self.hostengine else ""
+        if self.topology is Topology.HOST:
+            host = self.node.address
+        port = re.search(r":(\d{1,5})$", (self.exporter and self.exporter.spec.hostengine) or "")
+        return (host, int(port[1]) if port else DEFAULT_PORT) if host else None
+
+
+def stack_of(node: NodeFacts, pods: Sequence[PodFacts], agents_in: str | None = None) -> Stack:
+    """With `agents_in`, an agent in another namespace is at most an exporter."""
+
+    def best(role: Role, namespace: str | None = None) -> PodFacts | None:
+        # The user's own exporter before a cloud's, which must not cover up for it.
+        return min(
+            (pod for pod in pods if pod.role is role and namespace in (None, pod.namespace)),
+            key=lambda pod: (bool(pod.cloud), pod.leaving, bool(pod.trouble), pod.title),
+            default=None,
+        )
+
+    exporter, hostengine = best(Role.EXPORTER), best(Role.HOSTENGINE)
+    remote = exporter and exporter.spec.hostengine
+    agent = best(Role.AGENT, agents_in)
+    if not exporter and node.labels.get(AKS_EXPORTER) != "enabled":
+        exporter = agent or best(Role.AGENT)
+    if not exporter or not remote:
+        topology = Topology.EMBEDDED
+    elif _THIS_HOST.match(remote) and not (hostengine and hostengine.host_network):
+        # Without the host's network, localhost is a sidecar, which restarts with the exporter.
+        on_host = exporter.host_network or remote.startswith("unix:")
+        topology = Topology.HOST if on_host else Topology.EMBEDDED
+    else:
+        topology = Topology.POD if hostengine or "$" not in remote else Topology.HOST
+    used = hostengine if topology is Topology.POD else None
+    return Stack(node, exporter, used, best(Role.DRIVER), topology, agent)
+
+
+def kubectl_for(kubectl: Sequence[str], pod: PodFacts, *words: str) -> str:
+    return _join(*kubectl, "-n", pod.namespace, *words)
+
+
+def _join(*words: str) -> str:
+    """As shlex.join, which is a good part of a large inventory's cost. Few words need quotes."""
+    line = " ".join(words)
+    return line if line.count(" ") < len(words) and _PLAIN.fullmatch(line) else shlex.join(words)
+
+
+def runbook(stack: Stack, kubectl: Sequence[str]) -> Runbook:
+    exporter, engine, driver = stack.exporter, stack.hostengine, stack.driver
+    node, plain = stack.node.name, Runbook()
+
+    def on_host(command: str) -> str:
+        debug = [*kubectl, "debug", f"node/{node}", "-it", "--profile=sysadmin", "--image=busybox"]
+        return f"{_join(*debug)} -- chroot /host {command.removeprefix('sudo ')}"
+
+    def inside(pod: PodFacts, verb: str, *rest: str) -> str:
+        return kubectl_for(kubectl, pod, verb, pod.name, "-c", pod.status.name, *rest)
+
+    restart_hostengine, ask_hostengine = None, on_host(plain.ask_hostengine)
+    if engine:
+        restart_hostengine = kubectl_for(kubectl, engine, "delete", "pod", engine.name)
+        # The new pod has a new name.
+        here = ("-l", engine.found_by, f"--field-selector=spec.nodeName={node}", "-o", "name")
+        successor = kubectl_for(kubectl, engine, "get", "pod", *here)
+        run = kubectl_for(kubectl, engine, "exec")
+        ask_hostengine = f'{run} "$({successor})" -- {plain.ask_hostengine}'
+    elif stack.topology is Topology.HOST or stack.has_aks_exporter:
+        restart_hostengine = on_host(plain.restart_hostengine or "")
+
+    return Runbook(
+        f"{stack.cloud} manages this exporter; if the fault comes back, tell its support."
+        if stack.cloud
+        else "",
+        inside(exporter, "logs", "--tail=100") if exporter else on_host(plain.exporter_log),
+        kubectl_for(kubectl, exporter, "delete", "pod", exporter.name)
+        if exporter
+        else on_host(plain.restart_exporter),
+        restart_hostengine,
+        ask_hostengine,
+        inside(driver, "exec", "--", "nvidia-smi", "-L") if driver else on_host(plain.ask_driver),
+        _join(*kubectl, "label", "--overwrite", "node", node, f"{STATED}=N"),
+    )

@@ -1,0 +1,115 @@
+"""What a node's labels and pods show to be wrong, before any exporter is asked."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+
+from gpuvigil.core.model.findings import Code, Finding
+from gpuvigil.core.model.injection import GATE_CONTAINER
+from gpuvigil.core.model.inventory import Node
+from gpuvigil.core.monitoring.agent_findings import LONGEST_PAUSE
+from gpuvigil.core.text import span
+from gpuvigil.platforms.kubernetes.discovery.injection_status import way_out
+from gpuvigil.platforms.kubernetes.discovery.nodes import DEPLOY, EXCLUDE, PRESENT, NodeFacts
+from gpuvigil.platforms.kubernetes.discovery.operand_pods import Stack, Topology, kubectl_for
+
+
+def exporter_findings(stack: Stack, kubectl: Sequence[str], now: datetime) -> Iterator[Finding]:
+    pod = stack.exporter
+    if not pod:
+        if not stack.has_aks_exporter:
+            daemon_sets = shlex.join([*kubectl, "get", "daemonset", "-A", "-o", "wide"])
+            yield Finding(
+                Code.EXPORTER_MISSING,
+                "no exporter pod is on this node",
+                "Install dcgm-exporter, or compare its DaemonSet's node selector and tolerations "
+                f"with the node: `{daemon_sets}`. "
+                "If it runs under other labels, give `--exporter-selector`.",
+            )
+        return
+    describe = kubectl_for(kubectl, pod, "describe", "pod", pod.name)
+    if dying := pod.keeps_dying(now):
+        log = kubectl_for(kubectl, pod, "logs", pod.name, "-c", pod.status.name, "--previous")
+        yield Finding(
+            Code.EXPORTER_RESTARTING,
+            f"{pod.title} {dying}{_engine_trouble(stack)}",
+            f"Another restart will not help. See why it ends: `{log}` and `{describe}`. After "
+            "OOMKilled, raise its memory limit; after a failed probe, that probe's timeout.",
+        )
+    elif pod.trouble:
+        is_gated = pod.waits_in == GATE_CONTAINER
+        remedy = way_out(pod, kubectl) if is_gated else f"See what holds it up: `{describe}`"
+        yield Finding(Code.EXPORTER_MISSING, f"{pod.title} {pod.trouble}", remedy)
+
+
+def _engine_trouble(stack: Stack) -> str:
+    """An exporter exits when it cannot reach its hostengine."""
+    if stack.topology is Topology.POD and not stack.hostengine:
+        return "; it needs a hostengine pod, and this node has none"
+    if stack.hostengine and stack.hostengine.trouble:
+        return f"; its hostengine {stack.hostengine.title} {stack.hostengine.trouble}"
+    return ""
+
+
+def driver_finding(
+    stack: Stack, driver_shows: bool, kubectl: Sequence[str], now: datetime
+) -> Finding | None:
+    """`driver_shows`: something that needs a driver has counted GPUs here."""
+    driver, exporter = stack.driver, stack.exporter
+    wait = "Restart no monitoring until the driver works."
+    if driver:
+        trouble = driver.keeps_dying(now) or driver.trouble
+        if not trouble and driver.status.ready:
+            return None
+        log = kubectl_for(kubectl, driver, "logs", driver.name, "--all-containers", "--tail=100")
+        evidence = f"{driver.title} {trouble or 'is not Ready'}"
+        return Finding(Code.DRIVER_NOT_READY, evidence, f"{wait} See why it does not: `{log}`")
+    if exporter and exporter.waits_in == "toolkit-validation":
+        evidence = "the GPU Operator has not validated the driver and the toolkit here"
+    elif stack.node.labels.get(f"{DEPLOY}driver") == "true" and not (driver_shows or exporter):
+        evidence = "the node has no driver pod, and nothing on it has counted a GPU"
+    else:
+        return None
+    pods = _pods_here(stack, kubectl)
+    return Finding(Code.DRIVER_NOT_READY, evidence, f"{wait} See what the operator runs: `{pods}`")
+
+
+def lost_gpus(facts: NodeFacts, node: Node, kubectl: Sequence[str]) -> Finding | None:
+    if not facts.has_lost_its_gpus:
+        return None
+    due = f"; {node.expected} are expected ({node.expected_from})" if node.expected else ""
+    exclude = shlex.join([*kubectl, "label", "node", node.name, f"{EXCLUDE}=true"])
+    return Finding(
+        Code.GPU_MISSING if node.expected or facts.resources else Code.COUNT_SUSPECT,
+        f"it is labelled {PRESENT}=false, as the GPU Operator does when a node's last GPU has "
+        f"left the PCI bus{due}",
+        "Run `lspci -d 10de:` on the node. If it lists no GPU, power cycle the node, then ask your "
+        f"vendor. If the node is meant to have none: `{exclude}`",
+    )
+
+
+def _pods_here(stack: Stack, kubectl: Sequence[str]) -> str:
+    here = f"--field-selector=spec.nodeName={stack.node.name}"
+    return shlex.join([*kubectl, "get", "pods", "-A", here])
+
+
+def starting(stack: Stack, grace: float, now: datetime) -> str | None:
+    pods = [pod for pod in (stack.driver, stack.hostengine, stack.exporter) if pod]
+    if any(pod.keeps_dying(now) for pod in pods):
+        return None
+    young = next((pod for pod in pods if pod.is_younger(grace, now)), None)
+    return f"its {young.role} is starting (younger than --grace, {span(grace)})" if young else None
+
+
+def overlong_pause(stack: Stack, kubectl: Sequence[str], now: datetime) -> Finding | None:
+    pause = stack.node.pause
+    age = (now - pause.since).total_seconds() if pause and pause.since else 0
+    if not pause or age <= LONGEST_PAUSE:
+        return None
+    return Finding(
+        Code.PAUSED_TOO_LONG,
+        f"{pause.label} has stood for at least {span(age)}",
+        "The driver manager or the MIG manager is stuck, often on a process that holds the GPUs. "
+        f"Find its pod and read its log: `{_pods_here(stack, kubectl)}`. "
+        "Do not edit the labels by hand.",
+    )

@@ -1,0 +1,135 @@
+"""The lead as a Lease, so that two replicas never both act."""
+
+import asyncio
+import logging
+import math
+import socket
+import uuid
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import msgspec
+from msgspec import Struct
+
+from gpuvigil.platforms.kubernetes.client.api import OURS, Api, ApiError, Permission
+from gpuvigil.platforms.kubernetes.client.objects import Metadata
+
+log = logging.getLogger(__name__)
+
+NAME = "gpuvigil"
+_GROUP = "coordination.k8s.io"
+
+
+class _Spec(Struct, rename="camel"):
+    holder_identity: str | None = None
+    lease_duration_seconds: int = 0
+
+
+class _Lease(Struct):
+    metadata: Metadata = Metadata()
+    spec: _Spec = msgspec.field(default_factory=_Spec)
+
+
+class Lease:
+    """Clocks of other hosts are never trusted: a lease has run out when we ourselves have seen it
+    unchanged for its whole duration. Its holder stops acting after two thirds of that."""
+
+    def __init__(self, api: Api, namespace: str, duration: float) -> None:
+        self._api = api
+        self._path = f"/apis/{_GROUP}/v1/namespaces/{namespace}/leases"
+        self._duration = duration
+        self._identity = f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}"
+        self._now = asyncio.get_running_loop().time
+        self._held_until = -math.inf
+        self._last_change = ("", 0.0)
+
+    @property
+    def held(self) -> bool:
+        return self._now() < self._held_until
+
+    async def keep(self) -> None:
+        said = ""
+        try:
+            while True:
+                try:
+                    news = await self._claim()
+                except ApiError as error:
+                    news = (
+                        said if error.status == 409 else f"cannot take the lease: {error.with_rule}"
+                    )
+                if news != said:
+                    log.warning("%s", said := news)
+                await asyncio.sleep(self._duration / 6)
+        finally:
+            if self.held:
+                self._held_until = -math.inf
+                with suppress(ApiError, TimeoutError):
+                    await asyncio.wait_for(self._give_up(), 2)
+
+    async def is_in_use(self) -> bool:
+        """Whether a watch in any namespace renews its lease. Raises ApiError."""
+        before = await self._all_held()
+        await asyncio.sleep(max(before.values(), default=0))
+        return bool((await self._all_held()).keys() - before.keys())
+
+    async def _all_held(self) -> dict[str, int]:
+        """Their durations, by version."""
+        try:
+            leases, _ = await self._api.list(
+                f"/apis/{_GROUP}/v1/leases",
+                Permission("list", "leases", _GROUP),
+                _Lease,
+                lambda it: it,
+                {"fieldSelector": f"metadata.name={NAME}"},
+            )
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            leases = [await self._read()]
+        held = (it for it in leases if it.spec.holder_identity)
+        return {it.metadata.resource_version: it.spec.lease_duration_seconds for it in held}
+
+    async def _claim(self) -> str:
+        asked_at, lease = self._now(), await self._read()
+        version, holder = lease.metadata.resource_version, lease.spec.holder_identity
+        if version != self._last_change[0]:
+            self._last_change = version, self._now()
+        unchanged_for = asked_at - self._last_change[1]
+        if (
+            holder
+            and holder != self._identity
+            and unchanged_for < lease.spec.lease_duration_seconds
+        ):
+            self._held_until = -math.inf
+            return f"standing by: {holder} leads"
+        await self._write(version, self._identity)
+        self._held_until = asked_at + self._duration * 2 / 3
+        return "leading: this replica acts"
+
+    async def _give_up(self) -> None:
+        lease = await self._read()
+        if lease.spec.holder_identity == self._identity:
+            await self._write(lease.metadata.resource_version, None)
+
+    async def _read(self) -> _Lease:
+        try:
+            lease: _Lease = await self._api.get(
+                f"{self._path}/{NAME}", Permission("get", "leases", _GROUP), _Lease
+            )
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return _Lease()
+        return lease
+
+    async def _write(self, version: str, holder: str | None) -> None:
+        body = {
+            "metadata": {"name": NAME, "labels": OURS, "resourceVersion": version},
+            "spec": {
+                "holderIdentity": holder,
+                "leaseDurationSeconds": math.ceil(self._duration),
+                "renewTime": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}",
+            },
+        }
+        method, path = ("PUT", f"{self._path}/{NAME}") if version else ("POST", self._path)
+        await self._api.write(method, path, "leases", body, _GROUP)

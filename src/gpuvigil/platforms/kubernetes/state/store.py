@@ -1,0 +1,75 @@
+"""The ledger as a ConfigMap. A label on it stops all repairs."""
+
+from msgspec import Struct
+
+from gpuvigil.core.errors import InputError, PlatformError
+from gpuvigil.core.interfaces import Snapshot
+from gpuvigil.core.text import listed
+from gpuvigil.platforms.kubernetes.client.api import OURS, Api, ApiError, Permission
+from gpuvigil.platforms.kubernetes.client.objects import Metadata
+from gpuvigil.platforms.kubernetes.discovery.restart_targets import HANDS_OFF
+
+NAME = "gpuvigil-ledger"
+_KEY = "ledger.json"
+
+
+class _ConfigMap(Struct):
+    metadata: Metadata
+    data: dict[str, str] = {}
+
+
+class ConfigMapStore:
+    def __init__(self, api: Api, namespace: str) -> None:
+        self._api = api
+        self._path = f"/api/v1/namespaces/{namespace}/configmaps"
+
+    async def load(self) -> Snapshot:
+        try:
+            found: _ConfigMap = await self._api.get(
+                f"{self._path}/{NAME}", Permission("get", "configmaps"), _ConfigMap
+            )
+        except ApiError as error:
+            if error.status == 404:
+                return Snapshot(None, None, time=self._api.now())
+            raise PlatformError(f"cannot read the ledger: {error.with_rule}") from None
+        off = found.metadata.labels.get(HANDS_OFF) == "true"
+        switch = f"the ConfigMap {NAME} is labelled {HANDS_OFF}=true" if off else None
+        revision = found.metadata.resource_version
+        return Snapshot(found.data.get(_KEY), revision, switch, self._api.now())
+
+    async def save(self, text: str, revision: str | None) -> bool:
+        metadata = {"name": NAME, "labels": OURS, "resourceVersion": revision}
+        body = {"metadata": metadata, "data": {_KEY: text}}
+        try:
+            if revision:
+                # A patch keeps the labels that people have put on it.
+                await self._api.write("PATCH", f"{self._path}/{NAME}", "configmaps", body)
+            else:
+                await self._api.write("POST", self._path, "configmaps", body)
+        except ApiError as error:
+            if error.status == 409:
+                return False
+            raise PlatformError(f"cannot write the ledger: {error.with_rule}") from None
+        return True
+
+
+async def ledger_namespace(api: Api) -> str | None:
+    """Where a watch keeps its ledger, if one does. Raises InputError."""
+    query = {
+        "labelSelector": ",".join(f"{key}={value}" for key, value in OURS.items()),
+        "fieldSelector": f"metadata.name={NAME}",
+    }
+    try:
+        found, _ = await api.list(
+            "/api/v1/configmaps",
+            Permission("list", "configmaps"),
+            _ConfigMap,
+            lambda it: it.metadata.namespace,
+            query,
+        )
+    except ApiError as error:
+        hint = "; --namespace spares the search" if error.status == 403 else ""
+        raise InputError(f"cannot find the ledger: {error}{hint}") from None
+    if len(found) > 1:
+        raise InputError(f"there is a ledger in each of {listed(found)}: choose with --namespace")
+    return found[0] if found else None

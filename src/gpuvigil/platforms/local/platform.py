@@ -1,0 +1,147 @@
+"""This host as a platform of one node, whose services systemd restarts."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gpuvigil.clients.hostengine import DEFAULT_PORT, ask_hostengine
+from gpuvigil.clients.restart_command import RestartCommand
+from gpuvigil.core.errors import PlatformError
+from gpuvigil.core.model.findings import Code, Finding
+from gpuvigil.core.model.inventory import Absence, Inventory, KnownGpu, Node, State
+from gpuvigil.core.model.restart_targets import Controls, Refusal, Role, Unit, Why
+from gpuvigil.core.monitoring.causes import Testimony
+from gpuvigil.core.text import counted
+from gpuvigil.node import systemd
+from gpuvigil.node.host import HostGpus, read_host
+from gpuvigil.platforms.direct import Direct
+
+_SOURCE = "PCI and /proc/driver/nvidia"
+_NO_DRIVER = Finding(
+    Code.DRIVER_NOT_READY,
+    "the host has NVIDIA GPUs, but the driver is not loaded",
+    "No restart helps until it is. See why it did not load: `sudo dmesg | grep -i nvrm`.",
+)
+
+
+@dataclass(frozen=True)
+class Services:
+    """How this host runs its monitoring. An audit does not ask."""
+
+    exporter: str = "nvidia-dcgm-exporter"
+    hostengine: str = "nvidia-dcgm"
+    hostengine_port: int = DEFAULT_PORT
+    grace: float = 120.0
+    restart_timeout: float = 300.0
+    command: RestartCommand | None = None
+
+
+@dataclass
+class LocalPlatform(Direct):
+    target: Node
+    """Names the exporter. A count that it gives stands."""
+    host_root: Path
+    services: Services | None = None
+    _had_gpus: bool = False
+    _seen: dict[Role, systemd.Service] = field(default_factory=dict)
+
+    async def inventory(self) -> Inventory:
+        try:
+            node = await self.recheck(self.target)
+        except PlatformError as error:
+            controls = Controls(veto=Refusal(Why.NOT_OURS, str(error)))
+            node = self._counted(read_host(self.host_root))
+            node = node and replace(node, controls=controls)
+        return Inventory("local", f"this host's {_SOURCE}", (node,) if node else ())
+
+    async def inquire(self, node: Node) -> Testimony | None:
+        if not self.services or not node.controls.engine_is_apart:
+            return None
+        port = self.services.hostengine_port
+        return Testimony(await ask_hostengine("127.0.0.1", port, self.http.timeout))
+
+    def remember(self, machines: Mapping[str, str]) -> None:
+        self._had_gpus = self.target.name in machines
+
+    async def memory(self) -> Mapping[str, float]:
+        service = self._seen.get(Role.EXPORTER)
+        used = systemd.working_set(service, self.host_root) if service else None
+        return {self.target.name: used} if used else {}
+
+    async def recheck(self, node: Node) -> Node | None:
+        found = self._counted(read_host(self.host_root))
+        return await self._with_services(found, self.services) if found and self.services else found
+
+    async def evidence(self, node: Node) -> dict[str, str]:
+        texts = await super().evidence(node)
+        for role, service in list(self._seen.items()):
+            texts[f"{role} status"] = str(service)
+            with suppress(PlatformError):
+                texts[f"{role} log"] = await systemd.journal(service.name, self.http.timeout)
+        return texts
+
+    async def restart(self, node: Node, unit: Unit) -> bool:
+        assert self.services
+        if self.services.command:
+            await self.services.command.restart(node, unit.role)
+            return True
+        if (await systemd.show(unit.name, self.http.timeout)).invocation != unit.identity:
+            return False
+        await systemd.try_restart(unit.name, self.services.restart_timeout)
+        return True
+
+    def _counted(self, host: HostGpus) -> Node | None:
+        node = replace(self.target, partly_hidden=bool(host.passed_through))
+        if host.addresses and not host.driver_loaded:
+            node = replace(node, suspects=(_NO_DRIVER,))
+        if node.expected is not None:
+            return node
+        if host.addresses:
+            known = tuple(KnownGpu(pci=address) for address in host.addresses)
+            return replace(node, expected=len(known), expected_from=_SOURCE, known_gpus=known)
+        if host.passed_through:
+            reason = (
+                f"{counted(host.passed_through, 'GPU')} bound to vfio, which the host cannot see"
+            )
+            return Node(node.name, absence=Absence(State.EXCLUDED, reason))
+        return None if host.countable and not self._had_gpus else node
+
+    async def _with_services(self, node: Node, services: Services) -> Node:
+        if services.command:
+            return replace(
+                node, controls=replace(services.command.controls(), version=self._version())
+            )
+        names = {Role.HOSTENGINE: services.hostengine, Role.EXPORTER: services.exporter}
+        self._seen = {role: await systemd.show(it, self.http.timeout) for role, it in names.items()}
+        active = {role: service for role, service in self._seen.items() if service.is_active}
+        own = self._seen[Role.EXPORTER]
+        stopped = Refusal(Why.NOT_OURS, f"{own.name} is {own.state}, and we start no stopped unit")
+        young = [
+            it.name for it in active.values() if it.age is not None and it.age < services.grace
+        ]
+        controls = Controls(
+            tuple(Unit(role, service.name, service.invocation) for role, service in active.items()),
+            frozenset(active),
+            engine_is_apart=Role.HOSTENGINE in active,
+            veto=None if own.is_active else stopped,
+            run=own.invocation,
+            version=self._version(),
+            memory_limit=own.memory_limit,
+        )
+        return replace(
+            node, controls=controls, starting=f"{young[0]} is starting" if young else None
+        )
+
+    def _version(self) -> str:
+        files = [
+            *self.host_root.glob("etc/dcgm-exporter/*"),
+            self.host_root / "usr/bin/dcgm-exporter",
+        ]
+        times = []
+        for file in sorted(files):
+            with suppress(OSError):
+                times.append(file.stat().st_mtime_ns)
+        return str(times)

@@ -1,0 +1,143 @@
+"""Keeps work off a broken node by draining it. Running jobs finish.
+
+A node has one reason, and Slurm has no compare-and-set. So each write comes right after a read, and
+is read back.
+"""
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from gpuvigil.core.errors import PlatformError
+from gpuvigil.core.health.recovery import gravity
+from gpuvigil.core.model.agent_report import Fault
+from gpuvigil.core.model.restart_targets import Refusal, Why
+from gpuvigil.core.remediation.quarantine import Change, Survey
+from gpuvigil.formats.slurm.drain_reason import Author, Drain, read_reason, write_reason
+from gpuvigil.formats.slurm.nodes import SlurmNode
+from gpuvigil.platforms.slurm.nodes import (
+    has_reason_from_registration,
+    machine_of,
+    others_reason,
+    our_drain,
+    went_down_by_itself,
+)
+from gpuvigil.platforms.slurm.scontrol import Controller
+
+# In these states Slurm sets or clears the drain flag itself.
+_NO_CHANGE = frozenset({"REBOOT_ISSUED", "POWERING_DOWN", "INVALID_REG"})
+# The drain may also be what empties the node for this.
+_NO_UNDRAIN = frozenset({"REBOOT_REQUESTED", "POWER_DOWN"})
+# A drained node is not powered up for any job, so it could never show that its fault is over.
+_NO_DRAIN = frozenset({"POWERED_DOWN", "POWERING_UP"})
+
+
+class SlurmMarker:
+    def __init__(
+        self,
+        controller: Controller,
+        author: Author | None,
+        max_age: float = 0,
+        hosts_vetoes: Callable[[], Mapping[str, Refusal]] = dict,
+    ) -> None:
+        """With no `author` it is a person's, who may lift the drains of either."""
+        self._controller = controller
+        self._author = author
+        self._max_age = max_age
+        self._hosts_vetoes = hosts_vetoes
+        self._records: Mapping[str, SlurmNode] = {}
+
+    async def survey(self) -> Survey:
+        records = self._records = await self._list()
+        vetoes = {name: self._veto(record) for name, record in records.items()}
+        drains = {name: self._own(record) for name, record in records.items()}
+        return Survey(
+            {name: machine_of(record) for name, record in records.items()},
+            {**self._hosts_vetoes(), **{name: veto for name, veto in vetoes.items() if veto}},
+            {name: (drain.fault,) for name, drain in drains.items() if drain},
+            names_one_fault=True,
+            overwritten={name for name, it in records.items() if has_reason_from_registration(it)},
+        )
+
+    def marks(self) -> dict[str, list[str]]:
+        drains = {name: our_drain(record) for name, record in self._records.items()}
+        return {
+            name: [f"drained by the {drain.author} for {drain.summary}"]
+            for name, drain in drains.items()
+            if drain
+        }
+
+    async def settle(self, name: str, faults: Sequence[Fault]) -> AsyncIterator[Change]:
+        if name not in self._records or self._matches(self._records[name], faults):
+            return
+        record = await self._controller.node(name)
+        if not record or self._matches(record, faults):
+            return
+        if veto := self._veto(record):
+            raise PlatformError(veto.detail)
+        before = self._own(record)
+        if not faults:
+            yield await self._undrain(name, before, went_down_by_itself(record))
+        elif before:
+            await self._write(name, write_reason(before.author, faults))
+        else:
+            yield await self._drain(name, faults)
+
+    async def restore(self, name: str, faults: Sequence[Fault]) -> bool:
+        def can_restore(record: SlurmNode | None) -> bool:
+            is_valid = record and "INVALID_REG" not in record.state
+            return bool(record and is_valid and has_reason_from_registration(record))
+
+        if not can_restore(self._records.get(name)) or name in self._hosts_vetoes():
+            return False
+        if can_restore(await self._controller.node(name)):
+            await self._write(name, write_reason(self._author or Author.WATCH, faults))
+        return True
+
+    async def _list(self) -> Mapping[str, SlurmNode]:
+        return await self._controller.nodes(self._max_age)
+
+    async def _drain(self, name: str, faults: Sequence[Fault]) -> Change:
+        await self._write(name, write_reason(self._author or Author.WATCH, faults))
+        return Change("drain", "drain", "drained the node", max(faults, key=gravity))
+
+    async def _write(self, name: str, reason: str) -> None:
+        await self._controller.drain(name, reason)
+        record = await self._controller.node(name)
+        if not record or "DRAIN" not in record.state or record.reason != reason:
+            raise PlatformError("it was drained, but someone changed that at once")
+
+    async def _undrain(self, name: str, drain: Drain | None, resume: bool) -> Change:
+        await (self._controller.resume if resume else self._controller.undrain)(name)
+        record = await self._controller.node(name)
+        if record and "DRAIN" in record.state:
+            raise PlatformError("it was undrained, but someone drained it again at once")
+        detail = "resumed the node, which Slurm had set DOWN" if resume else "undrained the node"
+        if record and "DOWN" in record.state:
+            detail += f", which is DOWN until `scontrol update NodeName={name} State=RESUME`"
+        if drain and drain.author is Author.HEALTHCHECK and not self._author:
+            detail += " (its health check heeds only a release that is run on the node itself)"
+        return Change("undrain", "drain", detail, drain.fault if drain else None)
+
+    def _own(self, record: SlurmNode) -> Drain | None:
+        drain = our_drain(record)
+        return drain if drain and self._author in (None, drain.author) else None
+
+    def _matches(self, record: SlurmNode, faults: Sequence[Fault]) -> bool:
+        drain = self._own(record)
+        if not drain or not faults:
+            return not drain and not faults
+        wanted = read_reason(write_reason(drain.author, faults))
+        assert wanted
+        # The same XID again gets a new id, which is not worth the risk of a write.
+        same_id = replace(drain.fault, id=wanted.fault.id)
+        return (wanted.summary, wanted.fault) == (drain.summary, same_id)
+
+    def _veto(self, record: SlurmNode) -> Refusal | None:
+        if reason := others_reason(record):
+            return Refusal(Why.MANAGED, f"someone else has taken it out of service: {reason}")
+        if (drain := our_drain(record)) and not self._own(record):
+            return Refusal(Why.MANAGED, f"the {drain.author} has drained it")
+        if flags := sorted(record.state & (_NO_CHANGE | (_NO_UNDRAIN if drain else _NO_DRAIN))):
+            return Refusal(Why.PAUSED, f"it is {flags[0]} in Slurm")
+        return None

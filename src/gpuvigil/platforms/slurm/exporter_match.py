@@ -1,0 +1,139 @@
+"""Sets the exporters that a search found against the nodes that Slurm expects."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuvigil.core.model.findings import Code, Finding, Kind
+from gpuvigil.core.model.inventory import Exporter, KnownGpu, Node, Runbook, State
+from gpuvigil.core.model.restart_targets import Controls, Refusal, Why
+from gpuvigil.core.text import counted
+from gpuvigil.formats.slurm.host_list import folded
+from gpuvigil.platforms.slurm.exporter_discovery import Found
+from gpuvigil.platforms.slurm.node_names import Names
+from gpuvigil.platforms.slurm.service import SEE_EACH_NODE, Backend
+
+_POD_NAME = re.compile(r"dcgm|exporter|gpuvigil")
+_IN_A_POD = Controls(veto=Refusal(Why.NOT_OURS, "its exporter is a pod: give a --kubeconfig"))
+_RUNBOOK = Runbook(
+    where="With its pod from `kubectl get pods -A -o wide -l app=nvidia-dcgm-exporter`:",
+    exporter_log="kubectl logs -n NAMESPACE EXPORTER_POD",
+    restart_exporter="kubectl delete pod -n NAMESPACE EXPORTER_POD",
+    restart_hostengine="kubectl delete pod -n NAMESPACE HOSTENGINE_POD",
+    ask_hostengine="kubectl exec -n NAMESPACE HOSTENGINE_POD -- dcgmi discovery -l",
+    ask_driver="kubectl exec -n NAMESPACE DRIVER_POD -- nvidia-smi -L",
+)
+
+
+class Roster(Struct, frozen=True):
+    nodes: tuple[Node, ...]
+    findings: tuple[Finding, ...]
+    tally: str
+    """Such as "18 of 18 nodes"."""
+
+
+def roster(own: Sequence[Node], others: Sequence[Node], found: Found, names: Names) -> Roster:
+    """`own` were looked for. `others` were not, but their exporters may have answered."""
+    named, nameless = _sorted_out(found, names)
+    sought = [node for node in own if node.name not in found.direct]
+    left = [node for node in sought if node.name not in named]
+    if own and not left:
+        nameless = []
+    doubles = sum(node.name not in named and not _is_excluded(node) for node in others)
+    short = min(len(left), max(0, len(left) + doubles - len(nameless)))
+    tally = f"{len(own) - short:,} of {counted(len(own), 'node')}"
+
+    trouble = found.sampled.trouble() if found.sampled else None
+    # A Service that we cannot see through takes nothing from what was proven in other ways.
+    findings = [trouble] if trouble and (short or not own or trouble.kind is not Kind.SIGHT) else []
+    if trouble and trouble.kind is Kind.SIGHT and not found.backends:
+        unseen = Finding(trouble.code, "no exporter was found for it", trouble.remedy)
+    else:
+        unseen = Finding(Code.SAMPLED_ONLY, "no answer came from it", SEE_EACH_NODE)
+        if short:
+            whom = _whom(left, nameless, doubles, some_named=len(left) < len(own))
+            findings.append(Finding(Code.SAMPLED_ONLY, f"{tally} seen; {whom}", SEE_EACH_NODE))
+
+    nodes = [
+        *(node for node in own if node.name in found.direct),
+        *(_served(node, named[node.name]) for node in sought if node.name in named),
+    ]
+    if nameless:
+        nodes += _by_count(left, nameless, unseen, {node.name for node in (*nodes, *others)})
+    else:
+        nodes += (_unseen(node, unseen) for node in left)
+    return Roster(tuple(nodes), tuple(findings), tally if own else counted(len(nameless), "node"))
+
+
+def _sorted_out(found: Found, names: Names) -> tuple[dict[str, Backend], list[Backend]]:
+    """Where host labels are seen to name nodes, one that fits no node is from outside Slurm."""
+    owners = [(names.node_at(it.host), it) for it in found.backends]
+    claims = Counter(owner for owner, _ in owners if owner)
+    labels_tell = bool(claims) or any(names.node_at(it.host) for it in found.direct.values())
+    named = {owner: it for owner, it in owners if owner and claims[owner] == 1}
+    nameless = [
+        it
+        for owner, it in owners
+        if owner not in named and (owner or not (labels_tell and _may_name_a_node(it.host)))
+    ]
+    return named, nameless
+
+
+def _may_name_a_node(label: str) -> bool:
+    return bool(label) and not _POD_NAME.search(label)
+
+
+def _is_excluded(node: Node) -> bool:
+    return bool(node.absence and node.absence.state is State.EXCLUDED)
+
+
+def _whom(left: Sequence[Node], nameless: Sequence[Backend], doubles: int, some_named: bool) -> str:
+    names = folded(node.name for node in left)
+    if not nameless:
+        return f"never seen: {names}"
+    whom = "the exporters' host labels do not tell which are not"
+    if doubles:
+        whom += f", and {doubles:,} of them may be of nodes that are down or counted already"
+    return f"{whom}; look among {names}" if some_named else whom
+
+
+def _by_count(
+    left: Sequence[Node], nameless: Sequence[Backend], unseen: Finding, taken: set[str]
+) -> Iterator[Node]:
+    """With no names to go by, an exporter stands for a node with as many GPUs, or else for any."""
+    seats = sorted(left, key=lambda node: node.expected or 0)
+    seated: dict[Backend, Node] = {}
+    for backend in nameless:
+        if seat := next((it for it in seats if it.expected == len(backend.uuids)), None):
+            seats.remove(seated.setdefault(backend, seat))
+    labels = Counter(backend.host for backend in nameless) + Counter({*taken, ""})
+    for backend in sorted(nameless, key=lambda it: len(it.uuids)):
+        seat = seated.get(backend) or (seats.pop(0) if seats else Node(""))
+        yield _served(replace(seat, name=_name(backend, labels), machine=""), backend)
+    for number, seat in enumerate(seats, 1):
+        yield _unseen(replace(seat, name=f"(unseen {number})", machine=""), unseen)
+
+
+def _name(backend: Backend, labels: Mapping[str, int]) -> str:
+    if labels[backend.host] == 1 and backend.host:
+        return backend.host
+    return min(backend.uuids, default=urlsplit(backend.url).netloc)
+
+
+def _served(node: Node, backend: Backend) -> Node:
+    return replace(
+        node,
+        source=Exporter(backend.url),
+        known_gpus=tuple(KnownGpu(uuid) for uuid in sorted(backend.uuids)),
+        agent=None,
+        controls=_IN_A_POD,
+        runbook=_RUNBOOK,
+    )
+
+
+def _unseen(node: Node, finding: Finding) -> Node:
+    return replace(node, source=None, agent=None, findings=(finding,), controls=_IN_A_POD)

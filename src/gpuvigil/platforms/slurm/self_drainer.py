@@ -1,0 +1,91 @@
+"""The drains of nodes that each decide for themselves, within one budget for the fleet.
+
+Slurm runs all health checks at the same moment, so each would count no drain and then add its own.
+But slurmctld refuses a second reservation of one name, and ends a reservation by itself. That makes
+a lock which outlives no holder: nodes count and drain one at a time.
+"""
+
+import asyncio
+import math
+import random
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from gpuvigil.core.errors import PlatformError
+from gpuvigil.core.model.agent_report import Fault
+from gpuvigil.core.model.inventory import State
+from gpuvigil.core.remediation.quarantine import Change
+from gpuvigil.core.text import counted
+from gpuvigil.formats.slurm.drain_reason import PREFIX, Author
+from gpuvigil.formats.slurm.nodes import SlurmNode
+from gpuvigil.platforms.slurm.drainer import SlurmMarker
+from gpuvigil.platforms.slurm.nodes import absence_of, gpu_nodes, is_out_of_service
+from gpuvigil.platforms.slurm.scontrol import Controller, one_node
+
+LOCK = "gpuvigil-turn"
+# Longer than Slurm lets a health check live.
+_LOCK_MINUTES = 2
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 4.0
+
+
+class OwnMarker(SlurmMarker):
+    """While its node is well, it never asks about the others."""
+
+    def __init__(self, controller: Controller, name: str, percent: float) -> None:
+        super().__init__(controller, Author.HEALTHCHECK)
+        self._name = name
+        self._percent = percent
+
+    @property
+    def is_out_of_service(self) -> bool:
+        """As Slurm last said."""
+        record = self._controller.cached(self._name)
+        return record is not None and is_out_of_service(record)
+
+    async def _list(self) -> Mapping[str, SlurmNode]:
+        if not (record := await self._controller.node(self._name)):
+            raise PlatformError(f"Slurm has no node named {self._name}")
+        return {self._name: record}
+
+    async def _drain(self, name: str, faults: Sequence[Fault]) -> Change:
+        pause = _FIRST_PAUSE
+        while not (refusal := await self._refusal()) and not await self._lock():
+            await asyncio.sleep(random.uniform(pause / 2, pause))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        if refusal:
+            raise PlatformError(refusal)
+        # After an error the lock is left to run out: the drain may still be on its way.
+        if refusal := await self._refusal():
+            await self._unlock()
+            raise PlatformError(refusal)
+        change = await super()._drain(name, faults)
+        await self._unlock()
+        return change
+
+    async def _refusal(self) -> str | None:
+        records = await self._controller.nodes()
+        if self._name in records and (veto := self._veto(records[self._name])):
+            return veto.detail
+        absences = map(absence_of, gpu_nodes(records.values()) or records.values())
+        fleet = sum(not (it and it.state is State.EXCLUDED) for it in absences)
+        most = max(1, math.floor(fleet * self._percent / 100))
+        held = sum("DRAIN" in it.state and it.reason.startswith(PREFIX) for it in records.values())
+        return f"only {counted(most, 'node')} may be held at a time" if held >= most else None
+
+    async def _lock(self) -> bool:
+        """It reserves only the node that is about to be drained, and stops no job."""
+        try:
+            await self._controller.run(
+                *("create", "reservation", f"ReservationName={LOCK}"),
+                *(f"Nodes={one_node(self._name)}", "Users=root", "Flags=IGNORE_JOBS,OVERLAP"),
+                *("StartTime=now", f"Duration={_LOCK_MINUTES}"),
+            )
+        except PlatformError as error:
+            if "Duplicate reservation name" in str(error):
+                return False
+            raise
+        return True
+
+    async def _unlock(self) -> None:
+        with suppress(PlatformError):
+            await self._controller.run("delete", f"ReservationName={LOCK}")

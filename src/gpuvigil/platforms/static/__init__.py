@@ -1,0 +1,1 @@
+"""The platform for targets that the user lists."""

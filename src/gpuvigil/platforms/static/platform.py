@@ -1,0 +1,41 @@
+"""A platform whose nodes are known from the start and reached directly."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from gpuvigil.clients.restart_command import RestartCommand
+from gpuvigil.core.model.inventory import Inventory, Node
+from gpuvigil.core.model.restart_targets import Unit
+from gpuvigil.platforms.direct import NO_COMMAND, Direct
+
+
+@dataclass
+class FixedPlatform(Direct):
+    known: Inventory
+    command: RestartCommand | None = None
+
+    def __post_init__(self) -> None:
+        controls = self.command.controls() if self.command else NO_COMMAND
+        self._nodes = {node.name: replace(node, controls=controls) for node in self.known.nodes}
+
+    async def inventory(self) -> Inventory:
+        return replace(self.known, nodes=tuple(self._nodes.values()))
+
+    async def inquire(self, node: Node) -> None:
+        return None
+
+    def remember(self, machines: Mapping[str, str]) -> None:
+        """A target never leaves by itself."""
+
+    async def memory(self) -> Mapping[str, float]:
+        return {}
+
+    async def recheck(self, node: Node) -> Node | None:
+        return self._nodes.get(node.name)
+
+    async def restart(self, node: Node, unit: Unit) -> bool:
+        assert self.command
+        await self.command.restart(node, unit.role)
+        return True

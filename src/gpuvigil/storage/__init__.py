@@ -1,0 +1,1 @@
+"""Reads and writes what a watch must remember after a restart."""

@@ -1,0 +1,70 @@
+"""The ledger and the lead as files, for everything outside Kubernetes."""
+
+import asyncio
+import fcntl
+import hashlib
+import logging
+import math
+from pathlib import Path
+from typing import IO
+
+from gpuvigil.core.errors import PlatformError
+from gpuvigil.core.interfaces import Snapshot
+from gpuvigil.core.text import span
+from gpuvigil.node.state import LEAD_LOCK, LEDGER, StateFolder, is_in_place
+
+log = logging.getLogger(__name__)
+
+
+class StateDir:
+    """Methods raise PlatformError."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files = StateFolder(folder)
+        self._lock: IO[str] | None = None
+
+    @property
+    def held(self) -> bool:
+        """Once the lock's file is deleted, another watch can lock a new one."""
+        return self._lock is not None and is_in_place(self._lock)
+
+    async def load(self) -> Snapshot:
+        data = self._files.read(LEDGER)
+        text = None if data is None else data.decode(errors="replace")
+        return Snapshot(text, _revision(data), self._paused(), self._files.now())
+
+    async def save(self, text: str, revision: str | None) -> bool:
+        with self._files.locked("ledger.lock"):
+            if _revision(self._files.read(LEDGER)) != revision:
+                return False
+            self._files.write(LEDGER, text.encode())
+        return True
+
+    async def keep(self) -> None:
+        """The kernel frees the lock when its holder dies."""
+        said = False
+        while True:
+            try:
+                with self._files.locked(LEAD_LOCK, fcntl.LOCK_EX | fcntl.LOCK_NB) as self._lock:
+                    said = False
+                    while self.held:  # noqa: ASYNC110 (nothing tells of a deletion)
+                        await asyncio.sleep(1)
+                log.warning("%s was deleted, so the lead is taken anew", self.folder / LEAD_LOCK)
+            except PlatformError as error:
+                if not said:
+                    log.warning("standing by, since another watch may lead here (%s)", error)
+                said = True
+            finally:
+                self._lock = None
+            await asyncio.sleep(1)
+
+    def _paused(self) -> str | None:
+        left = self._files.pause_left()
+        if math.isinf(left):
+            return f"{self.folder}/pause.json is there but unreadable; `gpuvigil resume` removes it"
+        return f"`gpuvigil pause` is in force for another {span(left)}" if left else None
+
+
+def _revision(data: bytes | None) -> str | None:
+    return None if data is None else hashlib.sha256(data).hexdigest()

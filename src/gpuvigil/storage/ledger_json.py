@@ -1,0 +1,89 @@
+"""The ledger as JSON of bounded size, and evidence packed to fit in it."""
+
+import zlib
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuvigil.core.model.ledger import DAY, VERSION, WEEK, Ledger
+from gpuvigil.formats.text import BLANKS, UnreadableError
+
+# A ConfigMap holds 1 MiB.
+MAX_BYTES = 900_000
+_MOST_ATTEMPTS = 500
+_LONGEST_TEXT = 96_000
+_MOST_EVIDENCE = 32_000
+
+
+class _Versioned(Struct):
+    version: int
+
+
+def read_ledger(text: str | None) -> Ledger:
+    """Raises UnreadableError."""
+    if text is None:
+        return Ledger()
+    try:
+        text = text.strip(BLANKS)
+        version = msgspec.json.decode(text, type=_Versioned).version
+        if not 1 <= version <= VERSION:
+            raise UnreadableError(
+                f"it has version {version}, and this release reads 1 to {VERSION}"
+            )
+        # Version 2 only adds the quarantines, which an older release would drop as it writes.
+        ledger = replace(msgspec.json.decode(text, type=Ledger), version=VERSION)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise UnreadableError(f"it is damaged ({error})") from None
+    if any(not 0 <= attempt.step < len(attempt.steps) for attempt in ledger.attempts):
+        raise UnreadableError("it is damaged (an attempt is at a step that it does not have)")
+    return ledger
+
+
+def write_ledger(ledger: Ledger, now: float) -> str:
+    """Old attempts go first, then the oldest evidence. What budgets rest on always stays."""
+    attempts = [
+        attempt
+        for age, attempt in zip(range(len(ledger.attempts), 0, -1), ledger.attempts, strict=True)
+        if attempt.outcome is None
+        or attempt.started > now - (WEEK if age <= _MOST_ATTEMPTS else DAY)
+    ]
+    tried = {attempt.node for attempt in attempts}
+    released = {
+        node: at for node, at in ledger.released.items() if at > now - WEEK or node in tried
+    }
+    strikes = {
+        gpu: times for gpu, times in ledger.strikes.items() if max(times, default=0) > now - WEEK
+    }
+    ledger = replace(ledger, attempts=tuple(attempts), released=released, strikes=strikes)
+    excess = len(msgspec.json.encode(ledger)) - MAX_BYTES
+    for position, attempt in enumerate(attempts):
+        if excess > 0 and attempt.outcome:
+            attempts[position] = replace(attempt, evidence=b"")
+            excess -= len(attempt.evidence) * 4 // 3  # base64
+    return msgspec.json.encode(replace(ledger, attempts=tuple(attempts))).decode()
+
+
+def pack_evidence(texts: dict[str, str]) -> bytes:
+    longest = _LONGEST_TEXT
+    while True:
+        shortened = {title: _ends_of(text, longest) for title, text in texts.items()}
+        packed = zlib.compress(msgspec.json.encode(shortened), 9)
+        if len(packed) <= _MOST_EVIDENCE:
+            return packed
+        longest //= 2
+
+
+def unpack_evidence(packed: bytes) -> dict[str, str]:
+    try:
+        plain = zlib.decompressobj().decompress(packed, 16 * _LONGEST_TEXT)
+        return msgspec.json.decode(plain, type=dict[str, str])
+    except (zlib.error, msgspec.DecodeError):
+        return {}
+
+
+def _ends_of(text: str, longest: int) -> str:
+    if len(text) <= longest:
+        return text
+    head, tail = text[: longest // 2], text[-longest // 2 :]
+    return f"{head}\n[{len(text) - longest:,} characters left out]\n{tail}"

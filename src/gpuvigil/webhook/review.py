@@ -1,0 +1,68 @@
+"""An AdmissionReview in, and one out. Nothing is ever denied."""
+
+import logging
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Raw
+
+from gpuvigil.core.errors import InputError
+from gpuvigil.formats.text import printable
+from gpuvigil.webhook.claims import guard_claim
+from gpuvigil.webhook.objects import Changes, Claim, Pod, Wire, warn
+from gpuvigil.webhook.pods import Settings, guard_pod
+
+log = logging.getLogger(__name__)
+
+_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+
+class _Kind(Wire, frozen=True):
+    kind: str
+    group: str = ""
+
+
+class _Request(Wire, frozen=True):
+    uid: Annotated[str, Meta(min_length=1)]
+    kind: _Kind
+    operation: str
+    object: Raw = Raw(b"null")
+
+
+class _Review(Wire, frozen=True):
+    api_version: Literal["admission.k8s.io/v1"]
+    kind: Literal["AdmissionReview"]
+    request: _Request
+
+
+def answer(body: bytes, settings: Settings) -> bytes:
+    """Raises InputError for what is no review."""
+    try:
+        review = msgspec.json.decode(body, type=_Review)
+    except _UNREADABLE as error:
+        raise InputError(f"this is no AdmissionReview of admission.k8s.io/v1: {error}") from None
+    changes = _changes(review.request, settings)
+    response: dict[str, object] = {"uid": review.request.uid, "allowed": True}
+    if changes.patch:
+        # msgspec writes bytes as base64, as Go reads them.
+        response |= {"patchType": "JSONPatch", "patch": msgspec.json.encode(changes.patch)}
+    if changes.warnings:
+        response["warnings"] = [f"gpuvigil: {it}" for it in changes.warnings]
+        # A controller creates these objects, so no person sees the response.
+        log.warning("%s", printable(f"{review.request.kind.kind}: {'; '.join(changes.warnings)}"))
+    return msgspec.json.encode(
+        {"apiVersion": review.api_version, "kind": review.kind, "response": response}
+    )
+
+
+def _changes(request: _Request, settings: Settings) -> Changes:
+    """Only on creation: neither containers nor a claim's spec can be changed later."""
+    try:
+        match request.operation, request.kind.group, request.kind.kind:
+            case "CREATE", "", "Pod":
+                return guard_pod(msgspec.json.decode(request.object, type=Pod), settings)
+            case "CREATE", "resource.k8s.io", "ResourceClaim":
+                return guard_claim(msgspec.json.decode(request.object, type=Claim))
+    except _UNREADABLE as error:
+        return warn(f"left alone, since it cannot be read: {error}")
+    return Changes()
