@@ -18,7 +18,7 @@ CORDON = "cordon"
 class Agent(SimAgent):
     def lose_state(self):
         """As one that is restarted without its state folder."""
-        self.book.faults.clear()
+        self.tracker.faults.clear()
         self.sample()
 
 

@@ -24,7 +24,7 @@ class Soak:
         self.clock, self.truth = Clock(), Truth(scale)
         self.done = Counter()
         self.times = defaultdict(list)
-        self.left_dark = 0
+        self.repair_failed = 0
         self.seconds = 0.0
         self._deck = deck
         self._random = random.Random(seed)

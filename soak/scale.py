@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.remediation.budget import Budget
 
 ATTEMPTS_PER_NODE = Budget().per_node_per_day
@@ -51,7 +51,7 @@ class Scale:
     @property
     def to_find_darkness(self):
         """A look that sees it, the time that a hiccup may last, and two looks that agree."""
-        return self.slack * (Policy().settle + 5 * self.interval)
+        return self.slack * (DetectionConfig().settle_time + 5 * self.interval)
 
     @property
     def to_find_a_gpu_fault(self):

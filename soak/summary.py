@@ -31,6 +31,6 @@ def summary(soak):
         f"\nat one time: {truth.peaks['in repair']} nodes in repair (budget "
         f"{scale.most_in_repair}), {truth.peaks['marked']} marked ({scale.most_in_quarantine})"
     )
-    yield f"left dark, since the node had had its attempts: {soak.left_dark}"
+    yield f"left dark, since the node had had its attempts: {soak.repair_failed}"
     yield f"load average of the last 15 minutes: {os.getloadavg()[2]:.1f} on {os.cpu_count()} cores"
     yield f"peak MiB of each watch: {' '.join(f'{peak:.0f}' for peak in soak.watch.peaks)}"

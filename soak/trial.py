@@ -40,7 +40,7 @@ class Trial:
             await self.is_ok()
             self._took("repair, until it is reported ok", began)
         else:
-            self._soak.left_dark += 1
+            self._soak.repair_failed += 1
             await self.linger()
             await self.mend()
 

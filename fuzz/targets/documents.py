@@ -16,26 +16,26 @@ from gpuvigil.core.model.agent_report import (
 )
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.ledger import Actor, Attempt, Count, Ledger, Quarantine
-from gpuvigil.core.model.restart_targets import Role, Unit
+from gpuvigil.core.model.restart_targets import Component, Role
 from gpuvigil.formats.agent_report import read_report
 from gpuvigil.formats.text import UnreadableError
 from gpuvigil.platforms.kubernetes.actions import owner_annotation
 from gpuvigil.storage.ledger_json import pack_evidence, read_ledger, unpack_evidence, write_ledger
-from gpuvigil.webhook.pods import Settings
+from gpuvigil.webhook.pods import WebhookConfig
 from gpuvigil.webhook.review import answer
 
 NOW = 1000.0
 FAULT = Fault("f1", Code.XID, "XID 48", NOW, "GPU-a", "0000:3b:00", 48)
 EVIDENCE = pack_evidence({"log": "no NVML"})
-POD = Unit(Role.EXPORTER, "pod", "uid")
+POD = Component(Role.EXPORTER, "pod", "uid")
 ATTEMPT = Attempt("a", Actor.WATCH, "c", "f", NOW, (POD,), NOW, evidence=EVIDENCE)
 LEDGER = Ledger(
     counts={"a": Count("m", 8)},
     attempts=(ATTEMPT,),
     quarantines={"a": Quarantine("m", NOW, (FAULT,))},
-    strikes={"GPU-a": (NOW,)},
+    quarantine_times={"GPU-a": (NOW,)},
 )
-GPU = GpuStatus("GPU-a", "0000:3b:00", Health.WELL, 0)
+GPU = GpuStatus("GPU-a", "0000:3b:00", Health.RESPONDING, 0)
 REPORT = AgentReport(1, "a", "n", 1, NOW, "b", 1, 3, 8, Driver(DriverState.READY), (GPU,), (FAULT,))
 
 
@@ -101,7 +101,7 @@ def mark(data):
 )
 def admission_review(data):
     try:
-        response = json.loads(answer(data, Settings("image", "secret")))["response"]
+        response = json.loads(answer(data, WebhookConfig("image", "secret")))["response"]
     except InputError:
         return None
     assert response["allowed"] is True

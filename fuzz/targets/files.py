@@ -6,10 +6,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fuzz.target import target
-from gpuvigil.app.agent.web_config import load_door
+from gpuvigil.app.agent.web_config import load_web_config
 from gpuvigil.config.healthcheck import read_settings
 from gpuvigil.core.errors import InputError
-from gpuvigil.platforms.kubernetes.client.kubeconfig import load_config
+from gpuvigil.platforms.kubernetes.client.kubeconfig import load_kubeconfig
 
 BCRYPT = "$2b$04$" + "a" * 21 + "e" + "b" * 31
 # What YAML makes into other things than text.
@@ -32,7 +32,7 @@ def _saved(data):
 def kubeconfig(data):
     """The address holds no credentials, since it is shown."""
     with suppress(InputError), _saved(data) as path:
-        config = load_config(path, None, {})
+        config = load_kubeconfig(path, None, {})
         assert config.server.server.lower().startswith(("http://", "https://"))
         assert "@" not in config.server.server
         assert "\0" not in f"{config.server.certificate_authority}{config.user.token_file}"
@@ -50,9 +50,9 @@ def web_config(data):
     if b"/" in data:  # It would open any file that it is told of.
         return None
     with suppress(InputError), _saved(data) as path:
-        door, _ = load_door(path)
-        assert not {"\r", "\n"} & set("".join((*door.headers, *door.headers.values())))
-        return door
+        auth, _ = load_web_config(path)
+        assert not {"\r", "\n"} & set("".join((*auth.headers, *auth.headers.values())))
+        return auth
 
 
 @target(

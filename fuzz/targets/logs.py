@@ -3,7 +3,7 @@
 from fuzz.target import in_pieces, received, target
 from gpuvigil.core.health.xid_policy import XidPolicy
 from gpuvigil.core.model.agent_report import DriverState
-from gpuvigil.formats.logs.dcgm_log import engine_clue, exporter_clue
+from gpuvigil.formats.logs.dcgm_log import exporter_log_match, hostengine_log_match
 from gpuvigil.formats.logs.kernel_log import LogReader
 from gpuvigil.formats.logs.xids import catalogue
 from gpuvigil.formats.smi import read_listing
@@ -43,8 +43,8 @@ def kernel_log(data):
 def dcgm_log(data):
     """The exporter's log never proves more than the same words in the hostengine's own."""
     log = received(data)
-    own = engine_clue(log, "it")
-    assert own or not exporter_clue(log, "it", same_engine=True)
+    own = hostengine_log_match(log, "it")
+    assert own or not exporter_log_match(log, "it", same_engine=True)
     assert not own or "\n" not in own.quote
     return own
 

@@ -13,7 +13,7 @@ import pytest
 from gpuvigil.clients.http import open_http
 from gpuvigil.platforms.kubernetes.client.api import PAGE_SIZE, Api, ApiError
 from gpuvigil.platforms.kubernetes.client.credentials import Credentials
-from gpuvigil.platforms.kubernetes.client.kubeconfig import load_config
+from gpuvigil.platforms.kubernetes.client.kubeconfig import load_kubeconfig
 from gpuvigil.platforms.kubernetes.discovery.listing import NODES, slice_collection
 from tests.support.command import audit, problems
 from tests.support.kubernetes import manifests
@@ -99,7 +99,7 @@ def test_a_rewritten_kubeconfig_is_read_again_but_not_for_another_server(plane):
         return await NODES.list(api)
 
     expired = plane.kubeconfig_for({"token": "expired"}, "config")
-    assert with_api(load_config(expired, None, {}), use) == []
+    assert with_api(load_kubeconfig(expired, None, {}), use) == []
 
 
 def test_inside_a_pod_a_rotated_token_is_picked_up(plane, tmp_path):
@@ -108,7 +108,7 @@ def test_inside_a_pod_a_rotated_token_is_picked_up(plane, tmp_path):
     Path("token").write_text("expired")
     host, port = plane.server.removeprefix("https://").split(":")
     environment = {"KUBERNETES_SERVICE_HOST": host, "KUBERNETES_SERVICE_PORT": port, "HOME": "."}
-    config = load_config(None, None, environment, tmp_path)
+    config = load_kubeconfig(None, None, environment, tmp_path)
     assert (config.in_cluster, config.namespace) == (True, "monitoring")
 
     async def rotate(api):
@@ -164,7 +164,7 @@ def test_lists_are_paged(plane, kubelet):
     for name in names:
         plane.call("POST", "/api/v1/nodes", manifests.node(name))
     before = plane.requests_served(["LIST"]).get("nodes", 0)
-    nodes = with_api(load_config(plane.kubeconfig, None, {}), NODES.list)
+    nodes = with_api(load_kubeconfig(plane.kubeconfig, None, {}), NODES.list)
     assert [node.name for node in nodes] == names
     assert plane.requests_served(["LIST"])["nodes"] - before == 2
 
@@ -182,7 +182,7 @@ def test_slices_read_alike_in_every_served_version(plane, kubelet):
         paths = [SLICES.replace("v1", version) for version in ("v1", "v1beta2", "v1beta1")]
         return [await replace(newest, path=it).list(api) for it in paths]
 
-    v1, *older = with_api(load_config(plane.kubeconfig, None, {}), each_version)
+    v1, *older = with_api(load_kubeconfig(plane.kubeconfig, None, {}), each_version)
     assert older == [v1, v1]
     assert [(it.uuid, it.taints[0].value) for each in v1 for it in each.devices] == [
         ("GPU-a", "79")

@@ -7,7 +7,7 @@ from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.model.ledger import HOUR
 from gpuvigil.core.model.log_record import Record, Topic
 from gpuvigil.core.model.scrape import RECOVERY_ACTION, ROW_REMAP_FAILURE
-from gpuvigil.sim.isolator import SimMarker
+from gpuvigil.sim.isolator import SimIsolator
 from gpuvigil.storage.ledger_json import read_ledger
 from tests.support.clock import virtual
 from tests.support.quarantine import HOLD, Fleet
@@ -62,7 +62,7 @@ async def test_a_third_fault_in_a_week_needs_a_person():
         await fleet.release()
         await sleep(60)
         assert (fleet.marked(), fleet.watch.report().verdict) == ([], "ok")
-        assert read_ledger(fleet.store.text).strikes == {}
+        assert read_ledger(fleet.store.text).quarantine_times == {}
 
 
 @virtual
@@ -110,12 +110,12 @@ async def test_neither_a_mended_gpu_whose_agent_falls_silent_nor_a_new_machine_i
 
         async def with_another_n0():
             return replace(
-                await SimMarker.survey(fleet.marker),
+                await SimIsolator.isolation_state(fleet.isolator),
                 machines={"n0": "new", "n1": ""},
                 marked={"n0": ()},
             )
 
-        fleet.marker.survey = with_another_n0
+        fleet.isolator.isolation_state = with_another_n0
         await sleep(HOUR)
     assert fleet.marked() == []
 
@@ -124,10 +124,10 @@ async def test_neither_a_mended_gpu_whose_agent_falls_silent_nor_a_new_machine_i
 async def test_a_node_that_lacks_a_gpu_is_not_called_healthy():
     fleet = Fleet()
     async with fleet.watched():
-        assert fleet.watch.dockets.outlooks()["n0"].healthy
+        assert fleet.watch.fleet_faults.node_conditions()["n0"].healthy
         del fleet.hosts[0].gpus[1]
         await sleep(60)
-        assert fleet.watch.dockets.outlooks()["n0"].healthy is None
+        assert fleet.watch.fleet_faults.node_conditions()["n0"].healthy is None
 
 
 @virtual
@@ -185,22 +185,22 @@ async def test_with_no_agent_failed_memory_on_the_page_counts_until_the_gpu_is_r
 @virtual
 async def test_a_place_in_the_budget_is_not_free_until_its_mark_is_gone():
     fleet = Fleet(2)
-    settle = fleet.marker.settle
+    reconcile = fleet.isolator.reconcile
 
     def cannot_lift(node, faults):
         if not faults:
             raise PlatformError("the API server is away")
-        return settle(node, faults)
+        return reconcile(node, faults)
 
     async with fleet.watched():
         for name in ("n0", "n1"):
             fleet.xid(79, name)
             await sleep(20)
-        fleet.marker.settle = cannot_lift
+        fleet.isolator.reconcile = cannot_lift
         fleet.agents["n0"].reboot()
         await sleep(2 * HOLD)
         assert fleet.marked() == ["n0"]
-        fleet.marker.settle = settle
+        fleet.isolator.reconcile = reconcile
         await sleep(60)
     assert fleet.marked() == ["n1"]
 
@@ -219,7 +219,7 @@ async def test_an_older_ledger_lifts_no_mark(earlier):
         fleet.xid(79)
         await sleep(1)
     fleet.store.restore(backups[earlier])
-    fleet.agents["n0"].book.faults.clear()
+    fleet.agents["n0"].tracker.faults.clear()
     async with fleet.watched():
         await sleep(HOUR)
         assert fleet.marked() == ["n0"]
@@ -269,7 +269,7 @@ async def test_a_change_of_the_date_ends_no_hold_and_a_release_covers_no_later_f
         await sleep(HOLD - 60)
         assert fleet.marked() == ["n0"]
         await fleet.release(ahead=HOUR)
-        fleet.agents["n0"].book.epoch = -HOUR
+        fleet.agents["n0"].tracker.epoch = -HOUR
         fleet.xid(119)
         await sleep(2 * HOUR)
     assert fleet.marked() == ["n0"]
@@ -280,15 +280,15 @@ async def test_a_node_whose_agent_may_have_missed_a_fault_is_neither_healthy_nor
     fleet = Fleet()
     agent = fleet.agents["n0"]
     async with fleet.watched():
-        agent.book.note_record(Record(Topic.GAP, text="records were lost"), now())
+        agent.tracker.note_record(Record(Topic.GAP, text="records were lost"), now())
         agent.sample()
         await sleep(60)
-        outlook = fleet.watch.dockets.outlooks()["n0"]
-        assert (outlook.healthy, outlook.reason) == (None, "FaultsUnknown")
+        node_condition = fleet.watch.fleet_faults.node_conditions()["n0"]
+        assert (node_condition.healthy, node_condition.reason) == (None, "FaultsUnknown")
         assert (fleet.watch.report().verdict, fleet.marked()) == ("unknown", [])
         agent.reboot()
         await sleep(60)
-        assert fleet.watch.dockets.outlooks()["n0"].healthy
+        assert fleet.watch.fleet_faults.node_conditions()["n0"].healthy
 
 
 @virtual

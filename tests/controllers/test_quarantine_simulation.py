@@ -24,15 +24,18 @@ class World:
         self.broken, self.released, self.mended_at = set(), set(), {}
         self.faults, self.changes, self.wrongs = Counter(), Counter(), []
         self.was_restored, self.silent_until = False, Counter()
-        self._settle, self.fleet.marker.settle = self.fleet.marker.settle, self.settle
+        self._reconcile, self.fleet.isolator.reconcile = (
+            self.fleet.isolator.reconcile,
+            self.reconcile,
+        )
 
-    async def settle(self, node, faults):
+    async def reconcile(self, node, faults):
         if self.dice.random() < 0.02:
             raise PlatformError("the API server is away")
-        async for change in self._settle(node, faults):
+        async for change in self._reconcile(node, faults):
             gpu = node, change.fault.pci
             well_for = 0 if gpu in self.broken else now() - self.mended_at[gpu]
-            if change.is_lift:
+            if change.is_removal:
                 rules = {"lifted only on proof": well_for >= HOLD or gpu in self.released}
             else:
                 # With no word from the agent, the ledger is believed.
@@ -72,7 +75,9 @@ class World:
         self.silent_until[node] = now() + 60
 
     async def set_dates(self, node):
-        self.fleet.date.shift, self.fleet.agents[node].book.epoch = self.dice.choices(SHIFTS, k=2)
+        self.fleet.date.shift, self.fleet.agents[node].tracker.epoch = self.dice.choices(
+            SHIFTS, k=2
+        )
 
     async def fill_the_disk(self, _):
         self.fleet.store.is_full = self.dice.random() < 0.4

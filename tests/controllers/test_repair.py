@@ -3,12 +3,12 @@ from contextlib import suppress
 
 import pytest
 
-from gpuvigil.controllers.manual_repair import repair_by_hand
+from gpuvigil.controllers.manual_repair import repair_now
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.ledger import DAY, HOUR, with_release
 from gpuvigil.core.model.scrape import ENERGY, GPU_UTIL, ROW_REMAP_FAILURE, Failure
-from gpuvigil.core.monitoring.detection import Policy
-from gpuvigil.core.remediation.budget import Budget, lined_up
+from gpuvigil.core.monitoring.detection import DetectionConfig
+from gpuvigil.core.remediation.budget import Budget, queued
 from gpuvigil.fleet.watch import Settings, Watch
 from gpuvigil.formats.metrics.page import read_page
 from gpuvigil.storage.ledger_json import unpack_evidence, write_ledger
@@ -287,8 +287,8 @@ async def test_a_field_that_all_gpus_lost_is_still_owed_to_a_new_process():
             gpu.lost_fields = {GPU_UTIL}
         await sleep(300)
     attempts = fleet.attempts()
-    await attempts.sight.take_inventory()
-    end = await repair_by_hand(attempts, "n0", 1, lambda _: None)
+    await attempts.view.take_inventory()
+    end = await repair_now(attempts, "n0", 1, lambda _: None)
     assert (end.outcome, fleet.deleted()) == ("cured", ["exporter"])
 
 
@@ -412,8 +412,8 @@ async def test_a_person_repairs_past_the_budget_but_never_beside_the_watch():
         await sleep(90)
         assert outcomes(fleet) == [None]
         attempts = fleet.attempts()
-        await attempts.sight.take_inventory()
-        end = await repair_by_hand(attempts, "n1", 1, lambda _: None)
+        await attempts.view.take_inventory()
+        end = await repair_now(attempts, "n1", 1, lambda _: None)
     by_watch, by_person = fleet.ledger.attempts
     assert (end.outcome, by_person.by, fleet.deleted("n1")) == ("cured", "person", BOTH)
     assert by_person.started >= by_watch.ended
@@ -425,8 +425,8 @@ async def test_a_person_can_vouch_for_a_gpu(force, outcome):
     fleet = Fleet()
     one_frozen(fleet)
     attempts = fleet.attempts(force=force)
-    await attempts.sight.take_inventory()
-    assert (await repair_by_hand(attempts, "n0", 1, lambda _: None)).outcome == outcome
+    await attempts.view.take_inventory()
+    assert (await repair_now(attempts, "n0", 1, lambda _: None)).outcome == outcome
 
 
 @virtual
@@ -477,8 +477,8 @@ async def test_a_new_watch_does_not_favour_the_first_names():
     async with fleet.watched():
         deafen(fleet.hosts[5])
         await sleep(HOUR / 2)
-    assert lined_up([], {"n1", "n5", "n9", "n10"}, fleet.ledger) == ["n9", "n10", "n1", "n5"]
-    assert lined_up(["n2", "n1"], {"n1", "n9"}, fleet.ledger) == ["n1", "n9"]
+    assert queued([], {"n1", "n5", "n9", "n10"}, fleet.ledger) == ["n9", "n10", "n1", "n5"]
+    assert queued(["n2", "n1"], {"n1", "n9"}, fleet.ledger) == ["n1", "n9"]
 
 
 @pytest.mark.parametrize("ahead", [-9 * DAY, -600, 9 * DAY])
@@ -543,7 +543,7 @@ async def test_exporters_that_stall_leave_slots_for_the_others():
         return await scrape(node)
 
     fleet.scrape = stalling
-    watch = Watch(fleet, Policy(), Settings(concurrency=4), fleet.events.append, now)
+    watch = Watch(fleet, DetectionConfig(), Settings(concurrency=4), fleet.events.append, now)
     with suppress(TimeoutError):
         await wait_for(watch.run(), 600)
     assert sum(time > 150 for time in looks) >= 450 / 15 - 1

@@ -108,8 +108,8 @@ def test_the_agent_runs_wherever_a_label_tells_of_gpus():
 
 def test_labels_annotations_and_affinity_reach_each_pod():
     def needing(key):
-        terms = [{"matchExpressions": [{"key": key, "operator": "Exists"}]}]
-        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+        config = [{"matchExpressions": [{"key": key, "operator": "Exists"}]}]
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": config}}
         return {"nodeAffinity": required}
 
     gpus = {"key": "gpus", "operator": "Exists"}

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuvigil.core.model.ledger import DAY, Actor, Attempt, Ledger, Outcome
-from gpuvigil.report.metrics import Readings, Totals
+from gpuvigil.report.metrics import Totals, WatchMetrics
 from tests.support.reports import mixed_report
 
 FAILED = {"outcome": Outcome.FAILED}
@@ -15,7 +15,7 @@ FAILED = {"outcome": Outcome.FAILED}
         ([], 60, 0),
         ([FAILED], 60, 1),
         ([FAILED, {}], 60, 1),
-        ([FAILED, {"outcome": Outcome.CURED}], 60, 0),
+        ([FAILED, {"outcome": Outcome.REPAIRED}], 60, 0),
         ([FAILED | {"recovered": True}], 60, 0),
         ([FAILED], 2 * DAY, 0),
     ],
@@ -29,7 +29,9 @@ def test_a_blind_node_shows_how_its_last_repair_ended(endings, age, value):
         for ending in endings
     )
     ledger = Ledger(attempts=attempts)
-    families = Readings(report, Totals(), ledger, True, {}, True, 1, 0, True, then + age).collect()
+    families = WatchMetrics(
+        report, Totals(), ledger, True, {}, True, 1, 0, True, then + age
+    ).collect()
     (family,) = (it for it in families if it.name == "gpuvigil_node_repair_failed")
     values = {it.labels["node"]: it.value for it in family.samples}
     assert (values["frozen"], values["gappy"], "ok-0" in values) == (value, 0, False)

@@ -4,9 +4,9 @@ import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-from gpuvigil.core.monitoring.causes import Hint
-from gpuvigil.formats.logs.dcgm_log import engine_clue
-from gpuvigil.platforms.targets import Defaults, target_inventory
+from gpuvigil.core.monitoring.causes import LogPattern
+from gpuvigil.formats.logs.dcgm_log import hostengine_log_match
+from gpuvigil.platforms.targets import TargetDefaults, target_inventory
 from tests.support.command import audit, gpuvigil
 
 FATAL_XIDS = {
@@ -69,13 +69,13 @@ def test_pages(cases):
 
 def test_hostengine_logs(cases):
     stopped, well = (cases / f"field/{it}l-hostengine.txt" for it in ("", "trap-"))
-    assert engine_clue(stopped.read_text(), "it").hint is Hint.STOPPED_AFTER_XID
-    assert engine_clue(well.read_text(), "it") is None
+    assert hostengine_log_match(stopped.read_text(), "it").hint is LogPattern.STOPPED_AFTER_XID
+    assert hostengine_log_match(well.read_text(), "it") is None
 
 
 def test_target_lists(cases):
     def listed(name):
-        inventory = target_inventory([f"@{cases}/targets/{name}"], Defaults(), io.BytesIO())
+        inventory = target_inventory([f"@{cases}/targets/{name}"], TargetDefaults(), io.BytesIO())
         return {node.name: node.expected for node in inventory.nodes}
 
     assert listed("count-as-decimal.csv") == listed("total-row.csv") == {"gpu-01": 8}

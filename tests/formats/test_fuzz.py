@@ -5,14 +5,14 @@ import asyncio
 import pytest
 
 from fuzz.targets import TARGETS
-from gpuvigil.app.agent.web_config import load_door
+from gpuvigil.app.agent.web_config import load_web_config
 from gpuvigil.clients.hostengine import ask_hostengine
 from gpuvigil.config.healthcheck import read_settings
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.address import exporter_url
 from gpuvigil.formats.metrics.page import parse
 from gpuvigil.formats.text import UnreadableError
-from gpuvigil.platforms.kubernetes.client.kubeconfig import load_config
+from gpuvigil.platforms.kubernetes.client.kubeconfig import load_kubeconfig
 from gpuvigil.platforms.kubernetes.client.objects import Container
 from gpuvigil.platforms.kubernetes.discovery.exporter_spec import ExporterSpec, exporter_spec
 
@@ -58,7 +58,7 @@ def test_an_exporter_setting_past_its_range(args):
     ],
     ids=lambda it: it[:20],
 )
-@pytest.mark.parametrize("load", [load_door, lambda path: load_config(path, None, {})])
+@pytest.mark.parametrize("load", [load_web_config, lambda path: load_kubeconfig(path, None, {})])
 def test_yaml_that_its_library_cannot_make_a_value_of(tmp_path, load, value, cause):
     (path := tmp_path / "file").write_text(f"a: b\nc: {value}")
     with pytest.raises(InputError, match=cause):

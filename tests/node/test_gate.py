@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpuvigil.core.model.agent_report import DriverState
-from gpuvigil.core.model.driver_probe import NO_MODULE, Tally
+from gpuvigil.core.model.driver_probe import NO_MODULE, DriverProbeResult
 from gpuvigil.formats.smi import read_listing
 from gpuvigil.node.driver import LIBRARY, library_under
-from gpuvigil.node.driver_probe import Tries
-from gpuvigil.node.gate import Terms, wait_for_driver
+from gpuvigil.node.driver_probe import DriverProbe
+from gpuvigil.node.gate import GateConfig, wait_for_driver
 from tests.support.command import GPUVIGIL, gpuvigil
 from tests.support.kubernetes.images import image_with
 from tests.support.kubernetes.operands import READY_FILE
@@ -21,9 +21,9 @@ from tests.support.nvml.machine import CRASH, GPU_IS_LOST, HANG, LIBRARIES, Mach
 from tests.support.unkillable import unkillable
 from tests.support.waiting import eventually
 
-MISMATCH = Tally(DriverState.MISMATCH, "mismatch")
-NO_LIBRARY = Tally(DriverState.NO_LIBRARY, "no library")
-HUNG = Tally(DriverState.HUNG, "hung")
+MISMATCH = DriverProbeResult(DriverState.MISMATCH, "mismatch")
+NO_LIBRARY = DriverProbeResult(DriverState.NO_LIBRARY, "no library")
+HUNG = DriverProbeResult(DriverState.HUNG, "hung")
 LISTING = "GPU 0: NVIDIA L4 (UUID: GPU-0a1b)"
 
 
@@ -42,10 +42,10 @@ def machine(tmp_path, monkeypatch):
 class Wait:
     """`events` happen, by the second, while the gate sleeps."""
 
-    def __init__(self, attempt, events=(), **terms):
+    def __init__(self, attempt, events=(), **config):
         self.now, self.said, self._events = 0.0, [], dict(events)
         self.outcome = wait_for_driver(
-            attempt, Terms(**terms), self.said.append, lambda: self.now, self._sleep
+            attempt, GateConfig(**config), self.said.append, lambda: self.now, self._sleep
         )
 
     def _sleep(self, seconds):
@@ -81,7 +81,7 @@ def test_it_waits_through_each_fault_and_names_each_once(machine):
         6: lambda: machine.misbehave(CRASH),
         7: lambda: (machine.misbehave(None), machine.set(count=8)),
     }
-    wait = Wait(Tries(machine.root), events)
+    wait = Wait(DriverProbe(machine.root), events)
 
     assert (wait.outcome.is_open, wait.outcome.reason) == (True, "ready: NVML lists 8 GPUs")
     causes = ("module is not loaded", "version mismatch", "lists 0 GPUs", "status -11")
@@ -98,7 +98,7 @@ def test_it_passes_within_two_seconds_of_the_drivers_return(machine):
 
     machine.unload_module()
     before = work_done()
-    wait = Wait(Tries(machine.root), {5: machine.load_module})
+    wait = Wait(DriverProbe(machine.root), {5: machine.load_module})
     assert wait.outcome.is_open
     # The try's CPU time stands for its length, which a busy machine would stretch.
     assert wait.now - 5 + work_done() - before < 2
@@ -111,7 +111,7 @@ def test_it_waits_while_nvml_hangs_and_leaves_no_process_behind(machine):
         deadlines.append(60)
 
     machine.misbehave(HANG)
-    tries, deadlines = Tries(machine.root), [1]
+    tries, deadlines = DriverProbe(machine.root), [1]
     wait = Wait(lambda _: tries(deadlines[-1]), {0: recover})
     assert wait.said == ["waiting: NVML does not answer in time"]
     assert wait.outcome.is_open
@@ -119,7 +119,7 @@ def test_it_waits_while_nvml_hangs_and_leaves_no_process_behind(machine):
 
 def test_no_try_starts_while_one_that_was_killed_is_still_blocked(machine):
     survivors = []
-    tries = Tries(machine.root, kill=survivors.append)
+    tries = DriverProbe(machine.root, kill=survivors.append)
     machine.misbehave(HANG)
     tries(0.1)
     assert "still blocked" in tries(0.1).detail
@@ -134,7 +134,7 @@ def test_no_try_starts_while_one_that_was_killed_is_still_blocked(machine):
 def test_a_try_that_has_its_answer_is_not_waited_for_though_it_cannot_end(machine):
     machine.misbehave(HANG, gpu=0)
     with ThreadPoolExecutor() as threads:
-        answer = threads.submit(Tries(machine.root), 150)
+        answer = threads.submit(DriverProbe(machine.root), 150)
         with unkillable(*eventually(machine.holders)):
             assert answer.result(timeout=120).gpus == 7
 
@@ -162,7 +162,9 @@ def test_one_broken_gpu_does_not_hold_back_the_other_seven(machine, fault, words
 
 def test_a_count_holds_back_a_node_with_a_broken_gpu(machine):
     machine.misbehave(GPU_IS_LOST, gpu=3)
-    wait = Wait(Tries(machine.root, wanted=8), {0: lambda: machine.misbehave(None, 3)}, gpus=8)
+    wait = Wait(
+        DriverProbe(machine.root, wanted=8), {0: lambda: machine.misbehave(None, 3)}, gpus=8
+    )
     assert "GPU 3 says" in wait.said[0]
     assert wait.said[0].endswith("8 GPUs must answer")
     assert wait.outcome.is_open
@@ -185,7 +187,7 @@ def test_a_container_without_the_library_is_given_up_at_once(machine):
 
 
 def test_under_a_driver_root_the_library_is_waited_for(machine):
-    tries = Tries(machine.root, machine.root / "driver")
+    tries = DriverProbe(machine.root, machine.root / "driver")
     events = {3: lambda: machine.install("driver/usr/lib64")}
     wait = Wait(tries, events, library_may_come=True)
     assert (wait.outcome.is_open, len(wait.said)) == (True, 1)
@@ -193,7 +195,7 @@ def test_under_a_driver_root_the_library_is_waited_for(machine):
 
 
 @pytest.mark.parametrize(
-    ("tallies", "terms", "is_open", "seconds"),
+    ("tallies", "config", "is_open", "seconds"),
     [
         ([NO_MODULE], {"timeout": 2.5}, False, 2.5),
         ([NO_MODULE], {"timeout": 300, "gives_way": True}, True, 300),
@@ -204,8 +206,8 @@ def test_under_a_driver_root_the_library_is_waited_for(machine):
         ([HUNG], {"renew_after": 120, "timeout": 500}, False, 500),
     ],
 )
-def test_when_the_wait_ends(tallies, terms, is_open, seconds):
-    wait = Wait(told(*tallies), **terms)
+def test_when_the_wait_ends(tallies, config, is_open, seconds):
+    wait = Wait(told(*tallies), **config)
     assert (wait.outcome.is_open, wait.now) == (is_open, seconds)
     assert tallies[-1].detail in wait.outcome.reason
 
@@ -249,7 +251,7 @@ def test_through_nvidia_smi(machine, tmp_path, script, code, words):
 
 def test_nvidia_smi_under_a_root_gets_that_roots_library_and_waits_for_the_module(machine):
     image_with(machine.root / "usr/bin", **{"nvidia-smi": "#!/bin/sh\nexec sleep 60"})
-    tries = Tries(machine.root, machine.root, through_smi=True)
+    tries = DriverProbe(machine.root, machine.root, through_smi=True)
     assert tries(0.5).state is DriverState.HUNG
     (machine.root / "usr/bin/nvidia-smi").write_text(f"#!/bin/sh\necho '{LISTING}'")
     before = len(machine.calls("load"))

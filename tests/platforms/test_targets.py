@@ -6,13 +6,13 @@ import pytest
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.inventory import SavedPage
 from gpuvigil.formats.target_list import read_target_list
-from gpuvigil.platforms.targets import MAX_TARGETS, Defaults, target_inventory
+from gpuvigil.platforms.targets import MAX_TARGETS, TargetDefaults, target_inventory
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.page import render_page
 
 
 def nodes(*arguments, stdin=b"", **defaults):
-    return target_inventory(arguments, Defaults(**defaults), io.BytesIO(stdin)).nodes
+    return target_inventory(arguments, TargetDefaults(**defaults), io.BytesIO(stdin)).nodes
 
 
 def listed(data):

@@ -10,7 +10,7 @@ from gpuvigil.app.healthcheck import checkpoint
 from gpuvigil.config.healthcheck import read_settings
 from gpuvigil.formats.agent_report import read_report
 from gpuvigil.formats.slurm.drain_reason import read_reason
-from gpuvigil.node.agent.checkpoint import Notebook
+from gpuvigil.node.agent.checkpoint import CheckpointFile
 from gpuvigil.node.state import StateFolder
 from gpuvigil.platforms.kubernetes.actions import owner_annotation
 from gpuvigil.storage.ledger_json import read_ledger, unpack_evidence, write_ledger
@@ -56,13 +56,13 @@ def test_the_agents_report():
 
 @pytest.mark.parametrize("name", ["agent.json", "healthcheck-gpus.json"])
 def test_the_agents_checkpoint(state, name):
-    file = Notebook(state, name)
-    file.keep(file.recall())
+    file = CheckpointFile(state, name)
+    file.save(file.load())
     assert_holds_all_of(name, state.read(name))
 
 
 def test_the_health_checks_checkpoint(state):
-    checkpoint.keep(state, checkpoint.recall(state))
+    checkpoint.save(state, checkpoint.load(state))
     assert_holds_all_of("healthcheck.json", state.read("healthcheck.json"))
 
 

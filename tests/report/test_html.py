@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from gpuvigil.report.html import render_html
-from gpuvigil.report.summary import Mark
+from gpuvigil.report.summary import GpuDisplayState
 from tests.support.reports import hostile_report, mixed_report
 
 BROWSERS = (os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome")
@@ -44,7 +44,10 @@ def test_each_state_has_its_own_sign(show):
         )
         assert len(cells) == 80
         signs = dict(cells)
-        assert signs.keys() >= {mark.name.lower() for mark in Mark} - {"away", "unscraped"}
+        assert signs.keys() >= {mark.name.lower() for mark in GpuDisplayState} - {
+            "away",
+            "unscraped",
+        }
         assert len(set(signs.values())) == len(signs)
         page.click("#troubled a:text('exporter-empty')")
         assert "empty-1, empty-2" in page.inner_text(":target")

@@ -9,8 +9,8 @@ from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.model.agent_report import Fault
 from gpuvigil.core.model.findings import Code
 from gpuvigil.formats.slurm.drain_reason import Author
-from gpuvigil.platforms.slurm.drainer import SlurmMarker
-from gpuvigil.platforms.slurm.scontrol import Controller
+from gpuvigil.platforms.slurm.drainer import SlurmDrainer
+from gpuvigil.platforms.slurm.scontrol import Scontrol
 from tests.support.command import gpuvigil
 from tests.support.nvml.machine import Machine
 from tests.support.waiting import eventually
@@ -54,12 +54,12 @@ def reboot(agent):
     agent.start()
 
 
-def settle(name, *faults, author=Author.WATCH, in_between=lambda: None, program="scontrol"):
+def reconcile(name, *faults, author=Author.WATCH, in_between=lambda: None, program="scontrol"):
     async def run():
-        marker = SlurmMarker(Controller(30, program), author)
-        await marker.survey()
+        isolator = SlurmDrainer(Scontrol(30, program), author)
+        await isolator.isolation_state()
         in_between()
-        return [change.action async for change in marker.settle(name, faults)]
+        return [change.action async for change in isolator.reconcile(name, faults)]
 
     return asyncio.run(run())
 
@@ -86,9 +86,9 @@ def test_a_fatal_xid_drains_and_recovery_returns(slurm, agents_on, quarantining,
     marks = json.loads(gpuvigil("status", state, "--format=json").out)["marks"]
     assert marks == {"gpu1": ["drained by the watch for xid 79 at 0000:18:00"]}
 
-    for mended in (third, second):
-        reboot(mended)
-        watcher.wait_for(event="cleared", node=mended.machine.name, code="xid")
+    for recovered in (third, second):
+        reboot(recovered)
+        watcher.wait_for(event="cleared", node=recovered.machine.name, code="xid")
     reboot(first)
     assert "rebooted" in watcher.wait_for(action="undrain", node="gpu1")["detail"]
     assert slurm.next_jobs_node("--nodelist=gpu1") == "gpu1"
@@ -130,11 +130,11 @@ def test_a_reason_that_came_after_the_survey_is_kept(slurm):
         slurm.update("gpu1", State="DRAIN", Reason="mine\nsecond line")
 
     with pytest.raises(PlatformError, match="mine second line"):
-        settle("gpu1", FAULT, in_between=take_over)
+        reconcile("gpu1", FAULT, in_between=take_over)
     slurm.update("gpu1", State="RESUME")
 
-    assert settle("gpu1", FAULT) == ["drain"]
-    assert settle("gpu1", in_between=take_over) == []
+    assert reconcile("gpu1", FAULT) == ["drain"]
+    assert reconcile("gpu1", in_between=take_over) == []
     assert slurm.state("gpu1").startswith("drained")
 
 
@@ -146,22 +146,22 @@ def test_a_write_is_read_back(slurm, tmp_path):
     )
     overtaken.chmod(0o755)
     with pytest.raises(PlatformError, match="someone changed that"):
-        settle("gpu1", FAULT, program=str(overtaken))
-    assert settle("gpu2", FAULT) == ["drain"]
+        reconcile("gpu1", FAULT, program=str(overtaken))
+    assert reconcile("gpu2", FAULT) == ["drain"]
     with pytest.raises(PlatformError, match="someone drained it again"):
-        settle("gpu2", program=str(overtaken))
+        reconcile("gpu2", program=str(overtaken))
 
 
 def test_an_undrain_leaves_a_down_node_down(slurm):
-    settle("gpu1", FAULT)
+    reconcile("gpu1", FAULT)
     slurm.update("gpu1", State="DOWN", Reason=slurm.drains()["gpu1"])
-    assert settle("gpu1") == ["undrain"]
+    assert reconcile("gpu1") == ["undrain"]
     assert slurm.state("gpu1").startswith("down")
 
 
 def test_only_a_person_lifts_the_drains_of_both(slurm, state):
-    settle("gpu1", FAULT, author=Author.HEALTHCHECK)
-    assert settle("gpu1") == []
+    reconcile("gpu1", FAULT, author=Author.HEALTHCHECK)
+    assert reconcile("gpu1") == []
     assert "drained by the healthcheck" in gpuvigil("status", state).out
     assert "run on the node itself" in gpuvigil("release", "--all", state).out
     assert slurm.drains() == {}
@@ -170,12 +170,12 @@ def test_only_a_person_lifts_the_drains_of_both(slurm, state):
 @pytest.mark.parametrize("name", ["ALL", "gpu[1-2]", "gpu1,gpu2", "-V", "gpu1;touch x", "$(id)"])
 def test_a_name_is_one_node_or_refused(slurm, name):
     with pytest.raises(PlatformError, match="not the name of one Slurm node"):
-        asyncio.run(Controller(30).drain(name, "no"))
+        asyncio.run(Scontrol(30).drain(name, "no"))
     assert slurm.drains() == {}
 
 
 def test_no_shell_sees_a_reason(slurm, tmp_path):
     reason = f"$(touch {tmp_path}/x); `touch {tmp_path}/x` State=DOWN"
-    asyncio.run(Controller(30).drain("gpu1", reason))
+    asyncio.run(Scontrol(30).drain("gpu1", reason))
     assert (slurm.drains(), slurm.state("gpu1")) == ({"gpu1": reason}, "drained")
     assert not (tmp_path / "x").exists()

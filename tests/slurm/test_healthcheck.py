@@ -172,8 +172,8 @@ def test_an_unread_kernel_log_is_not_ok(node):
 def test_a_worker_that_cannot_be_killed_is_a_fault_and_gets_no_company(node):
     node.state.mkdir()
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stuck:
-        straggler = {"pid": stuck.pid, "start": start_of(stuck.pid), "killed_at": 0}
-        memory = {"version": 1, "cases": {}, "straggler": straggler}
+        stuck_worker = {"pid": stuck.pid, "start": start_of(stuck.pid), "killed_at": 0}
+        memory = {"version": 1, "cases": {}, "straggler": stuck_worker}
         (node.state / "healthcheck.json").write_text(json.dumps(memory))
         code, said = node.check()
     assert (code, "faulty: driver-hung" in said, node.calls("init")) == (1, True, [])

@@ -9,17 +9,17 @@ from msgspec.structs import replace
 
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import open_http
-from gpuvigil.core.model.agent_report import Silence
+from gpuvigil.core.model.agent_report import AgentUnreachable
 from gpuvigil.core.model.findings import Code, Kind
 from gpuvigil.core.model.inventory import Agent
-from gpuvigil.core.monitoring.detection import Policy
-from gpuvigil.core.monitoring.report import Demands, Verdict
+from gpuvigil.core.monitoring.detection import DetectionConfig
+from gpuvigil.core.monitoring.report import AuditRequirements, Verdict
 from gpuvigil.fleet.audit import Audit
 from gpuvigil.formats.slurm.gres import Gres
 from gpuvigil.platforms.slurm.cluster import SlurmCluster
-from gpuvigil.platforms.slurm.exporter_discovery import Search
+from gpuvigil.platforms.slurm.exporter_discovery import ExporterDiscovery
 from gpuvigil.platforms.slurm.node_names import by_host_name
-from gpuvigil.platforms.slurm.nodes import Settings
+from gpuvigil.platforms.slurm.nodes import NodeDefaults
 from gpuvigil.platforms.slurm.scontrol import is_slurm_host
 from gpuvigil.sim.exporter import SimExporter, serving
 from gpuvigil.sim.gpu import gpus_of
@@ -38,15 +38,15 @@ def pods(*counts):
     return [exporter(f"dcgm-exporter-{number}", gpus) for number, gpus in enumerate(counts)]
 
 
-def searched(records, exporters, then, port=None, settle=0.0):
+def searched(records, exporters, then, port=None, settle_time=0.0):
     async def run():
         async with (
             serving(exporters),
             service([it.address for it in exporters]) as url,
             open_http(30) as http,
         ):
-            search = Search(http, Access(), url, "a test", settle)
-            settings = Settings(port=port or closed_port())
+            search = ExporterDiscovery(http, Access(), url, "a test", settle_time)
+            settings = NodeDefaults(port=port or closed_port())
             return await then(SlurmCluster(http, Access(), SimSlurm(records), settings, search))
 
     return asyncio.run(run())
@@ -54,9 +54,9 @@ def searched(records, exporters, then, port=None, settle=0.0):
 
 def audited(records, exporters, **options):
     async def audit(platform):
-        run = Audit(platform, Policy(0.2, quick=True, settle=0.1))
+        run = Audit(platform, DetectionConfig(0.2, quick=True, settle_time=0.1))
         await run.run()
-        return run.report(Demands(), datetime.now(UTC))
+        return run.report(AuditRequirements(), datetime.now(UTC))
 
     return searched(records, exporters, audit, **options)
 
@@ -131,7 +131,7 @@ def test_an_empty_page_fails_even_with_every_node_seen():
 
 def test_a_reload_is_no_failure():
     exporters = [exporter("a"), exporter("b"), exporter("c", empty_for=0.1)]
-    assert audited(NODES, exporters, settle=0.2).verdict is Verdict.OK
+    assert audited(NODES, exporters, settle_time=0.2).verdict is Verdict.OK
 
 
 def test_an_exporter_that_leaves_is_no_longer_proven():
@@ -141,12 +141,16 @@ def test_an_exporter_that_leaves_is_no_longer_proven():
         node = (await platform.inventory()).nodes[0]
         before = await platform.scrape(node)
         exporters[0].gpus = [replace_fields(gpu, host="other") for gpu in exporters[0].gpus]
-        return before, await platform.scrape(node), await platform.hear(node, Agent("unused"))
+        return (
+            before,
+            await platform.scrape(node),
+            await platform.fetch_report(node, Agent("unused")),
+        )
 
     before, after, word = searched(NODES, exporters, scrape)
     assert before.gpus.keys() == {gpu.uuid for gpu in gpus_of("a", 2)}
     assert after.code is Code.SAMPLED_ONLY
-    assert isinstance(word, Silence), "any node's agent could answer"
+    assert isinstance(word, AgentUnreachable), "any node's agent could answer"
 
 
 @pytest.mark.parametrize(("address", "signer"), [("a-ib", "a"), ("127.0.0.2", "127.0.0.2")])

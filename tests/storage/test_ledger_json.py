@@ -3,7 +3,7 @@ import random
 import pytest
 
 from gpuvigil.core.model.ledger import DAY, Actor, Attempt, Count, Ledger, Outcome
-from gpuvigil.core.model.restart_targets import Role, Unit
+from gpuvigil.core.model.restart_targets import Component, Role
 from gpuvigil.formats.text import UnreadableError
 from gpuvigil.storage.ledger_json import (
     MAX_BYTES,
@@ -35,7 +35,7 @@ def test_what_is_no_ledger(text, cause):
 def test_it_stays_bounded_and_keeps_what_budgets_need():
     noise = pack_evidence({"log": random.Random(0).randbytes(500_000).hex()})
     assert "characters left out" in unpack_evidence(noise)["log"]
-    steps = (Unit(Role.EXPORTER, "ns/x", "uid"),)
+    steps = (Component(Role.EXPORTER, "ns/x", "uid"),)
     attempts = [
         Attempt(
             "n",
@@ -45,7 +45,7 @@ def test_it_stays_bounded_and_keeps_what_budgets_need():
             time,
             steps,
             time,
-            outcome=Outcome.CURED,
+            outcome=Outcome.REPAIRED,
             evidence=noise,
         )
         for time in range(0, int(9 * DAY), 180)

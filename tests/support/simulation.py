@@ -9,22 +9,22 @@ from types import SimpleNamespace
 from msgspec.structs import replace
 
 from gpuvigil.controllers.release import release
-from gpuvigil.controllers.repair import Repairer
-from gpuvigil.controllers.repair_runner import Attempts
+from gpuvigil.controllers.repair import RepairController
+from gpuvigil.controllers.repair_runner import RepairRunner
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.model.findings import Code
-from gpuvigil.core.model.inventory import Absence, State
-from gpuvigil.core.model.restart_targets import Refusal, Role, Why
+from gpuvigil.core.model.inventory import State, Unavailability
+from gpuvigil.core.model.restart_targets import Refusal, Role, SkipReason
 from gpuvigil.core.model.scrape import Gpu, Page
-from gpuvigil.core.monitoring.causes import EngineAnswer, Testimony
-from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.monitoring.causes import Diagnostics, HostengineStatus
+from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.remediation.budget import Budget
-from gpuvigil.core.remediation.repair_steps import Pace
+from gpuvigil.core.remediation.repair_steps import RepairTimeouts
 from gpuvigil.fleet.watch import Settings, Watch
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.host import SimHost
 from gpuvigil.sim.platform import MemoryStore, SimPlatform
-from gpuvigil.storage.ledger_client import Keeper, steady_clock
+from gpuvigil.storage.ledger_client import LedgerClient, steady_clock
 from gpuvigil.storage.ledger_json import read_ledger
 
 GPUS = 2
@@ -65,14 +65,14 @@ class Store(MemoryStore):
         self.text, self.writes = text, self.writes + 1
 
 
-async def release_at(date, store, marker, node, gpu=None):
+async def release_at(date, store, isolator, node, gpu=None):
     """`gpuvigil release` on a machine that has this date, and is told no better one."""
 
     async def load():
         return replace(await store.load(), time=None)
 
-    keeper = Keeper(SimpleNamespace(load=load, save=store.save), lambda: date)
-    await release(keeper, marker, node, gpu, lambda _: None)
+    ledger_client = LedgerClient(SimpleNamespace(load=load, save=store.save), lambda: date)
+    await release(ledger_client, isolator, node, gpu, lambda _: None)
 
 
 @dataclass
@@ -112,14 +112,18 @@ class Fleet(SimPlatform):
 
     def node(self, host):
         node = replace(super().node(host), **self.changes.get(host.name, {}))
-        veto = None if host.driver_up else Refusal(Why.DRIVER, "the driver is down")
+        blocker = None if host.driver_up else Refusal(SkipReason.DRIVER, "the driver is down")
         if host.name in self.hands_off:
-            veto = Refusal(Why.HANDS_OFF, "hands off")
+            blocker = Refusal(SkipReason.HANDS_OFF, "hands off")
         if host.name in self.paused:
-            node = replace(node, source=None, absence=Absence(State.PAUSED, "an upgrade"))
+            node = replace(
+                node, source=None, unavailable=Unavailability(State.PAUSED, "an upgrade")
+            )
         version = getattr(host, "version", "1")
-        controls = replace(node.controls, veto=veto, memory_limit=512 << 20, version=version)
-        return replace(node, controls=controls)
+        restart_targets = replace(
+            node.restart_targets, blocker=blocker, memory_limit=512 << 20, version=version
+        )
+        return replace(node, restart_targets=restart_targets)
 
     async def scrape(self, node):
         if failure := self.answers.get(node.name):
@@ -132,11 +136,11 @@ class Fleet(SimPlatform):
             }
         )
 
-    async def inquire(self, node):
+    async def collect_diagnostics(self, node):
         if not self.processes[node.name, Role.HOSTENGINE].running:
-            return Testimony(EngineAnswer(None, "it is not running"))
+            return Diagnostics(HostengineStatus(None, "it is not running"))
         gpus = len(self.by_name[node.name].hostengine.gpus or ())
-        return Testimony(EngineAnswer(gpus, f"the hostengine lists {gpus}"))
+        return Diagnostics(HostengineStatus(gpus, f"the hostengine lists {gpus}"))
 
     async def memory(self):
         starts = {name: max(0, self.processes[name, Role.EXPORTER].since) for name in self.used}
@@ -174,19 +178,25 @@ class Fleet(SimPlatform):
             raise PlatformError("the API server is away")
 
     def attempts(self, **options):
-        keeper = Keeper(self, steady_clock(self.date, now))
-        self.watch = Watch(self, Policy(), Settings(), self.events.append, keeper.clock)
-        return Attempts(self.watch, self, keeper, self.events.append, Pace(), **options)
+        ledger_client = LedgerClient(self, steady_clock(self.date, now))
+        self.watch = Watch(
+            self, DetectionConfig(), Settings(), self.events.append, ledger_client.clock
+        )
+        return RepairRunner(
+            self.watch, self, ledger_client, self.events.append, RepairTimeouts(), **options
+        )
 
     async def process(self, repair=True, budget=None):
         """One life of `gpuvigil watch`. It keeps nothing but the store."""
         attempts = self.attempts()
-        self.repairer = Repairer(attempts, budget or Budget(), self.store if repair else None)
+        self.repairer = RepairController(
+            attempts, budget or Budget(), self.store if repair else None
+        )
         with suppress(PlatformError):
-            attempts.sight.adopt(await attempts.keeper.read())
+            attempts.view.adopt(await attempts.ledger_client.read())
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.repairer.run(15))
-            await attempts.sight.run()
+            await attempts.view.run()
 
     @asynccontextmanager
     async def watched(self, **options):

@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from gpuvigil.core.model.findings import Kind
 from gpuvigil.core.model.inventory import Exporter, Inventory, Node
 from gpuvigil.core.model.scrape import Failure
-from gpuvigil.core.monitoring.detection import Policy
-from gpuvigil.core.monitoring.report import Demands, Report
+from gpuvigil.core.monitoring.detection import DetectionConfig
+from gpuvigil.core.monitoring.report import AuditRequirements, Report
 from gpuvigil.fleet.audit import Audit
 from gpuvigil.formats.metrics.page import read_page
 from gpuvigil.sim.page import render_page
@@ -46,8 +46,8 @@ class Outcome:
 
 
 class ScriptedPlatform:
-    def __init__(self, nodes, scripts, testimony):
-        self.nodes, self.scripts, self.testimony = nodes, scripts, testimony
+    def __init__(self, nodes, scripts, diagnostics):
+        self.nodes, self.scripts, self.diagnostics = nodes, scripts, diagnostics
         self.scrapes = Counter()
 
     async def inventory(self):
@@ -61,8 +61,8 @@ class ScriptedPlatform:
             answer = answer.answer
         return answer if isinstance(answer, Failure) else read_page(answer)
 
-    async def inquire(self, _node):
-        return self.testimony
+    async def collect_diagnostics(self, _node):
+        return self.diagnostics
 
 
 def exporter(gpus, every=INTERVAL):
@@ -77,11 +77,11 @@ def until(moment, before, after):
 def run(
     scripts,
     expected=8,
-    policy=None,
-    demands=None,
+    detection=None,
+    requirements=None,
     stop_at=None,
     nodes=(),
-    testimony=None,
+    diagnostics=None,
     **options,
 ):
     """`scripts` maps each node's name to a function from the time to its answer."""
@@ -90,14 +90,14 @@ def run(
     plain = [
         Node(name, Exporter(name), expected, "the test") for name in scripts if name not in named
     ]
-    platform = ScriptedPlatform((*plain, *nodes), scripts, testimony)
+    platform = ScriptedPlatform((*plain, *nodes), scripts, diagnostics)
 
     async def main():
-        audit = Audit(platform, policy or Policy(), **options)
+        audit = Audit(platform, detection or DetectionConfig(), **options)
         try:
             await asyncio.wait_for(audit.run(), stop_at or 3600)
         except TimeoutError:
             assert stop_at, "the audit never ended"
-        return audit.report(demands or Demands(), NOON)
+        return audit.report(requirements or AuditRequirements(), NOON)
 
     return Outcome(*on_virtual_clock(main()), platform.scrapes)

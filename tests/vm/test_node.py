@@ -13,7 +13,7 @@ from gpuvigil.core.model.injection import GATE_CONTAINER
 from gpuvigil.platforms.kubernetes.client.objects import PodObject
 from gpuvigil.platforms.kubernetes.discovery.pods import pod_facts
 from gpuvigil.webhook.objects import Pod
-from gpuvigil.webhook.pods import Settings, guard_pod
+from gpuvigil.webhook.pods import WebhookConfig, mutate_pod
 from tests.support.kubernetes import dra
 from tests.support.kubernetes.chart import HOME, IMAGE, helm, switched_on
 from tests.support.kubernetes.control_plane import control_plane
@@ -122,7 +122,7 @@ def gated_pod(plane):
         "metadata": {"name": "gated", "labels": {"app": "nvidia-dcgm-exporter"}},
         "spec": {"nodeName": NODE, "initContainers": [validation], "containers": [main]},
     }
-    changes = guard_pod(msgspec.convert(pod, Pod), Settings(image, pull_policy="Never"))
+    changes = mutate_pod(msgspec.convert(pod, Pod), WebhookConfig(image, pull_policy="Never"))
     patch = ("patch", "--local", "-f=-", "-o=json", "--type=json", "-p", json.dumps(changes.patch))
     pod = json.loads(
         plane.kubectl(*patch, stdin=json.dumps({"apiVersion": "v1", "kind": "Pod", **pod}))

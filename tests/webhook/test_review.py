@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from gpuvigil.core.model.injection import TOLERATED_TAINTS
-from gpuvigil.webhook.pods import ON_REQUEST, Settings
+from gpuvigil.webhook.pods import ON_REQUEST, WebhookConfig
 from gpuvigil.webhook.review import answer
 from gpuvigil.webhook.server import MAX_REQUEST
 from tests.support.command import gpuvigil
@@ -28,7 +28,7 @@ def review(thing, operation="CREATE"):
 
 def changes(thing, **options):
     """The patch's steps as paths and values, and the warnings."""
-    settings = Settings(IMAGE, also_gate=frozenset(ON_REQUEST))
+    settings = WebhookConfig(IMAGE, also_gate=frozenset(ON_REQUEST))
     response = json.loads(answer(review(thing, **options), settings))["response"]
     assert (response["uid"], response["allowed"]) == ("1", True)
     patch = json.loads(base64.b64decode(response.get("patch", "")) or "[]")

@@ -33,17 +33,17 @@ from gpuvigil.formats.metrics.devices import parse_devices
 from gpuvigil.formats.tables import packaged_text
 from gpuvigil.formats.text import UnreadableError, printable
 from gpuvigil.node import sockets
-from gpuvigil.node.agent.checkpoint import Notebook
-from gpuvigil.node.agent.http.auth import Door
+from gpuvigil.node.agent.checkpoint import CheckpointFile
+from gpuvigil.node.agent.http.auth import WebAuth
 from gpuvigil.node.agent.http.routes import Routes
 from gpuvigil.node.agent.metrics import field_selection
-from gpuvigil.node.agent.metrics.derived import Counts
-from gpuvigil.node.agent.metrics.gpu_page import Style
-from gpuvigil.node.agent.sampler import Plan
-from gpuvigil.node.agent.service import Faults, Station
+from gpuvigil.node.agent.metrics.derived import DerivedFields
+from gpuvigil.node.agent.metrics.gpu_page import PageStyle
+from gpuvigil.node.agent.sampler import SamplingConfig
+from gpuvigil.node.agent.service import AgentService, FaultDetection
 from gpuvigil.node.agent.workloads.jobs import follow_jobs
 from gpuvigil.node.agent.workloads.mapper import Naming
-from gpuvigil.node.reloading_file import Reloaded
+from gpuvigil.node.reloading_file import ReloadingFile
 from gpuvigil.node.server import Server
 from gpuvigil.node.state import StateFolder, default_state_dir
 
@@ -115,11 +115,11 @@ def agent(context: click.Context, /, **options: Any) -> None:
 
 async def _run(options: Options) -> None:
     selection, policy = _selection(options["collectors"]), xid_policy_from(options)
-    style, door = _style(options, selection), _door(options["web_config_file"])
+    style, auth = _style(options, selection), _auth(options["web_config_file"])
     key = read_key(options["key_file"]) if options["key_file"] else None
-    faults = Faults(policy, options["kernel_log"], options["hung_after"])
+    faults = FaultDetection(policy, options["kernel_log"], options["hung_after"])
     interval = options["collect_interval"]
-    plan = Plan(
+    plan = SamplingConfig(
         selection.sources,
         interval,
         options["deadline"],
@@ -130,23 +130,23 @@ async def _run(options: Options) -> None:
         shares=options["kubernetes"] and options["kubernetes_virtual_gpus"],
     )
     with _listener(options) as listener:
-        station = Station(
+        service = AgentService(
             _node_name(),
             plan,
             None if options["no_faults"] else faults,
-            Counts(
+            DerivedFields(
                 policy, options["xid_count_window_size"], options["clock_events_count_window_size"]
             ),
-            Notebook(StateFolder(options["state_dir"] or default_state_dir(os.environ))),
+            CheckpointFile(StateFolder(options["state_dir"] or default_state_dir(os.environ))),
             counts_gpus=not style.devices.is_restricted,
         )
-        routes = Routes(station, style, door, key)
+        routes = Routes(service, style, auth, key)
         timeouts = options["web_read_timeout"], options["web_write_timeout"]
-        server = Server(routes.answer, lambda: door().tls, *timeouts)
+        server = Server(routes.answer, lambda: auth().tls, *timeouts)
         _end_on_signals()
         gc.freeze()
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(station.run())
+            tasks.create_task(service.run())
             tasks.create_task(server.run(listener))
             if options["kubernetes"]:
                 from gpuvigil.node.agent.workloads.kubelet import follow_pods
@@ -156,7 +156,7 @@ async def _run(options: Options) -> None:
             if folder := options["hpc_job_mapping_dir"]:
                 tasks.create_task(follow_jobs(Path(folder), interval, routes.note_jobs))
             address = spelled_address(*listener.getsockname()[:2])
-            log.info("serving on %s://%s", "https" if door().tls else "http", address)
+            log.info("serving on %s://%s", "https" if auth().tls else "http", address)
 
 
 def _end_on_signals() -> None:
@@ -197,14 +197,14 @@ def _selection(path: Path) -> field_selection.Selection:
     return selection
 
 
-def _style(options: Options, selection: field_selection.Selection) -> Style:
+def _style(options: Options, selection: field_selection.Selection) -> PageStyle:
     try:
         devices = parse_devices(options["devices"])
     except InputError as error:
         raise InputError(f"--devices: {error}") from None
     if devices.names_instances:
         log.warning("--devices: only DCGM numbers MIG instances so, and all of them are served")
-    return Style(
+    return PageStyle(
         selection.counters,
         frozenset(source.field for source in selection.sources if source.per_instance),
         None if options["no_hostname"] else (options["host_label"], _host_name(options)),
@@ -219,12 +219,12 @@ def _style(options: Options, selection: field_selection.Selection) -> Style:
     )
 
 
-def _door(web_config: str | None) -> Callable[[], Door]:
+def _auth(web_config: str | None) -> Callable[[], WebAuth]:
     if not web_config:
-        return Reloaded(lambda: (Door(), ()))
-    from gpuvigil.app.agent.web_config import load_door
+        return ReloadingFile(lambda: (WebAuth(), ()))
+    from gpuvigil.app.agent.web_config import load_web_config
 
-    return Reloaded(lambda: load_door(Path(web_config)))
+    return ReloadingFile(lambda: load_web_config(Path(web_config)))
 
 
 def _listener(options: Options) -> socket.socket:

@@ -12,8 +12,8 @@ from gpuvigil.cli.fleet import open_fleet
 from gpuvigil.cli.fleet_options import fleet_options
 from gpuvigil.cli.options import OUTPUT, Options
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.monitoring.detection import Policy
-from gpuvigil.core.monitoring.report import Demands, Report, Verdict
+from gpuvigil.core.monitoring.detection import DetectionConfig
+from gpuvigil.core.monitoring.report import AuditRequirements, Report, Verdict
 from gpuvigil.fleet.audit import Audit
 
 
@@ -56,14 +56,14 @@ def audit(**options: Any) -> None:
 
 
 async def _audit(options: Options) -> Report:
-    policy = Policy(options["collect_interval"], options["timeout"], options["quick"])
-    async with open_fleet(options, policy) as (platform, storage):
-        run = Audit(platform, policy, storage, options["node"], options["concurrency"])
-        return await attend(run, Demands(options["expect_total"], options["strict"]))
+    detection = DetectionConfig(options["collect_interval"], options["timeout"], options["quick"])
+    async with open_fleet(options, detection) as (platform, query_coverage):
+        run = Audit(platform, detection, query_coverage, options["node"], options["concurrency"])
+        return await attend(run, AuditRequirements(options["expect_total"], options["strict"]))
 
 
-async def attend(run: Audit, demands: Demands) -> Report:
+async def attend(run: Audit, requirements: AuditRequirements) -> Report:
     """Run an audit for a person: with progress, and with an answer to Ctrl-C."""
     if not await terminal.until_interrupted(terminal.with_progress(run.run(), run.progress)):
         click.echo("Interrupted: this is what is known so far.", err=True)
-    return run.report(demands, datetime.now(UTC))
+    return run.report(requirements, datetime.now(UTC))

@@ -16,11 +16,11 @@ from gpuvigil.cli.audit import attend
 from gpuvigil.cli.options import OUTPUT, Address
 from gpuvigil.clients.http import open_http
 from gpuvigil.core.model.findings import Code, Kind
-from gpuvigil.core.monitoring.detection import Policy
-from gpuvigil.core.monitoring.report import Demands, Report
+from gpuvigil.core.monitoring.detection import DetectionConfig
+from gpuvigil.core.monitoring.report import AuditRequirements, Report
 from gpuvigil.core.text import span
 from gpuvigil.fleet.audit import Audit
-from gpuvigil.sim.demo import COLLECT_INTERVAL, GPUS_PER_NODE, Part, demo_fleet, running
+from gpuvigil.sim.demo import COLLECT_INTERVAL, GPUS_PER_NODE, DemoNode, demo_fleet, running
 from gpuvigil.sim.host import SimHost
 from gpuvigil.sim.platform import SimPlatform
 
@@ -55,10 +55,10 @@ def demo(context: click.Context, output: Path, serve: bool, listen: tuple[str | 
 async def _run(output: Path, listen: tuple[str | None, int] | None) -> bool:
     fleet, parts = demo_fleet()
     _introduce(fleet, parts)
-    policy = Policy(COLLECT_INTERVAL)
-    async with running(fleet) as agents, open_http(policy.timeout) as http:
+    detection = DetectionConfig(COLLECT_INTERVAL)
+    async with running(fleet) as agents, open_http(detection.timeout) as http:
         platform = SimPlatform(fleet, http, GPUS_PER_NODE, grace=PACE.grace, agents=agents)
-        report = await attend(Audit(platform, policy), Demands())
+        report = await attend(Audit(platform, detection), AuditRequirements())
         terminal.publish(report, "table")
         terminal.publish(report, "html", output)
         worked = (
@@ -76,7 +76,7 @@ async def _run(output: Path, listen: tuple[str | None, int] | None) -> bool:
     return worked
 
 
-def _introduce(fleet: list[SimHost], parts: list[Part]) -> None:
+def _introduce(fleet: list[SimHost], parts: list[DemoNode]) -> None:
     click.echo(f"Simulating {len(fleet)} nodes of {GPUS_PER_NODE} GPUs. Every /health says OK.")
     for title, broken in (("Broken:", True), ("Healthy, though they look broken:", False)):
         click.echo(f"\n{title}")
@@ -86,7 +86,7 @@ def _introduce(fleet: list[SimHost], parts: list[Part]) -> None:
     click.echo("\nThe audit is told none of this.\n")
 
 
-def _compare(report: Report, parts: list[Part]) -> bool:
+def _compare(report: Report, parts: list[DemoNode]) -> bool:
     planted = {part.host.name: part.faults for part in parts if part.faults}
     found: dict[str, tuple[Code, ...]] = {}
     for node in report.nodes:

@@ -23,52 +23,58 @@ from gpuvigil.core.interfaces import Restarter
 from gpuvigil.core.model.findings import Finding
 from gpuvigil.core.model.inventory import SavedPage
 from gpuvigil.core.model.restart_targets import Role
-from gpuvigil.core.monitoring.detection import Policy
-from gpuvigil.core.monitoring.prometheus_coverage import Stored
-from gpuvigil.fleet.audit import Storage
-from gpuvigil.fleet.prometheus import read_stored
+from gpuvigil.core.monitoring.detection import DetectionConfig
+from gpuvigil.core.monitoring.prometheus_coverage import PrometheusCoverage
+from gpuvigil.fleet.audit import CoverageQuery
+from gpuvigil.fleet.prometheus import read_coverage
 from gpuvigil.formats.address import base_url
 from gpuvigil.node.host import read_host
 from gpuvigil.platforms.kubernetes.client.api import Api
 from gpuvigil.platforms.kubernetes.client.credentials import Credentials
-from gpuvigil.platforms.kubernetes.client.kubeconfig import Config, is_configured, load_config
-from gpuvigil.platforms.kubernetes.discovery.cluster import Cluster
-from gpuvigil.platforms.kubernetes.discovery.inventory import Settings
-from gpuvigil.platforms.kubernetes.discovery.pod_client import Reach
+from gpuvigil.platforms.kubernetes.client.kubeconfig import (
+    Kubeconfig,
+    is_configured,
+    load_kubeconfig,
+)
+from gpuvigil.platforms.kubernetes.discovery.cluster import KubernetesCluster
+from gpuvigil.platforms.kubernetes.discovery.inventory import InventoryOptions
+from gpuvigil.platforms.kubernetes.discovery.pod_client import PodClient
 from gpuvigil.platforms.local.platform import LocalPlatform, Services
 from gpuvigil.platforms.slurm import nodes as slurm_nodes
 from gpuvigil.platforms.slurm.cluster import SlurmCluster
-from gpuvigil.platforms.slurm.exporter_discovery import Search
-from gpuvigil.platforms.slurm.scontrol import Controller, is_slurm_host
+from gpuvigil.platforms.slurm.exporter_discovery import ExporterDiscovery
+from gpuvigil.platforms.slurm.scontrol import Scontrol, is_slurm_host
 from gpuvigil.platforms.slurm.service import LONGEST_REQUEST
-from gpuvigil.platforms.static.platform import FixedPlatform
-from gpuvigil.platforms.targets import Defaults, target_inventory
+from gpuvigil.platforms.static.platform import StaticPlatform
+from gpuvigil.platforms.targets import TargetDefaults, target_inventory
 
 _CLUSTER_OPTIONS = ("kubeconfig", "context", "exporter_selector", "namespace")
 
 
 @asynccontextmanager
 async def open_fleet(
-    options: Options, policy: Policy, services: Services | None = None
-) -> AsyncIterator[tuple[Restarter, Storage | None]]:
+    options: Options, detection: DetectionConfig, services: Services | None = None
+) -> AsyncIterator[tuple[Restarter, CoverageQuery | None]]:
     """`services` is for the commands that restart things."""
     key = read_key(options["key_file"]) if options["key_file"] else None
     access = replace_fields(access_from(options), key=key)
     async with AsyncExitStack() as stack:
-        http = await stack.enter_async_context(open_http(policy.timeout))
-        api_http = await stack.enter_async_context(open_http(policy.timeout, True))
+        http = await stack.enter_async_context(open_http(detection.timeout))
+        api_http = await stack.enter_async_context(open_http(detection.timeout, True))
         prometheus = _prometheus(options, http)
-        storage = _storage(options, prometheus, policy) if prometheus else None
+        query_coverage = _query_coverage(options, prometheus, detection) if prometheus else None
         cluster = partial(_cluster, options, http, api_http, access, services)
         if is_slurm(options):
-            brief = await stack.enter_async_context(open_http(min(policy.timeout, LONGEST_REQUEST)))
-            search = search_from(options, brief, access, policy.settle, prometheus)
-            beneath = cluster() if _runs_on_kubernetes(options) else None
-            yield _slurm(options, http, access, services, search, beneath), storage
+            brief = await stack.enter_async_context(
+                open_http(min(detection.timeout, LONGEST_REQUEST))
+            )
+            discovery = search_from(options, brief, access, detection.settle_time, prometheus)
+            kubernetes = cluster() if _runs_on_kubernetes(options) else None
+            yield _slurm(options, http, access, services, discovery, kubernetes), query_coverage
         elif is_kubernetes(options):
-            yield cluster(), storage
+            yield cluster(), query_coverage
         else:
-            yield _hosts(options, http, access, services), storage
+            yield _hosts(options, http, access, services), query_coverage
 
 
 def is_slurm(options: Options) -> bool:
@@ -103,27 +109,29 @@ def is_kubernetes(options: Options) -> bool:
     return asked or (not (targets or options.get("state_dir")) and is_configured(os.environ))
 
 
-def open_api(options: Options, http: Http) -> tuple[Api, Config]:
-    config = load_config(options["kubeconfig"], options["context"], os.environ)
+def open_api(options: Options, http: Http) -> tuple[Api, Kubeconfig]:
+    config = load_kubeconfig(options["kubeconfig"], options["context"], os.environ)
     return Api(http, config.server.server, Credentials(config)), config
 
 
 def _cluster(
     options: Options, http: Http, api_http: Http, access: Access, services: Services | None
-) -> Cluster:
+) -> KubernetesCluster:
     api, config = open_api(options, api_http)
     direct = options["via"] == "direct" or (options["via"] == "auto" and config.in_cluster)
     command = services.command if services else None
-    settings = Settings(
+    settings = InventoryOptions(
         options["grace"],
         options["expect_gpus"],
         _scheme(access),
         config.kubectl,
-        host_engine=command.unit(Role.HOSTENGINE) if command else None,
+        host_engine=command.component(Role.HOSTENGINE) if command else None,
         agents_in=(options["namespace"] or config.namespace) if services else None,
     )
-    reach = Reach(api, http, access, direct)
-    return Cluster(reach, settings, options["exporter_selector"], config.namespace, command)
+    pod_client = PodClient(api, http, access, direct)
+    return KubernetesCluster(
+        pod_client, settings, options["exporter_selector"], config.namespace, command
+    )
 
 
 def _runs_on_kubernetes(options: Options) -> bool:
@@ -137,15 +145,17 @@ def _slurm(
     http: Http,
     access: Access,
     services: Services | None,
-    search: Search | None,
-    beneath: Cluster | None,
+    discovery: ExporterDiscovery | None,
+    kubernetes: KubernetesCluster | None,
 ) -> SlurmCluster:
     command = services.command if services else None
-    settings = slurm_nodes.Settings(
+    settings = slurm_nodes.NodeDefaults(
         _scheme(access), options["exporter_port"], options["expect_gpus"], options["agent_port"]
     )
-    settings = replace(settings, controls=command.controls()) if command else settings
-    return SlurmCluster(http, access, Controller(http.timeout), settings, search, beneath, command)
+    settings = replace(settings, restart_targets=command.restart_targets()) if command else settings
+    return SlurmCluster(
+        http, access, Scontrol(http.timeout), settings, discovery, kubernetes, command
+    )
 
 
 def _scheme(access: Access) -> str:
@@ -153,7 +163,7 @@ def _scheme(access: Access) -> str:
 
 
 def _hosts(options: Options, http: Http, access: Access, services: Services | None) -> Restarter:
-    defaults = Defaults(
+    defaults = TargetDefaults(
         _scheme(access), options["exporter_port"], options["expect_gpus"], options["agent_port"]
     )
     targets = options["targets"]
@@ -164,7 +174,7 @@ def _hosts(options: Options, http: Http, access: Access, services: Services | No
     if services and saved:
         raise InputError(f"{saved[0]} is a saved page, which only an audit can judge")
     if targets and options["platform"] == "auto":
-        return FixedPlatform(http, access, named, services.command if services else None)
+        return StaticPlatform(http, access, named, services.command if services else None)
     if len(named.nodes) != 1:
         raise InputError("--platform local takes one target at most: this host's exporter")
     node = named.nodes[0] if targets else replace(named.nodes[0], name=socket.gethostname())
@@ -183,8 +193,12 @@ def _prometheus(options: Options, http: Http) -> Prometheus | None:
     return Prometheus(http, base_url(options["prometheus"], _scheme(access)), access)
 
 
-def _storage(options: Options, prometheus: Prometheus, policy: Policy) -> Storage:
-    async def storage(uuids: Set[str]) -> Stored | Finding:
-        return await read_stored(prometheus, uuids, options["prometheus_max_age"], policy.settle)
+def _query_coverage(
+    options: Options, prometheus: Prometheus, detection: DetectionConfig
+) -> CoverageQuery:
+    async def query_coverage(uuids: Set[str]) -> PrometheusCoverage | Finding:
+        return await read_coverage(
+            prometheus, uuids, options["prometheus_max_age"], detection.settle_time
+        )
 
-    return storage
+    return query_coverage

@@ -9,8 +9,8 @@ import click
 
 from gpuvigil.cli.options import Duration, driver_root_option, host_root_option
 from gpuvigil.formats.text import printable
-from gpuvigil.node.driver_probe import Tries
-from gpuvigil.node.gate import Outcome, Terms, wait_for_driver
+from gpuvigil.node.driver_probe import DriverProbe
+from gpuvigil.node.gate import GateConfig, Outcome, wait_for_driver
 
 
 @click.command(short_help="Wait until the driver and NVML really work here.")
@@ -19,7 +19,7 @@ from gpuvigil.node.gate import Outcome, Terms, wait_for_driver
 @click.option(
     "--expect-gpus",
     type=click.IntRange(min=1),
-    default=Terms.gpus,
+    default=GateConfig.gpus,
     show_default=True,
     metavar="N",
     help="How many GPUs must answer.",
@@ -47,7 +47,7 @@ def gate(**options: Any) -> None:
     """
     if options["give_way"] and (not options["timeout"] or options["renew_after"]):
         raise click.UsageError("--give-way needs --timeout, and does not go with --renew-after")
-    terms = Terms(
+    config = GateConfig(
         gpus=options["expect_gpus"],
         timeout=options["timeout"] or math.inf,
         deadline=options["deadline"],
@@ -55,11 +55,13 @@ def gate(**options: Any) -> None:
         gives_way=options["give_way"],
         library_may_come=options["driver_root"] is not None,
     )
-    tries = Tries(options["host_root"], options["driver_root"], terms.gpus, options["nvidia_smi"])
+    tries = DriverProbe(
+        options["host_root"], options["driver_root"], config.gpus, options["nvidia_smi"]
+    )
     # A container's first process ignores a signal that it has no handler for.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        outcome = wait_for_driver(tries, terms, lambda it: click.echo(printable(it), err=True))
+        outcome = wait_for_driver(tries, config, lambda it: click.echo(printable(it), err=True))
     except KeyboardInterrupt:
         outcome = Outcome(False, "stopped before the driver was ready")
     click.echo(printable(outcome.reason))

@@ -10,14 +10,14 @@ import click
 
 from gpuvigil import __version__
 from gpuvigil.app.healthcheck.check import check
-from gpuvigil.app.healthcheck.checkpoint import recall
+from gpuvigil.app.healthcheck.checkpoint import load
 from gpuvigil.app.healthcheck.lock import Result, run_once
 from gpuvigil.app.healthcheck.syslog import log_to_syslog
 from gpuvigil.clients.restart_command import RestartCommand
 from gpuvigil.config.healthcheck import (
     DEFAULT_FILE,
     VARIABLE,
-    Settings,
+    HealthcheckConfig,
     load_settings,
     own_name,
 )
@@ -66,7 +66,7 @@ def healthcheck() -> None:
     sys.exit(0 if for_a_job else 2)
 
 
-def _result(settings: Settings, for_a_job: bool) -> Result:
+def _result(settings: HealthcheckConfig, for_a_job: bool) -> Result:
     if settings.slurm_conf:
         os.environ["SLURM_CONF"] = str(settings.slurm_conf)
     state = StateFolder(settings.state_dir)
@@ -77,22 +77,22 @@ def _result(settings: Settings, for_a_job: bool) -> Result:
     )
     if result:
         return result
-    cases = recall(state).cases.values()
-    faults = [it.fault for it in cases if not it.waived and it.sound_since is None]
+    tracked_faults = load(state).tracked_faults.values()
+    faults = [it.fault for it in tracked_faults if not it.acknowledged and it.healthy_since is None]
     lines = [(logging.ERROR, f"faulty: {it.code}: {described(it)}") for it in faults]
     busy = (logging.WARNING, "unknown: another health check is still running")
     return Result((*lines, busy), has_fault=bool(faults))
 
 
-def _fails_the_job(result: Result, settings: Settings, context: str) -> bool:
+def _fails_the_job(result: Result, settings: HealthcheckConfig, context: str) -> bool:
     """Slurm then drains the node, with no budget. So where we drain, only a prolog fails, on a
     node that is drained already: that keeps its job from starting."""
-    if not result.has_fault or result.is_mended:
+    if not result.has_fault or result.is_recovered:
         return False
     return not settings.drain or (context == _PROLOG and result.is_drained)
 
 
-def _start_repair(settings: Settings) -> None:
+def _start_repair(settings: HealthcheckConfig) -> None:
     """It takes longer than Slurm lets us live, so it gets a session of its own."""
     # That process has nobody to tell of a bad setting.
     exporter_url(settings.exporter, "http", 9400)

@@ -14,7 +14,7 @@ from gpuvigil.cli.options import Address, Duration, Options, driver_root_option,
 from gpuvigil.core.text import span
 from gpuvigil.formats.address import exporter_url
 from gpuvigil.formats.text import printable
-from gpuvigil.node.driver_probe import LONGEST_DEADLINE, Tries
+from gpuvigil.node.driver_probe import LONGEST_DEADLINE, DriverProbe
 from gpuvigil.node.probe import probe_exporter, probe_hostengine
 
 
@@ -43,7 +43,7 @@ def _look(options: Options) -> tuple[int, str]:
         access = access_from({**options, "use_proxy": False})
         url = exporter_url(exporter, "http", 9400)
         return _within(timeout, partial(probe_exporter, url, access))
-    tally = Tries(options["host_root"], options["driver_root"])(timeout)
+    tally = DriverProbe(options["host_root"], options["driver_root"])(timeout)
     return tally.gpus, tally.detail
 
 

@@ -11,7 +11,7 @@ from gpuvigil.cli.site import existing_site
 from gpuvigil.cli.state import ledger_options
 from gpuvigil.controllers import release as releasing
 from gpuvigil.formats.text import printable
-from gpuvigil.storage.ledger_client import Keeper
+from gpuvigil.storage.ledger_client import LedgerClient
 
 
 @click.command(short_help="Accept a node or a GPU as it is, and lift our marks.")
@@ -34,7 +34,7 @@ def release(node: str | None, gpu: str | None, **options: Any) -> None:
 
 async def _release(node: str | None, gpu: str | None, options: Options) -> bool:
     async with existing_site(options) as site:
-        keeper = Keeper(site.store)
+        ledger_client = LedgerClient(site.store)
         return await releasing.release(
-            keeper, site.marker, node, gpu, lambda line: click.echo(printable(line))
+            ledger_client, site.isolator, node, gpu, lambda line: click.echo(printable(line))
         )

@@ -13,17 +13,17 @@ from gpuvigil.cli.fleet_options import reach_options
 from gpuvigil.cli.options import Options
 from gpuvigil.cli.site import site_for_repair
 from gpuvigil.cli.state import ledger_options, restart_options, services_from
-from gpuvigil.controllers.manual_repair import repair_by_hand
-from gpuvigil.controllers.repair_runner import Attempts
+from gpuvigil.controllers.manual_repair import repair_now
+from gpuvigil.controllers.repair_runner import RepairRunner
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.model.events import Event, Happening
+from gpuvigil.core.model.events import Event, EventType
 from gpuvigil.core.model.ledger import Outcome
-from gpuvigil.core.monitoring.detection import Policy
-from gpuvigil.core.remediation.repair_steps import End, Pace
+from gpuvigil.core.monitoring.detection import DetectionConfig
+from gpuvigil.core.remediation.repair_steps import End, RepairTimeouts
 from gpuvigil.fleet.watch import Settings, Watch
 from gpuvigil.formats.text import printable
 from gpuvigil.platforms.kubernetes.client.api import ApiError
-from gpuvigil.storage.ledger_client import Keeper
+from gpuvigil.storage.ledger_client import LedgerClient
 
 _PAUSE = 1.0
 
@@ -52,11 +52,11 @@ def repair(node: str, **options: Any) -> None:
 
     asyncio.run(terminal.until_interrupted(run()))
     click.echo(printable(f"{node}: {ends[-1].outcome}: {ends[-1].result}"))
-    click.get_current_context().exit(ends[-1].outcome is not Outcome.CURED)
+    click.get_current_context().exit(ends[-1].outcome is not Outcome.REPAIRED)
 
 
 async def _repair(name: str, options: Options) -> End:
-    policy = Policy(options["collect_interval"], options["timeout"])
+    detection = DetectionConfig(options["collect_interval"], options["timeout"])
     last_said, acts = "", list[Event]()
 
     def say(news: str) -> None:
@@ -65,25 +65,25 @@ async def _repair(name: str, options: Options) -> End:
             click.echo(f"{time.strftime('%H:%M:%S')} {printable(last_said := news)}", err=True)
 
     def emit(event: Event) -> None:
-        if event.event is Happening.ACTED:
+        if event.event is EventType.ACTED:
             acts.append(event)
             if event.action not in tuple(Outcome):
                 say(event.detail)
 
-    async with open_fleet(options, policy, services_from(options)) as (platform, _):
+    async with open_fleet(options, detection, services_from(options)) as (platform, _):
         site = await site_for_repair(platform, options)
-        keeper = Keeper(site.store)
-        sight = Watch(platform, policy, Settings(only=[name]), emit, keeper.clock)
-        sight.adopt(await keeper.read())
-        inventory = await sight.take_inventory()
+        ledger_client = LedgerClient(site.store)
+        view = Watch(platform, detection, Settings(only=[name]), emit, ledger_client.clock)
+        view.adopt(await ledger_client.read())
+        inventory = await view.take_inventory()
         if all(node.name != name for node in inventory.nodes):
             where = "the cluster" if is_kubernetes(options) or is_slurm(options) else "this host"
             gap = inventory.findings[0].evidence if inventory.findings else None
             raise InputError(gap or f"{where} has no GPU node named {name}")
 
-        pace = Pace(options["step_timeout"], options["grace"])
-        attempts = Attempts(sight, platform, keeper, emit, pace, force=options["force"])
-        end = await repair_by_hand(attempts, name, _PAUSE, say)
+        timeouts = RepairTimeouts(options["step_timeout"], options["grace"])
+        runner = RepairRunner(view, platform, ledger_client, emit, timeouts, force=options["force"])
+        end = await repair_now(runner, name, _PAUSE, say)
         if site.node_events:
             with suppress(ApiError):
                 for event in acts:

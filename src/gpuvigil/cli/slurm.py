@@ -13,7 +13,7 @@ from gpuvigil.clients.prometheus import Prometheus
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.address import exporter_url
 from gpuvigil.formats.resolv import pod_domain
-from gpuvigil.platforms.slurm.exporter_discovery import DEFAULT_SERVICE, Search
+from gpuvigil.platforms.slurm.exporter_discovery import DEFAULT_SERVICE, ExporterDiscovery
 
 # The ClusterMAX audit's own.
 _URL_VARIABLE, _RESOLV_VARIABLE = "CLUSTERMAX_DCGM_EXPORTER_URL", "CLUSTERMAX_RESOLV_CONF"
@@ -43,8 +43,8 @@ def pod_evidence(options: Options) -> str | None:
 
 
 def search_from(
-    options: Options, http: Http, access: Access, settle: float, prometheus: Prometheus | None
-) -> Search | None:
+    options: Options, http: Http, access: Access, settle_time: float, prometheus: Prometheus | None
+) -> ExporterDiscovery | None:
     """None on metal, unless a Service is named."""
     given = {
         "--exporter-url": options["exporter_url"],
@@ -57,6 +57,12 @@ def search_from(
                 url = exporter_url(text.strip(), scheme, options["exporter_port"])
             except InputError as error:
                 raise InputError(f"{source}: {error}") from None
-            return Search(http, access, url, f"named by {source}", settle, prometheus)
+            return ExporterDiscovery(
+                http, access, url, f"named by {source}", settle_time, prometheus
+            )
     why = pod_evidence(options)
-    return Search(http, access, DEFAULT_SERVICE, why, settle, prometheus) if why else None
+    return (
+        ExporterDiscovery(http, access, DEFAULT_SERVICE, why, settle_time, prometheus)
+        if why
+        else None
+    )

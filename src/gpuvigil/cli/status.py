@@ -14,7 +14,7 @@ from gpuvigil.cli.state import ledger_options
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.formats.text import printable
 from gpuvigil.report.status import Marks, shifted, status_json, status_table
-from gpuvigil.storage.ledger_client import Keeper
+from gpuvigil.storage.ledger_client import LedgerClient
 
 
 @click.command(short_help="Show our marks, repair attempts and saved evidence.")
@@ -32,17 +32,17 @@ def status(node: str | None, **options: Any) -> None:
 async def _status(node: str | None, options: Options) -> str:
     marks = Marks()
     async with existing_site(options) as site:
-        keeper = Keeper(site.store)
-        ledger = shifted(await keeper.read(), time.time() - keeper.clock())
+        ledger_client = LedgerClient(site.store)
+        ledger = shifted(await ledger_client.read(), time.time() - ledger_client.clock())
         try:
-            if site.marker:
-                vetoes = (await site.marker.survey()).vetoes
-                known = {node, *ledger.counts, *ledger.quarantines, *site.marker.marks()}
-                left_alone = {name: it.detail for name, it in vetoes.items() if name in known}
-                marks = Marks(site.marker.marks(), left_alone)
+            if site.isolator:
+                blockers = (await site.isolator.isolation_state()).blockers
+                known = {node, *ledger.counts, *ledger.quarantines, *site.isolator.marks()}
+                left_alone = {name: it.detail for name, it in blockers.items() if name in known}
+                marks = Marks(site.isolator.marks(), left_alone)
         except PlatformError as error:
             if ledger.quarantines or is_slurm(options):
                 click.echo(printable(f"The marks themselves cannot be seen: {error}"), err=True)
     if options["format"] == "json":
-        return status_json(ledger, marks, keeper.switched_off, node)
-    return status_table(ledger, marks, keeper.switched_off, node, options["full"])
+        return status_json(ledger, marks, ledger_client.switched_off, node)
+    return status_table(ledger, marks, ledger_client.switched_off, node, options["full"])

@@ -14,7 +14,7 @@ import click
 import msgspec
 
 from gpuvigil.app.output import never_wait_for_readers
-from gpuvigil.app.watch import Orders, Sentry
+from gpuvigil.app.watch import Orders, WatchApp
 from gpuvigil.cli import terminal
 from gpuvigil.cli.fleet import open_fleet
 from gpuvigil.cli.fleet_options import fleet_options
@@ -23,13 +23,13 @@ from gpuvigil.cli.site import site_for_watch
 from gpuvigil.cli.state import ledger_options, restart_options, services_from
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.events import Event
-from gpuvigil.core.monitoring.detection import Policy
-from gpuvigil.core.monitoring.report import Demands
+from gpuvigil.core.monitoring.detection import DetectionConfig
+from gpuvigil.core.monitoring.report import AuditRequirements
 from gpuvigil.core.remediation.budget import Budget
-from gpuvigil.core.remediation.quarantine import Terms
-from gpuvigil.core.remediation.repair_steps import Pace
+from gpuvigil.core.remediation.quarantine import QuarantineConfig
+from gpuvigil.core.remediation.repair_steps import RepairTimeouts
 from gpuvigil.fleet.watch import Settings
-from gpuvigil.platforms.static.platform import FixedPlatform
+from gpuvigil.platforms.static.platform import StaticPlatform
 from gpuvigil.report.status import stamp
 
 _BUDGET = Budget()
@@ -54,7 +54,7 @@ _ENOUGH_FILES = 65_536
 @click.option(
     "--max-quarantine-percent",
     type=_PERCENT,
-    default=Terms().percent,
+    default=QuarantineConfig().percent,
     help="Of the GPU nodes, in quarantine at a time. One node always may be.",
 )
 @click.option("--interval", type=Duration(), default="15s", help="Time between sweeps.")
@@ -128,14 +128,17 @@ def _print(event: Event) -> None:
 
 
 async def _watch(options: Options) -> None:
-    policy, interval = Policy(options["collect_interval"], options["timeout"]), options["interval"]
+    detection, interval = (
+        DetectionConfig(options["collect_interval"], options["timeout"]),
+        options["interval"],
+    )
     settings = Settings(
         interval,
         options["grace"],
         options["node"],
         options["memory_ceiling"],
         options["concurrency"],
-        Demands(options["expect_total"]),
+        AuditRequirements(options["expect_total"]),
         options["hold"],
         needs_agent=options["quarantine"],
     )
@@ -145,15 +148,15 @@ async def _watch(options: Options) -> None:
         options["max_per_hour"],
         options["outage_percent"],
     )
-    terms = Terms(options["hold"], options["max_quarantine_percent"])
-    pace = Pace(options["step_timeout"], options["grace"])
-    orders = Orders(policy, settings, pace, terms, budget, options["repair"])
+    config = QuarantineConfig(options["hold"], options["max_quarantine_percent"])
+    timeouts = RepairTimeouts(options["step_timeout"], options["grace"])
+    orders = Orders(detection, settings, timeouts, config, budget, options["repair"])
     async with (
-        open_fleet(options, policy, services_from(options)) as (platform, storage),
+        open_fleet(options, detection, services_from(options)) as (platform, query_coverage),
         asyncio.TaskGroup() as tasks,
     ):
-        if isinstance(platform, FixedPlatform) and options["repair"] and not platform.command:
+        if isinstance(platform, StaticPlatform) and options["repair"] and not platform.command:
             raise InputError("--repair on targets needs --restart-command")
         site = site_for_watch(platform, options)
         tasks.create_task(_collect_garbage(interval))
-        await Sentry(platform, site, orders, _print, storage).run(options["listen"])
+        await WatchApp(platform, site, orders, _print, query_coverage).run(options["listen"])

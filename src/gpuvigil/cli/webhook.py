@@ -10,7 +10,7 @@ import click
 from gpuvigil.app.output import never_wait_for_readers
 from gpuvigil.cli.options import FILE, Address, Duration, Options
 from gpuvigil.cli.terminal import until_interrupted
-from gpuvigil.webhook.pods import ON_REQUEST, Settings
+from gpuvigil.webhook.pods import ON_REQUEST, WebhookConfig
 from gpuvigil.webhook.server import reloading_tls, serving
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def _reference(_: click.Context, __: click.Parameter, value: str | tuple[str, ..
 @click.option(
     "--image-pull-policy",
     type=click.Choice(["Always", "IfNotPresent", "Never"]),
-    default=Settings.pull_policy,
+    default=WebhookConfig.pull_policy,
     show_default=True,
     help="The gate's.",
 )
@@ -69,7 +69,7 @@ def webhook(**options: Any) -> None:
 
 
 async def _serve(options: Options) -> None:
-    settings = Settings(
+    settings = WebhookConfig(
         options["image"],
         options["image_pull_secret"],
         frozenset(options["also_gate"]),

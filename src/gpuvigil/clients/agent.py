@@ -9,8 +9,8 @@ from urllib.parse import urlencode
 
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import Http, Reply, RequestError
-from gpuvigil.core.interfaces import News
-from gpuvigil.core.model.agent_report import Silence, Witness
+from gpuvigil.core.interfaces import LongPoll
+from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
 from gpuvigil.core.model.inventory import Agent
 from gpuvigil.core.text import clipped
 from gpuvigil.formats.agent_report import PATH, SIGNATURE, read_report, signature
@@ -20,38 +20,43 @@ Send = Callable[[str, float], Awaitable[Reply]]
 """Gets a path and query from the agent, which may hold its answer back for so many seconds."""
 
 
-async def hear(http: Http, agent: Agent, access: Access, news: News | None) -> Witness | Silence:
+async def fetch_report(
+    http: Http, agent: Agent, access: Access, long_poll: LongPoll | None
+) -> ReceivedReport | AgentUnreachable:
     def send(path: str, wait: float) -> Awaitable[Reply]:
         return http.request(agent.url + path, access, patience=wait)
 
     verified = not access.tls or access.tls.verify_mode is ssl.CERT_REQUIRED
     over_tls = agent.url.startswith("https:") and verified
-    return await hear_through(send, agent, access.key, news, over_tls)
+    return await fetch_report_through(send, agent, access.key, long_poll, over_tls)
 
 
-async def hear_through(
-    send: Send, agent: Agent, key: bytes | None, news: News | None, over_tls: bool = False
-) -> Witness | Silence:
+async def fetch_report_through(
+    send: Send, agent: Agent, key: bytes | None, long_poll: LongPoll | None, over_tls: bool = False
+) -> ReceivedReport | AgentUnreachable:
     nonce = secrets.token_hex(16)
-    query = {"nonce": nonce, **({"after": news.after, "wait": news.wait} if news else {})}
+    query = {
+        "nonce": nonce,
+        **({"after": long_poll.after, "wait": long_poll.wait} if long_poll else {}),
+    }
     try:
-        reply = await send(f"{PATH}?{urlencode(query)}", news.wait if news else 0)
+        reply = await send(f"{PATH}?{urlencode(query)}", long_poll.wait if long_poll else 0)
         if reply.status != 200:
-            return Silence(f"the agent's {PATH} answers HTTP {reply.status}")
+            return AgentUnreachable(f"the agent's {PATH} answers HTTP {reply.status}")
         body = unpack(reply.body)
         given = reply.headers.get(SIGNATURE, "").encode(errors="replace")
         if key and not hmac.compare_digest(given, signature(key, body).encode()):
-            return Silence("the agent's report is not signed with our --key-file")
+            return AgentUnreachable("the agent's report is not signed with our --key-file")
         report = read_report(body)
     except RequestError as error:
-        return Silence(f"the agent cannot be asked: {error}")
+        return AgentUnreachable(f"the agent cannot be asked: {error}")
     except UnreadableError as error:
-        return Silence(f"the agent's report cannot be read: {clipped(str(error), 160)}")
+        return AgentUnreachable(f"the agent's report cannot be read: {clipped(str(error), 160)}")
     if report.nonce != nonce:
-        return Silence("the agent's report is an old one: it does not answer our question")
+        return AgentUnreachable("the agent's report is an old one: it does not answer our question")
     # All agents share the key, so an impostor could pass our question on to another node.
     signed = bool(key) and _is_same_host(agent.host, report.node)
-    return Witness(report, agent.is_ours or over_tls or signed)
+    return ReceivedReport(report, agent.is_ours or over_tls or signed)
 
 
 def _is_same_host(asked: str, told: str) -> bool:

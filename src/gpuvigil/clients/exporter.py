@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from urllib.parse import urljoin, urlsplit
 
 from gpuvigil.clients.access import Access
-from gpuvigil.clients.http import Fault, Http, Reply, RequestError
+from gpuvigil.clients.http import Http, Reply, RequestError, RequestFailure
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.scrape import Failure, Page
 from gpuvigil.core.text import clipped
@@ -17,14 +17,14 @@ MAX_REDIRECTS = 5
 
 _XID_ROW = re.compile(r"^dcgm_\w*xid_error.*", re.MULTILINE | re.IGNORECASE)
 _CODES = {
-    Fault.UNREACHABLE: Code.NO_ACCESS,
-    Fault.TLS: Code.NO_ACCESS,
-    Fault.REFUSED: Code.EXPORTER_DOWN,
-    Fault.CLOSED: Code.EXPORTER_DOWN,
-    Fault.STALLED: Code.EXPORTER_HUNG,
-    Fault.CUT_OFF: Code.EXPORTER_HUNG,
-    Fault.NOT_HTTP: Code.NOT_METRICS,
-    Fault.TOO_LARGE: Code.NOT_METRICS,
+    RequestFailure.UNREACHABLE: Code.NO_ACCESS,
+    RequestFailure.TLS: Code.NO_ACCESS,
+    RequestFailure.REFUSED: Code.EXPORTER_DOWN,
+    RequestFailure.CLOSED: Code.EXPORTER_DOWN,
+    RequestFailure.STALLED: Code.EXPORTER_HUNG,
+    RequestFailure.CUT_OFF: Code.EXPORTER_HUNG,
+    RequestFailure.NOT_HTTP: Code.NOT_METRICS,
+    RequestFailure.TOO_LARGE: Code.NOT_METRICS,
 }
 _TLS_REMEDY = (
     "Check that the address's scheme matches the exporter's. For TLS, give its CA with "
@@ -59,7 +59,7 @@ async def scrape_with_host(http: Http, url: str, access: Access) -> tuple[Page |
 
 
 def failure_of(error: RequestError) -> Failure:
-    remedy = _TLS_REMEDY if error.fault is Fault.TLS else None
+    remedy = _TLS_REMEDY if error.fault is RequestFailure.TLS else None
     return Failure(_CODES[error.fault], str(error), remedy)
 
 

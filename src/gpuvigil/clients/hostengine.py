@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 
-from gpuvigil.core.monitoring.causes import EngineAnswer
+from gpuvigil.core.monitoring.causes import HostengineStatus
 from gpuvigil.core.text import counted, span
 
 DEFAULT_PORT = 5555
@@ -30,16 +30,16 @@ _REQUEST = (
     + COMMAND.pack(BODY_SIZE, 0, _GET_ALL_DEVICES, 0, _REQUEST_ID, 1 << 24 | BODY_SIZE)
     + DEVICES.pack(1, *[0] * _MAX_DEVICES, 0, 0)
 )
-_UNKNOWN_PROTOCOL = EngineAnswer(None, "its answer is in no protocol version that we know")
+_UNKNOWN_PROTOCOL = HostengineStatus(None, "its answer is in no protocol version that we know")
 
 
-async def ask_hostengine(host: str, port: int, timeout: float) -> EngineAnswer:
+async def ask_hostengine(host: str, port: int, timeout: float) -> HostengineStatus:
     """Never raises. One that lists nothing is asked twice, since that may lead to a restart."""
     answer = await _ask(host, port, timeout)
     return await _ask(host, port, timeout) if answer.gpus == 0 else answer
 
 
-async def _ask(host: str, port: int, timeout: float) -> EngineAnswer:
+async def _ask(host: str, port: int, timeout: float) -> HostengineStatus:
     writer = None
     try:
         async with asyncio.timeout(timeout):
@@ -50,17 +50,17 @@ async def _ask(host: str, port: int, timeout: float) -> EngineAnswer:
                 reply += await reader.readexactly(BODY_SIZE)
     except TimeoutError:
         if writer:
-            return EngineAnswer(
+            return HostengineStatus(
                 0, f"the hostengine takes the connection, but does not answer in {span(timeout)}"
             )
-        return EngineAnswer(None, f"no connection to its port {port} within {span(timeout)}")
+        return HostengineStatus(None, f"no connection to its port {port} within {span(timeout)}")
     except asyncio.IncompleteReadError:
-        return EngineAnswer(None, "it hung up without an answer")
+        return HostengineStatus(None, "it hung up without an answer")
     except (socket.gaierror, UnicodeError):
-        return EngineAnswer(None, f"its name {host} does not resolve")
+        return HostengineStatus(None, f"its name {host} does not resolve")
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else "cannot connect"
-        return EngineAnswer(None, f"its port {port}: {cause.lower()}")
+        return HostengineStatus(None, f"its port {port}: {cause.lower()}")
     finally:
         if writer:
             writer.transport.abort()
@@ -72,16 +72,16 @@ def _answers_our_request(reply: bytes) -> bool:
     return (magic, request_id, size, status) == (MAGIC, _REQUEST_ID, BODY_SIZE, 0)
 
 
-def read_reply(reply: bytes) -> EngineAnswer:
+def read_reply(reply: bytes) -> HostengineStatus:
     """Never raises."""
     if len(reply) != FRAME.size + BODY_SIZE or not _answers_our_request(reply):
         return _UNKNOWN_PROTOCOL
     *_, count, result = DEVICES.unpack_from(reply, FRAME.size + COMMAND.size)
     # Without NVML, DCGM up to 4.4 gives an error, and later ones an empty list.
     if result == NVML_NOT_LOADED:
-        return EngineAnswer(0, "the hostengine answers that it has no NVML")
+        return HostengineStatus(0, "the hostengine answers that it has no NVML")
     if result != 0:
-        return EngineAnswer(None, f"it answers with DCGM status {result}")
+        return HostengineStatus(None, f"it answers with DCGM status {result}")
     if not 0 <= count <= _MAX_DEVICES:
         return _UNKNOWN_PROTOCOL
-    return EngineAnswer(count, f"the hostengine lists {counted(count, 'GPU')}")
+    return HostengineStatus(count, f"the hostengine lists {counted(count, 'GPU')}")

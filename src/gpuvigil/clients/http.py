@@ -29,7 +29,7 @@ _FAIR_SHARE = 4 << 20
 _MOST_IN_MEMORY, _MOST_IN_FILES = MAX_BYTES, 16 * MAX_BYTES
 
 
-class Fault(Enum):
+class RequestFailure(Enum):
     UNREACHABLE = auto()
     TLS = auto()
     REFUSED = auto()
@@ -41,7 +41,7 @@ class Fault(Enum):
 
 
 class RequestError(Exception):
-    def __init__(self, fault: Fault, reason: str) -> None:
+    def __init__(self, fault: RequestFailure, reason: str) -> None:
         super().__init__(reason)
         self.fault = fault
 
@@ -95,7 +95,7 @@ class Http:
                 body = await plain.fetch(self.timeout)
             except TimeoutError:
                 reason = f"connected, but got no whole answer within {span(self.timeout)}"
-                raise RequestError(Fault.STALLED, reason) from None
+                raise RequestError(RequestFailure.STALLED, reason) from None
             if body is not None:
                 self._remember(url, plain)
                 return Reply(200, {}, body)
@@ -171,14 +171,16 @@ class Http:
                 if max(progress.received, response.content_length or 0) > MAX_BYTES:
                     raise _too_large()
                 if self._buffered > _MOST_IN_FILES and progress.received > _FAIR_SHARE:
-                    raise RequestError(Fault.UNREACHABLE, "too many large answers came at once")
+                    raise RequestError(
+                        RequestFailure.UNREACHABLE, "too many large answers came at once"
+                    )
                 try:
                     if self._buffered > _MOST_IN_MEMORY and progress.received > _SMALL_BODY:
                         body.rollover()
                     body.write(chunk)
                 except OSError as error:
                     reason = f"cannot keep the answer in a temporary file: {error.strerror}"
-                    raise RequestError(Fault.UNREACHABLE, reason) from None
+                    raise RequestError(RequestFailure.UNREACHABLE, reason) from None
             body.seek(0)
             return body.read()
 
@@ -215,48 +217,58 @@ def _proxy_for(url: str, proxies: Mapping[str, str]) -> str | None:
 
 
 def _too_large() -> RequestError:
-    return RequestError(Fault.TOO_LARGE, f"the answer is past the limit of {MAX_BYTES >> 20} MiB")
+    return RequestError(
+        RequestFailure.TOO_LARGE, f"the answer is past the limit of {MAX_BYTES >> 20} MiB"
+    )
 
 
 def _late(progress: _Progress, timeout: float) -> RequestError:
     if not progress.connected:
-        return RequestError(Fault.UNREACHABLE, f"no connection within {span(timeout)}")
+        return RequestError(RequestFailure.UNREACHABLE, f"no connection within {span(timeout)}")
     what = "only a part of the answer" if progress.received else "no answer"
-    return RequestError(Fault.STALLED, f"connected, but got {what} within {span(timeout)}")
+    return RequestError(RequestFailure.STALLED, f"connected, but got {what} within {span(timeout)}")
 
 
 def _explain(error: Exception, url: str, progress: _Progress) -> RequestError:
     """Our own words: aiohttp's can hold a proxy's password."""
     if tls := _tls_cause(error):
         detail = getattr(tls, "verify_message", None) or getattr(tls, "reason", None) or tls
-        return RequestError(Fault.TLS, f"TLS failed: {str(detail).replace('_', ' ').lower()}")
+        return RequestError(
+            RequestFailure.TLS, f"TLS failed: {str(detail).replace('_', ' ').lower()}"
+        )
     match error:
         case aiohttp.ClientConnectorError():
             return _explain_connecting(error)
         case aiohttp.ClientHttpProxyError():
-            return RequestError(Fault.UNREACHABLE, f"the proxy answered HTTP {error.status}")
+            return RequestError(
+                RequestFailure.UNREACHABLE, f"the proxy answered HTTP {error.status}"
+            )
         case aiohttp.InvalidURL():
-            return RequestError(Fault.UNREACHABLE, "the address, or the proxy's, is not valid")
+            return RequestError(
+                RequestFailure.UNREACHABLE, "the address, or the proxy's, is not valid"
+            )
         case aiohttp.ClientPayloadError():
-            return RequestError(Fault.CUT_OFF, "the answer is cut off: the connection closed early")
+            return RequestError(
+                RequestFailure.CUT_OFF, "the answer is cut off: the connection closed early"
+            )
         case aiohttp.ClientResponseError() | aiohttp.http.HttpProcessingError():
-            return RequestError(Fault.NOT_HTTP, "the answer is not HTTP")
+            return RequestError(RequestFailure.NOT_HTTP, "the answer is not HTTP")
     if url.startswith("https:") and not progress.received:
         # Under TLS 1.3 a server turns a client certificate down only after the handshake.
-        return RequestError(Fault.TLS, "the server hung up after the TLS handshake")
-    return RequestError(Fault.CLOSED, "the connection was closed without an answer")
+        return RequestError(RequestFailure.TLS, "the server hung up after the TLS handshake")
+    return RequestError(RequestFailure.CLOSED, "the connection was closed without an answer")
 
 
 def _explain_connecting(error: aiohttp.ClientConnectorError) -> RequestError:
     if isinstance(error, aiohttp.ClientProxyConnectionError):
-        return RequestError(Fault.UNREACHABLE, "the proxy cannot be reached")
+        return RequestError(RequestFailure.UNREACHABLE, "the proxy cannot be reached")
     if isinstance(error, aiohttp.ClientConnectorDNSError):
-        return RequestError(Fault.UNREACHABLE, f"DNS lookup failed: {error.strerror}")
+        return RequestError(RequestFailure.UNREACHABLE, f"DNS lookup failed: {error.strerror}")
     # A name with an IPv4 and an IPv6 address fails twice, and then only the text tells how.
     if f"[Errno {errno.ECONNREFUSED}]" in str(error.os_error):
-        return RequestError(Fault.REFUSED, REFUSED)
+        return RequestError(RequestFailure.REFUSED, REFUSED)
     cause = os.strerror(error.errno) if error.errno else "the handshake was broken off"
-    return RequestError(Fault.UNREACHABLE, f"cannot connect: {cause}")
+    return RequestError(RequestFailure.UNREACHABLE, f"cannot connect: {cause}")
 
 
 def _tls_cause(error: BaseException | None) -> BaseException | None:

@@ -65,7 +65,7 @@ class Reply:
     """httptools calls the `on_` methods."""
 
     def __init__(self) -> None:
-        self.is_over = False
+        self.hold_has_passed = False
         self.body: bytes | None = None
         """Only that of a whole 200."""
         self._received = 0
@@ -77,17 +77,17 @@ class Reply:
         """No data is the end of the connection. Never raises."""
         self._received += len(data)
         if not data or self._received > LARGEST:
-            self.is_over = True
+            self.hold_has_passed = True
             return
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.is_over = True
+            self.hold_has_passed = True
 
     def on_message_complete(self) -> None:
-        if not self.is_over and self._parser.get_status_code() == 200:
+        if not self.hold_has_passed and self._parser.get_status_code() == 200:
             self.body = b"".join(self._chunks)
-        self.is_over = True
+        self.hold_has_passed = True
 
     def close(self) -> None:
         # The parser refers back to us, which would keep the page until a garbage collection.
@@ -139,7 +139,7 @@ class _Exchange:
         except OSError:
             data = b""
         self._reply.feed(data)
-        if self._reply.is_over:
+        if self._reply.hold_has_passed:
             self._finish(self._reply.body)
 
     def _finish(self, body: bytes | None) -> None:

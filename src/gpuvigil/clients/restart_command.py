@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from gpuvigil.clients.command import run_program
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.inventory import Exporter, Node
-from gpuvigil.core.model.restart_targets import Controls, Role, Unit
+from gpuvigil.core.model.restart_targets import Component, RestartTargets, Role
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ class RestartCommand:
             raise InputError(f"--restart-command: {text!r} names no program that can be run")
         return cls(words, timeout)
 
-    def unit(self, role: Role) -> Unit:
-        return Unit(role, f"(through {self.words[0]})")
+    def component(self, role: Role) -> Component:
+        return Component(role, f"(through {self.words[0]})")
 
-    def controls(self) -> Controls:
+    def restart_targets(self) -> RestartTargets:
         """Only a command that is told the component can restart a hostengine."""
         both = any("{component}" in word for word in self.words)
         roles = (Role.HOSTENGINE, Role.EXPORTER) if both else (Role.EXPORTER,)
-        return Controls(tuple(map(self.unit, roles)), frozenset(roles))
+        return RestartTargets(tuple(map(self.component, roles)), frozenset(roles))
 
     async def restart(self, node: Node, role: Role) -> None:
         """Each value stays within its one argument. Raises PlatformError."""

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from gpuvigil.clients.files import read_text
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.agent_report import Xid
-from gpuvigil.core.remediation.quarantine import Terms
+from gpuvigil.core.remediation.quarantine import QuarantineConfig
 from gpuvigil.core.text import span
 from gpuvigil.formats.duration import parse_duration
 from gpuvigil.formats.text import BLANKS
@@ -28,13 +28,13 @@ class Seconds(float):
     """Written as a duration."""
 
 
-class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+class HealthcheckConfig(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     version: int = VERSION
     drain: bool = False
     require_gpus: bool = False
     repair: bool = False
-    max_quarantine_percent: Annotated[float, Meta(gt=0, le=100)] = Terms().percent
-    hold: Seconds = Seconds(Terms().hold)
+    max_quarantine_percent: Annotated[float, Meta(gt=0, le=100)] = QuarantineConfig().percent
+    hold: Seconds = Seconds(QuarantineConfig().hold)
     deadline: Seconds = Seconds(20)
     hung_after: Seconds = Seconds(120)
 
@@ -65,21 +65,21 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
             raise ValueError(f"XID {min(both)} is in both `fatal_xids` and `harmless_xids`")
 
 
-def load_settings() -> Settings:
+def load_settings() -> HealthcheckConfig:
     """With no file it only reports. Raises InputError."""
     named = os.environ.get(VARIABLE)
     path = Path(named or DEFAULT_FILE)
-    return read_settings(path) if named or path.exists() else Settings()
+    return read_settings(path) if named or path.exists() else HealthcheckConfig()
 
 
-def read_settings(path: Path) -> Settings:
+def read_settings(path: Path) -> HealthcheckConfig:
     # Text that is pasted from a web page has no-break spaces.
     text = "\n".join(it.strip(BLANKS) for it in read_text(path).replace("\xa0", " ").splitlines())
     try:
         table = tomllib.loads(text)
         if (version := table.get("version", VERSION)) != VERSION:
             raise InputError(f"{path} has version {version!r}, and this release reads {VERSION}")
-        return msgspec.convert(table, Settings, dec_hook=_converted)
+        return msgspec.convert(table, HealthcheckConfig, dec_hook=_converted)
     # Not only its own error: tomllib lets out those of a number or a nesting past Python's limits.
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"{path}: {str(error).replace('`$.', '`')}") from None

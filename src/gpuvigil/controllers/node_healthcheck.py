@@ -4,48 +4,74 @@ from collections.abc import AsyncIterator
 
 from msgspec.structs import replace
 
-from gpuvigil.controllers.restore import restored_survey
+from gpuvigil.controllers.restore import restored_isolation
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.health.node_faults import Docket
-from gpuvigil.core.interfaces import Marker
-from gpuvigil.core.model.agent_report import Silence, Witness
+from gpuvigil.core.health.node_faults import NodeFaults
+from gpuvigil.core.interfaces import Isolator
+from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
 from gpuvigil.core.model.ledger import Ledger
-from gpuvigil.core.remediation.quarantine import Change, Terms, rule, to_mark, with_strays
-from gpuvigil.storage.ledger_client import Keeper
+from gpuvigil.core.remediation.quarantine import (
+    MarkChange,
+    QuarantineConfig,
+    plan_quarantine,
+    to_mark,
+    with_orphan_marks,
+)
+from gpuvigil.storage.ledger_client import LedgerClient
 
 
-def follow(docket: Docket, name: str, word: Witness | Silence, ledger: Ledger, now: float) -> None:
-    if (stamp := ledger.released.get(name, docket.release)) and stamp != docket.release:
-        docket.release = stamp
-        docket.waive(stamp)
+def follow(
+    node_faults: NodeFaults,
+    name: str,
+    agent_answer: ReceivedReport | AgentUnreachable,
+    ledger: Ledger,
+    now: float,
+) -> None:
+    if (stamp := ledger.released.get(name, node_faults.release)) and stamp != node_faults.release:
+        node_faults.release = stamp
+        node_faults.acknowledge(stamp)
     held = ledger.quarantines.get(name)
-    docket.adopt(ledger, held.machine if held else "", now)
-    docket.note_word(word, now)
+    node_faults.adopt(ledger, held.machine if held else "", now)
+    node_faults.note_agent_answer(agent_answer, now)
 
 
-async def settle_own(
-    docket: Docket, name: str, word: Witness | Silence, keeper: Keeper, marker: Marker, hold: float
-) -> AsyncIterator[Change]:
+async def reconcile_own_drain(
+    node_faults: NodeFaults,
+    name: str,
+    agent_answer: ReceivedReport | AgentUnreachable,
+    ledger_client: LedgerClient,
+    isolator: Isolator,
+    hold: float,
+) -> AsyncIterator[MarkChange]:
     """The fleet's budget is the marker's to keep. Raises PlatformError."""
-    own = await restored_survey(marker, keeper)
+    own = await restored_isolation(isolator, ledger_client)
 
     def edit(stored: Ledger) -> Ledger | None:
-        now = keeper.clock()
-        ledger = with_strays(stored, own, now)
-        follow(docket, name, word, ledger, now)
+        now = ledger_client.clock()
+        ledger = with_orphan_marks(stored, own, now)
+        follow(node_faults, name, agent_answer, ledger, now)
         # A watch on this host may keep other nodes in the same ledger.
         others = dict.fromkeys(ledger.closed, "")
         others |= {other: held.machine for other, held in ledger.quarantines.items()}
-        survey = replace(own, machines={**others, **own.machines})
-        everyone = len(survey.machines)
-        ledger = rule(ledger, {name: docket.cases}, survey, everyone, Terms(hold, 100), now).ledger
+        isolation = replace(own, machines={**others, **own.machines})
+        everyone = len(isolation.machines)
+        ledger = plan_quarantine(
+            ledger,
+            {name: node_faults.tracked_faults},
+            isolation,
+            everyone,
+            QuarantineConfig(hold, 100),
+            now,
+        ).ledger
         return None if ledger == stored else ledger
 
-    await keeper.change(edit)
-    follow(docket, name, word, keeper.ledger, keeper.clock())
-    veto = own.vetoes.get(name)
-    if not (refusal := keeper.switched_off or (veto and veto.detail)):
-        async for change in marker.settle(name, to_mark(name, keeper.ledger, docket.cases, own)):
+    await ledger_client.change(edit)
+    follow(node_faults, name, agent_answer, ledger_client.ledger, ledger_client.clock())
+    blocker = own.blockers.get(name)
+    if not (refusal := ledger_client.switched_off or (blocker and blocker.detail)):
+        async for change in isolator.reconcile(
+            name, to_mark(name, ledger_client.ledger, node_faults.tracked_faults, own)
+        ):
             yield change
-    elif docket.cases:
+    elif node_faults.tracked_faults:
         raise PlatformError(refusal)

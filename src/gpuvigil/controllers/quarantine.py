@@ -6,46 +6,53 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from gpuvigil.controllers.restore import restored_survey
-from gpuvigil.controllers.views import FaultSight
+from gpuvigil.controllers.restore import restored_isolation
+from gpuvigil.controllers.views import FaultView
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.health.fault_findings import described, release_command
-from gpuvigil.core.health.fault_tracking import Cases
-from gpuvigil.core.interfaces import Lead, Marker
+from gpuvigil.core.health.fault_tracking import TrackedFaults
+from gpuvigil.core.interfaces import Isolator, LeaderElection
 from gpuvigil.core.model.agent_report import Fault
-from gpuvigil.core.model.events import Emit, Event, Happening
+from gpuvigil.core.model.events import Emit, Event, EventType
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.ledger import Ledger, Quarantine
-from gpuvigil.core.model.restart_targets import Refusal, Why
-from gpuvigil.core.remediation.quarantine import Change, Survey, Terms, rule, to_mark, with_strays
-from gpuvigil.storage.ledger_client import Keeper
+from gpuvigil.core.model.restart_targets import Refusal, SkipReason
+from gpuvigil.core.remediation.quarantine import (
+    IsolationState,
+    MarkChange,
+    QuarantineConfig,
+    plan_quarantine,
+    to_mark,
+    with_orphan_marks,
+)
+from gpuvigil.storage.ledger_client import LedgerClient
 
 _LONGEST_PAUSE = 5.0
 _NODES_AT_A_TIME = 8
 
 
-class Quarantiner:
+class QuarantineController:
     """Without a marker and a lead it changes nothing, and says what it would have done."""
 
     def __init__(
         self,
-        sight: FaultSight,
-        keeper: Keeper,
+        view: FaultView,
+        ledger_client: LedgerClient,
         emit: Emit,
-        terms: Terms,
-        acting: tuple[Marker, Lead] | None,
+        config: QuarantineConfig,
+        acting: tuple[Isolator, LeaderElection] | None,
     ) -> None:
-        self.refusals: dict[str, Why] = {}
+        self.refusals: dict[str, SkipReason] = {}
         """The faulty nodes whose marks are not as they should be."""
-        self._sight, self._faults = sight, sight.dockets
-        self._keeper = keeper
+        self._view, self._faults = view, view.fleet_faults
+        self._ledger_client = ledger_client
         self._emit = emit
-        self._terms = terms
+        self._config = config
         self._acting = acting
         self._slots = asyncio.Semaphore(_NODES_AT_A_TIME)
         self._would_hold: dict[str, Quarantine] = {}
         self._placed: dict[str, set[str]] = {}
-        self._proofs: dict[str, str] = {}
+        self._recoveries: dict[str, str] = {}
 
     async def run(self, interval: float) -> None:
         while True:
@@ -57,87 +64,108 @@ class Quarantiner:
 
     async def tick(self) -> None:
         if not self._acting:
-            refusals = self._rehearse()
+            refusals = self._dry_run()
         elif not self._acting[1].held:
             refusals = {}
         else:
             try:
                 refusals = await self._act(self._acting[0])
             except PlatformError as error:
-                refusals = self._refuse_all(Refusal(Why.NO_ACCESS, str(error)))
+                refusals = self._refuse_all(Refusal(SkipReason.NO_ACCESS, str(error)))
         news = {name: it for name, it in refusals.items() if self.refusals.get(name) != it.why}
-        cases = self._faults.cases() if news else {}
+        tracked_faults = self._faults.tracked_faults() if news else {}
         for name, refusal in news.items():
             detail = f"its marks are not changed: {refusal.detail}"
-            code = next((case.fault.code for case in cases.get(name, {}).values()), Code.XID)
-            self._emit(Event(Happening.REFUSED, name, code, detail, reason=refusal.why))
+            code = next(
+                (tracked.fault.code for tracked in tracked_faults.get(name, {}).values()), Code.XID
+            )
+            self._emit(Event(EventType.REFUSED, name, code, detail, reason=refusal.why))
         self.refusals = {name: refusal.why for name, refusal in refusals.items()}
 
-    async def _act(self, marker: Marker) -> Mapping[str, Refusal]:
-        survey, ledger = await restored_survey(marker, self._keeper), self._keeper.ledger
-        if not (self._faults.cases() or survey.marked or ledger.quarantines):
+    async def _act(self, isolator: Isolator) -> Mapping[str, Refusal]:
+        isolation, ledger = (
+            await restored_isolation(isolator, self._ledger_client),
+            self._ledger_client.ledger,
+        )
+        if not (self._faults.tracked_faults() or isolation.marked or ledger.quarantines):
             return {}
         try:
-            refusals = await self._record(survey)
+            refusals = await self._record(isolation)
         except PlatformError as error:
-            return self._refuse_all(Refusal(Why.LEDGER, str(error)))
-        if self._keeper.switched_off:
-            return self._refuse_all(Refusal(Why.SWITCHED_OFF, self._keeper.switched_off))
+            return self._refuse_all(Refusal(SkipReason.LEDGER, str(error)))
+        if self._ledger_client.switched_off:
+            return self._refuse_all(
+                Refusal(SkipReason.SWITCHED_OFF, self._ledger_client.switched_off)
+            )
 
-        quarantines = self._keeper.ledger.quarantines
+        quarantines = self._ledger_client.ledger.quarantines
         newest_first = sorted(quarantines, key=lambda name: -quarantines[name].since)
         names = [
             it
-            for it in dict.fromkeys((*newest_first, *survey.marked))
-            if it not in survey.vetoes or (it in survey.in_the_way and it in quarantines)
+            for it in dict.fromkeys((*newest_first, *isolation.marked))
+            if it not in isolation.blockers or (it in isolation.in_the_way and it in quarantines)
         ]
         self._placed = {name: it for name, it in self._placed.items() if name in quarantines}
-        cases = self._faults.cases(survey.machines)
+        tracked_faults = self._faults.tracked_faults(isolation.machines)
         troubles = await asyncio.gather(
-            *(self._settle(marker, name, cases.get(name, {}), survey) for name in names)
+            *(
+                self._reconcile(isolator, name, tracked_faults.get(name, {}), isolation)
+                for name in names
+            )
         )
         return {**refusals, **{name: it for name, it in zip(names, troubles, strict=True) if it}}
 
-    async def _record(self, survey: Survey) -> Mapping[str, Refusal]:
+    async def _record(self, isolation: IsolationState) -> Mapping[str, Refusal]:
         refusals: Mapping[str, Refusal] = {}
 
         def edit(stored: Ledger) -> Ledger | None:
             nonlocal refusals
-            now = self._keeper.clock()
-            self._sight.adopt(ledger := with_strays(stored, survey, now))
-            cases, nodes = self._faults.cases(survey.machines), self._sight.census().nodes
-            ruling = rule(ledger, cases, survey, nodes, self._terms, now)
-            refusals = ruling.refusals
-            self._note_proofs(cases)
-            return None if ruling.ledger == stored or self._keeper.switched_off else ruling.ledger
+            now = self._ledger_client.clock()
+            self._view.adopt(ledger := with_orphan_marks(stored, isolation, now))
+            tracked_faults, nodes = (
+                self._faults.tracked_faults(isolation.machines),
+                self._view.fleet_counts().nodes,
+            )
+            plan = plan_quarantine(ledger, tracked_faults, isolation, nodes, self._config, now)
+            refusals = plan.refusals
+            self._note_recoveries(tracked_faults)
+            return (
+                None if plan.ledger == stored or self._ledger_client.switched_off else plan.ledger
+            )
 
-        await self._keeper.change(edit)
-        self._sight.adopt(self._keeper.ledger)
+        await self._ledger_client.change(edit)
+        self._view.adopt(self._ledger_client.ledger)
         return refusals
 
-    async def _settle(
-        self, marker: Marker, name: str, cases: Cases, survey: Survey
+    async def _reconcile(
+        self,
+        isolator: Isolator,
+        name: str,
+        tracked_faults: TrackedFaults,
+        isolation: IsolationState,
     ) -> Refusal | None:
         async with self._slots:
-            faults = to_mark(name, self._keeper.ledger, cases, survey)
+            faults = to_mark(name, self._ledger_client.ledger, tracked_faults, isolation)
             try:
-                async for change in marker.settle(name, faults):
-                    self._announce(name, change, faults, survey)
+                async for change in isolator.reconcile(name, faults):
+                    self._announce(name, change, faults, isolation)
             except PlatformError as error:
-                return Refusal(Why.NO_ACCESS, str(error))
+                return Refusal(SkipReason.NO_ACCESS, str(error))
         if not faults:
-            self._proofs.pop(name, None)
+            self._recoveries.pop(name, None)
         return None
 
     def _announce(
-        self, name: str, change: Change, faults: tuple[Fault, ...], survey: Survey
+        self, name: str, change: MarkChange, faults: tuple[Fault, ...], isolation: IsolationState
     ) -> None:
         placed, fault = self._placed.setdefault(name, set()), change.fault
-        if change.is_lift:
+        if change.is_removal:
             placed.discard(change.mark)
-            gone = name not in survey.machines
+            gone = name not in isolation.machines
             why = (
-                "the node is gone" if gone else self._proofs.get(name, "it is no longer called for")
+                "the node is gone"
+                if gone
+                else self._recoveries.get(name, "it is no longer called for")
             )
         elif change.mark in placed and fault:
             waiver = release_command(name, fault)
@@ -146,30 +174,34 @@ class Quarantiner:
             placed.add(change.mark)
             why = described(fault) if fault else "it has a fault"
         code = fault.code if fault else Code.XID
-        self._emit(Event(Happening.ACTED, name, code, f"{change.detail}: {why}", change.action))
+        self._emit(Event(EventType.ACTED, name, code, f"{change.detail}: {why}", change.action))
 
-    def _note_proofs(self, cases: Mapping[str, Cases]) -> None:
-        for name, its_cases in cases.items():
-            for case in its_cases.values():
-                if case.is_over(self._terms.hold):
-                    self._proofs[name] = f"{case.fault.proof}, and it has been well since"
+    def _note_recoveries(self, tracked_faults: Mapping[str, TrackedFaults]) -> None:
+        for name, of_node in tracked_faults.items():
+            for tracked in of_node.values():
+                if tracked.hold_has_passed(self._config.hold):
+                    self._recoveries[name] = (
+                        f"{tracked.fault.recovery_evidence}, and it has been well since"
+                    )
 
-    def _rehearse(self) -> Mapping[str, Refusal]:
-        cases, before = self._faults.cases(), self._would_hold
-        if not cases:
+    def _dry_run(self) -> Mapping[str, Refusal]:
+        tracked_faults, before = self._faults.tracked_faults(), self._would_hold
+        if not tracked_faults:
             self._would_hold = {}
             return {}
-        standing = {name: it for name, it in before.items() if name in cases}
-        ledger = replace(self._keeper.ledger, quarantines=standing)
-        nodes, now = self._sight.census().nodes, self._keeper.clock()
-        ruling = rule(ledger, cases, self._faults.survey(), nodes, self._terms, now)
-        self._would_hold = ruling.ledger.quarantines
+        standing = {name: it for name, it in before.items() if name in tracked_faults}
+        ledger = replace(self._ledger_client.ledger, quarantines=standing)
+        nodes, now = self._view.fleet_counts().nodes, self._ledger_client.clock()
+        plan = plan_quarantine(
+            ledger, tracked_faults, self._faults.isolation_state(), nodes, self._config, now
+        )
+        self._would_hold = plan.ledger.quarantines
         for name, held in self._would_hold.items():
             for fault in held.faults:
-                if name not in before or not before[name].holds(fault.place):
+                if name not in before or not before[name].holds(fault.device_key):
                     detail = f"--quarantine would keep work off {described(fault)}"
-                    self._emit(Event(Happening.PROPOSED, name, fault.code, detail))
-        return ruling.refusals
+                    self._emit(Event(EventType.PROPOSED, name, fault.code, detail))
+        return plan.refusals
 
     def _refuse_all(self, refusal: Refusal) -> Mapping[str, Refusal]:
-        return dict.fromkeys(self._faults.cases(), refusal)
+        return dict.fromkeys(self._faults.tracked_faults(), refusal)

@@ -2,83 +2,91 @@
 
 from collections.abc import Callable, Sequence
 
-from gpuvigil.controllers.restore import restored_survey
+from gpuvigil.controllers.restore import restored_isolation
 from gpuvigil.core.errors import InputError, PlatformError
-from gpuvigil.core.interfaces import Marker
+from gpuvigil.core.interfaces import Isolator
 from gpuvigil.core.model.agent_report import Fault
-from gpuvigil.core.model.ledger import Ledger, with_release, with_waiver
-from gpuvigil.core.model.restart_targets import Why
-from gpuvigil.core.remediation.quarantine import Survey, with_marks_closed, with_strays
+from gpuvigil.core.model.ledger import Ledger, with_acknowledged, with_release
+from gpuvigil.core.model.restart_targets import SkipReason
+from gpuvigil.core.remediation.quarantine import (
+    IsolationState,
+    with_marks_closed,
+    with_orphan_marks,
+)
 from gpuvigil.core.text import counted, listed, slot_of
-from gpuvigil.storage.ledger_client import Keeper
+from gpuvigil.storage.ledger_client import LedgerClient
 
 
 async def release(
-    keeper: Keeper,
-    marker: Marker | None,
+    ledger_client: LedgerClient,
+    isolator: Isolator | None,
     node: str | None,
     gpu: str | None,
     say: Callable[[str], None],
 ) -> bool:
     """With no node, all are released. False if one that we held stays out of service."""
-    ledger, survey = await keeper.read(), Survey({})
+    ledger, isolation = await ledger_client.read(), IsolationState({})
     try:
-        survey = await restored_survey(marker, keeper, by_person=True) if marker else survey
+        isolation = (
+            await restored_isolation(isolator, ledger_client, by_person=True)
+            if isolator
+            else isolation
+        )
     except PlatformError:
         # Whoever uses no quarantine need not be allowed to see marks.
         if ledger.quarantines:
             raise
-        marker = None
+        isolator = None
 
     def with_marked(ledger: Ledger) -> Ledger:
-        return with_strays(ledger, survey, keeper.clock())
+        return with_orphan_marks(ledger, isolation, ledger_client.clock())
 
     async def record(edit: Callable[[Ledger], Ledger]) -> None:
-        await keeper.change(
-            lambda stored: with_marks_closed(held := with_marked(stored), edit(held), survey),
+        await ledger_client.change(
+            lambda stored: with_marks_closed(held := with_marked(stored), edit(held), isolation),
             prune=False,
         )
 
     if node and gpu:
         names, faults = [node], _faults_of(with_marked(ledger), node, gpu)
-        await record(lambda ledger: with_waiver(ledger, node, faults))
+        await record(lambda ledger: with_acknowledged(ledger, node, faults))
         say(f"Released {gpu} on {node}")
     else:
-        names = _names(ledger, survey, node)
-        await record(lambda ledger: with_release(ledger, names, keeper.clock()))
+        names = _names(ledger, isolation, node)
+        await record(lambda ledger: with_release(ledger, names, ledger_client.clock()))
         say(f"Released {counted(len(names), 'node')}: {listed(names)}")
 
-    lifted_all = True
-    for name in filter(survey.marked.__contains__, names):
-        assert marker
+    removed_all = True
+    for name in filter(isolation.marked.__contains__, names):
+        assert isolator
         try:
-            async for change in marker.settle(name, keeper.ledger.held(name)):
+            async for change in isolator.reconcile(name, ledger_client.ledger.held(name)):
                 say(f"{name}: {change.detail}")
         except PlatformError as error:
             say(f"{name}: a mark stays until a watch or another release lifts it: {error}")
-            lifted_all = False
+            removed_all = False
     others = [name for name in names if node or name in ledger.quarantines]
-    return _name_others_drains(others, ledger, survey, say) and lifted_all
+    return _name_others_drains(others, ledger, isolation, say) and removed_all
 
 
 def _name_others_drains(
-    names: Sequence[str], ledger: Ledger, survey: Survey, say: Callable[[str], None]
+    names: Sequence[str], ledger: Ledger, isolation: IsolationState, say: Callable[[str], None]
 ) -> bool:
     """False if one of them has taken the place of ours, or may have."""
-    vetoes = {name: it for name in names if (it := survey.vetoes.get(name))}
-    drained = [name for name, it in vetoes.items() if it.why is Why.MANAGED]
+    blockers = {name: it for name in names if (it := isolation.blockers.get(name))}
+    drained = [name for name, it in blockers.items() if it.why is SkipReason.MANAGED]
     for name in drained:
         say(
-            f"{name}: it gets no jobs, since {vetoes[name].detail}. When that is settled, run "
+            f"{name}: it gets no jobs, since {blockers[name].detail}. When that is settled, run "
             f"`scontrol update NodeName={name} State=RESUME`"
         )
-    return not any(name in ledger.quarantines or name in survey.overwritten for name in drained)
+    return not any(name in ledger.quarantines or name in isolation.overwritten for name in drained)
 
 
-def _names(ledger: Ledger, survey: Survey, node: str | None) -> list[str]:
-    known = {*ledger.counts, *ledger.released, *ledger.quarantines, *survey.marked}
+def _names(ledger: Ledger, isolation: IsolationState, node: str | None) -> list[str]:
+    known = {*ledger.counts, *ledger.released, *ledger.quarantines, *isolation.marked}
     known |= {attempt.node for attempt in ledger.attempts}
-    if node and node not in known and node not in survey.machines:
+    if node and node not in known and node not in isolation.machines:
         raise InputError(f"the ledger has nothing on a node named {node}")
     return [node] if node else sorted(known)
 

@@ -1,16 +1,18 @@
 """Takes back our marks where the scheduler has overwritten them, so that they can be lifted."""
 
-from gpuvigil.core.interfaces import Marker
-from gpuvigil.core.remediation.quarantine import Survey, to_restore
-from gpuvigil.storage.ledger_client import Keeper
+from gpuvigil.core.interfaces import Isolator
+from gpuvigil.core.remediation.quarantine import IsolationState, to_restore
+from gpuvigil.storage.ledger_client import LedgerClient
 
 
-async def restored_survey(marker: Marker, keeper: Keeper, by_person: bool = False) -> Survey:
+async def restored_isolation(
+    isolator: Isolator, ledger_client: LedgerClient, by_person: bool = False
+) -> IsolationState:
     """Raises PlatformError."""
-    survey = await marker.survey()
-    if not to_restore(keeper.ledger, survey):
-        return survey
-    ledger = await keeper.read()
-    names = to_restore(ledger, survey) if by_person or not keeper.switched_off else []
-    restored = [await marker.restore(name, ledger.held(name)) for name in names]
-    return await marker.survey() if any(restored) else survey
+    isolation = await isolator.isolation_state()
+    if not to_restore(ledger_client.ledger, isolation):
+        return isolation
+    ledger = await ledger_client.read()
+    names = to_restore(ledger, isolation) if by_person or not ledger_client.switched_off else []
+    restored = [await isolator.restore(name, ledger.held(name)) for name in names]
+    return await isolator.isolation_state() if any(restored) else isolation

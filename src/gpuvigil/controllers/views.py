@@ -4,20 +4,20 @@ import asyncio
 from collections.abc import Mapping
 from typing import Protocol
 
-from gpuvigil.core.health.fault_tracking import Cases
+from gpuvigil.core.health.fault_tracking import TrackedFaults
 from gpuvigil.core.model.ledger import Ledger
-from gpuvigil.core.remediation.budget import Census
-from gpuvigil.core.remediation.quarantine import Survey
-from gpuvigil.core.remediation.repair import Situation
+from gpuvigil.core.remediation.budget import FleetCounts
+from gpuvigil.core.remediation.quarantine import IsolationState
+from gpuvigil.core.remediation.repair import RepairContext
 
 
-class Sight(Protocol):
-    def census(self) -> Census: ...
+class FleetView(Protocol):
+    def fleet_counts(self) -> FleetCounts: ...
 
-    def situation(self, name: str) -> Situation | None:
+    def context(self, name: str) -> RepairContext | None:
         """As of the last look."""
 
-    async def look_now(self, name: str) -> Situation | None:
+    async def check_now(self, name: str) -> RepairContext | None:
         """Past every cache. None if the node is gone. Raises PlatformError."""
 
     def restarted(self, name: str) -> None:
@@ -33,17 +33,19 @@ class Sight(Protocol):
         """The ledger with what was learnt since. None if there is nothing new."""
 
 
-class Faults(Protocol):
+class FaultSource(Protocol):
     news: asyncio.Event
     """Set whenever a case changes."""
 
-    def cases(self, machines: Mapping[str, str] | None = None) -> Mapping[str, Cases]:
+    def tracked_faults(
+        self, machines: Mapping[str, str] | None = None
+    ) -> Mapping[str, TrackedFaults]:
         """Only the nodes that have any, and that are still these machines."""
 
-    def survey(self) -> Survey:
+    def isolation_state(self) -> IsolationState:
         """What can be said without the platform's marker."""
 
 
-class FaultSight(Sight, Protocol):
+class FaultView(FleetView, Protocol):
     @property
-    def dockets(self) -> Faults: ...
+    def fleet_faults(self) -> FaultSource: ...

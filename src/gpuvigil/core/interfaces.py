@@ -5,15 +5,15 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from gpuvigil.core.model.agent_report import Fault, Silence, Witness
+from gpuvigil.core.model.agent_report import AgentUnreachable, Fault, ReceivedReport
 from gpuvigil.core.model.inventory import Agent, Inventory, Node
-from gpuvigil.core.model.restart_targets import Unit
+from gpuvigil.core.model.restart_targets import Component
 from gpuvigil.core.model.scrape import Failure, Page
-from gpuvigil.core.monitoring.causes import Testimony
-from gpuvigil.core.remediation.quarantine import Change, Survey
+from gpuvigil.core.monitoring.causes import Diagnostics
+from gpuvigil.core.remediation.quarantine import IsolationState, MarkChange
 
 
-class News(Struct, frozen=True):
+class LongPoll(Struct, frozen=True):
     """Asks an agent to hold its answer for `wait` seconds, unless its sequence is not `after`."""
 
     after: int
@@ -27,12 +27,12 @@ class Platform(Protocol):
 
     async def scrape(self, node: Node) -> Page | Failure: ...
 
-    async def inquire(self, node: Node) -> Testimony | None:
+    async def collect_diagnostics(self, node: Node) -> Diagnostics | None:
         """Ask behind a dark exporter. None where there is nobody to ask."""
 
-    async def hear(
-        self, node: Node, agent: Agent, news: News | None = None
-    ) -> Witness | Silence: ...
+    async def fetch_report(
+        self, node: Node, agent: Agent, long_poll: LongPoll | None = None
+    ) -> ReceivedReport | AgentUnreachable: ...
 
 
 class Restarter(Platform, Protocol):
@@ -48,20 +48,20 @@ class Restarter(Platform, Protocol):
     async def evidence(self, node: Node) -> dict[str, str]:
         """Texts by title: whatever a restart would wipe."""
 
-    async def restart(self, node: Node, unit: Unit) -> bool:
+    async def restart(self, node: Node, component: Component) -> bool:
         """False if the unit had been replaced already. Raises PlatformError."""
 
 
-class Marker(Protocol):
+class Isolator(Protocol):
     """Keeps new work off GPUs. Methods raise PlatformError."""
 
-    async def survey(self) -> Survey:
+    async def isolation_state(self) -> IsolationState:
         """It is called for each piece of news, so it should come from a cache."""
 
     def marks(self) -> Mapping[str, Sequence[str]]:
         """Ours, in words, by node, as of the last survey."""
 
-    def settle(self, node: str, faults: Sequence[Fault]) -> AsyncIterator[Change]:
+    def reconcile(self, node: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
         """Make our marks on the node match these faults. If they do, that costs no request."""
 
     async def restore(self, node: str, faults: Sequence[Fault]) -> bool:
@@ -69,7 +69,7 @@ class Marker(Protocol):
         return False
 
 
-class Snapshot(Struct, frozen=True):
+class StoredLedger(Struct, frozen=True):
     text: str | None
     """None if there is no ledger yet."""
     revision: str | None
@@ -82,13 +82,13 @@ class Snapshot(Struct, frozen=True):
 class Store(Protocol):
     """Where the ledger lives. Both methods raise PlatformError."""
 
-    async def load(self) -> Snapshot: ...
+    async def load(self) -> StoredLedger: ...
 
     async def save(self, text: str, revision: str | None) -> bool:
         """False if someone else has written since that revision."""
 
 
-class Lead(Protocol):
+class LeaderElection(Protocol):
     """Of several watchers, only the one that holds this acts."""
 
     @property

@@ -3,51 +3,51 @@
 import asyncio
 from collections.abc import Callable
 
-from gpuvigil.core.interfaces import News, Platform
-from gpuvigil.core.model.agent_report import Silence, Witness
+from gpuvigil.core.interfaces import LongPoll, Platform
+from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
 from gpuvigil.core.model.inventory import Agent
-from gpuvigil.core.monitoring.node_state import Dossier
+from gpuvigil.core.monitoring.node_state import NodeState
 from gpuvigil.core.monitoring.scrape_state import agent_of
 from gpuvigil.formats.agent_report import LONGEST_WAIT
 from gpuvigil.node.sockets import most_files
 
 # An agent that always has news must not take all our time.
-_BREATHER = 0.05
+_LEAST_PAUSE = 0.05
 _FIRST_RETRY = 0.25
 
-OnWord = Callable[[Dossier, Witness | Silence | None], None]
+OnAnswer = Callable[[NodeState, ReceivedReport | AgentUnreachable | None], None]
 
 
-def most_listeners() -> int:
+def most_long_polls() -> int:
     """Each takes a file for as long as we run."""
     return most_files() // 4
 
 
-class Listeners:
+class AgentPoller:
     def __init__(
-        self, platform: Platform, tasks: asyncio.TaskGroup, interval: float, on_word: OnWord
+        self, platform: Platform, tasks: asyncio.TaskGroup, interval: float, on_answer: OnAnswer
     ) -> None:
         self._platform = platform
         self._tasks = tasks
         self._interval = interval
-        self._on_word = on_word
+        self._on_answer = on_answer
         self._open: dict[str, tuple[Agent, asyncio.Task[None]]] = {}
         self._without_room: dict[str, Agent] = {}
-        self._most = most_listeners()
+        self._most = most_long_polls()
 
     def has_no_room_for(self, name: str) -> bool:
         """Then its agent must be asked at each look."""
         return name in self._without_room
 
-    def follow(self, known: Dossier) -> None:
+    def follow(self, known: NodeState) -> None:
         """Listen to the agent that the node has now, if any."""
-        name, agent = known.node.name, agent_of(known.node, known.history)
+        name, agent = known.node.name, agent_of(known.node, known.scrapes)
         before = self._open[name][0] if name in self._open else self._without_room.get(name)
         if agent == before:
             return
         self.drop(name)
         if before:
-            self._on_word(known, None)
+            self._on_answer(known, None)
         if agent and len(self._open) >= self._most:
             self._without_room[name] = agent
         elif agent:
@@ -58,14 +58,14 @@ class Listeners:
         if name in self._open:
             self._open.pop(name)[1].cancel()
 
-    async def _listen(self, known: Dossier, agent: Agent) -> None:
-        news, pause = None, 0.0
+    async def _listen(self, known: NodeState, agent: Agent) -> None:
+        long_poll, pause = None, 0.0
         while True:
-            word = await self._platform.hear(known.node, agent, news)
-            self._on_word(known, word)
-            if isinstance(word, Witness):
+            agent_answer = await self._platform.fetch_report(known.node, agent, long_poll)
+            self._on_answer(known, agent_answer)
+            if isinstance(agent_answer, ReceivedReport):
                 wait = min(2 * self._interval, LONGEST_WAIT)
-                news, pause = News(word.report.sequence, wait), _BREATHER
+                long_poll, pause = LongPoll(agent_answer.report.sequence, wait), _LEAST_PAUSE
             else:
-                news, pause = None, min(max(2 * pause, _FIRST_RETRY), self._interval)
+                long_poll, pause = None, min(max(2 * pause, _FIRST_RETRY), self._interval)
             await asyncio.sleep(pause)

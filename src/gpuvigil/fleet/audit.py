@@ -8,21 +8,21 @@ from msgspec.structs import replace
 
 from gpuvigil.core.health.fault_findings import reported, with_faults
 from gpuvigil.core.interfaces import Platform
-from gpuvigil.core.model.agent_report import Silence
+from gpuvigil.core.model.agent_report import AgentUnreachable
 from gpuvigil.core.model.findings import Code, Finding
 from gpuvigil.core.model.inventory import Inventory, Node, SavedPage, narrowed
 from gpuvigil.core.model.scrape import Failure, Page, Scrape
 from gpuvigil.core.monitoring import prometheus_coverage
-from gpuvigil.core.monitoring.causes import Testimony, excuse_start, explain, needs_testimony
-from gpuvigil.core.monitoring.detection import Policy
-from gpuvigil.core.monitoring.diagnosis import Diagnosis, diagnose, next_look
-from gpuvigil.core.monitoring.report import Demands, Report, conclude
-from gpuvigil.core.monitoring.scrape_state import History, agent_of, heard, observe
-from gpuvigil.fleet.request_limiter import DEFAULT_CONCURRENCY, Slots
+from gpuvigil.core.monitoring.causes import Diagnostics, allow_for_start, explain, needs_diagnostics
+from gpuvigil.core.monitoring.detection import DetectionConfig
+from gpuvigil.core.monitoring.diagnosis import Diagnosis, diagnose, next_scrape_time
+from gpuvigil.core.monitoring.report import AuditRequirements, Report, conclude
+from gpuvigil.core.monitoring.scrape_state import ScrapeState, agent_of, observe, with_agent_answer
+from gpuvigil.fleet.request_limiter import DEFAULT_CONCURRENCY, RequestLimiter
 
 _CUT_SHORT = Finding(Code.UNDECIDED, "the audit was stopped early", "Let it finish.")
 
-Storage = Callable[[Set[str]], Awaitable[prometheus_coverage.Stored | Finding]]
+CoverageQuery = Callable[[Set[str]], Awaitable[prometheus_coverage.PrometheusCoverage | Finding]]
 """Asks Prometheus about these UUIDs."""
 
 
@@ -32,20 +32,22 @@ class Audit:
     def __init__(
         self,
         platform: Platform,
-        policy: Policy,
-        storage: Storage | None = None,
+        detection: DetectionConfig,
+        query_coverage: CoverageQuery | None = None,
         only: Sequence[str] = (),
         concurrency: int = DEFAULT_CONCURRENCY,
     ) -> None:
         self._platform = platform
-        self._policy = policy
-        self._storage = storage
+        self._detection = detection
+        self._query_coverage = query_coverage
         self._only = only
-        self._slots = Slots(concurrency)
+        self._limiter = RequestLimiter(concurrency)
         self._inventory = Inventory("unknown", "nothing yet", (), (_CUT_SHORT,))
-        self._histories: dict[str, History] = {}
-        self._testimonies: dict[str, Testimony | None] = {}
-        self._stored: prometheus_coverage.Stored | Finding | None = _CUT_SHORT if storage else None
+        self._scrapes_by_node: dict[str, ScrapeState] = {}
+        self._diagnostics: dict[str, Diagnostics | None] = {}
+        self._coverage: prometheus_coverage.PrometheusCoverage | Finding | None = (
+            _CUT_SHORT if query_coverage else None
+        )
         self._decided = 0
 
     def progress(self) -> tuple[int, int]:
@@ -57,59 +59,61 @@ class Audit:
         async with asyncio.TaskGroup() as tasks:
             for node in self._inventory.nodes:
                 tasks.create_task(self._follow(node))
-        if self._storage:
-            self._stored = await self._storage(
+        if self._query_coverage:
+            self._coverage = await self._query_coverage(
                 prometheus_coverage.exported_uuids(self._diagnoses())
             )
 
-    def report(self, demands: Demands, time: datetime) -> Report:
-        inventory, diagnoses, stored = self._inventory, self._diagnoses(), self._stored
-        if isinstance(stored, prometheus_coverage.Stored):
-            diagnoses = [prometheus_coverage.join(diagnosis, stored) for diagnosis in diagnoses]
-        elif stored and stored not in inventory.findings:
-            inventory = replace(inventory, findings=(*inventory.findings, stored))
-        return conclude(inventory, map(excuse_start, diagnoses), demands, time)
+    def report(self, requirements: AuditRequirements, time: datetime) -> Report:
+        inventory, diagnoses, coverage = self._inventory, self._diagnoses(), self._coverage
+        if isinstance(coverage, prometheus_coverage.PrometheusCoverage):
+            diagnoses = [prometheus_coverage.join(diagnosis, coverage) for diagnosis in diagnoses]
+        elif coverage and coverage not in inventory.findings:
+            inventory = replace(inventory, findings=(*inventory.findings, coverage))
+        return conclude(inventory, map(allow_for_start, diagnoses), requirements, time)
 
     def _diagnoses(self) -> list[Diagnosis]:
         return [*map(self._diagnosis, self._inventory.nodes)]
 
     def _diagnosis(self, node: Node) -> Diagnosis:
-        history = self._history(node)
-        said = history.witness.report if history.witness else history.agent_rows
+        scrapes = self._scrapes(node)
+        said = scrapes.received.report if scrapes.received else scrapes.agent_rows
         findings = reported(said.faults, said.unknowns, node.name) if said else ()
-        diagnosis = with_faults(diagnose(node, history, self._policy), findings)
-        return explain(diagnosis, self._testimonies.get(node.name))
+        diagnosis = with_faults(diagnose(node, scrapes, self._detection), findings)
+        return explain(diagnosis, self._diagnostics.get(node.name))
 
-    def _history(self, node: Node) -> History:
+    def _scrapes(self, node: Node) -> ScrapeState:
         if isinstance(node.source, SavedPage):
-            return observe(History(), Scrape(0, 0, node.source.result), node, self._policy)
-        return self._histories.get(node.name) or History()
+            return observe(ScrapeState(), Scrape(0, 0, node.source.result), node, self._detection)
+        return self._scrapes_by_node.get(node.name) or ScrapeState()
 
     async def _follow(self, node: Node) -> None:
         now = asyncio.get_running_loop().time
-        history = self._history(node)
-        while (due := next_look(node, history, self._policy, now())) is not None:
+        scrapes = self._scrapes(node)
+        while (due := next_scrape_time(node, scrapes, self._detection, now())) is not None:
             await asyncio.sleep(due - now())
-            async with self._slots.take(history):
+            async with self._limiter.take(scrapes):
                 started = now()
                 result = await self._platform.scrape(node)
             scrape = Scrape(started, now(), result)
-            history = await self._hear(node, history, result)
-            history = self._histories[node.name] = observe(history, scrape, node, self._policy)
-        if not history.word:
-            history = self._histories[node.name] = await self._hear(node, history)
-        if needs_testimony(diagnose(node, history, self._policy)) and not history.by_agent:
-            async with self._slots.take(history):
-                self._testimonies[node.name] = await self._platform.inquire(node)
+            scrapes = await self._fetch_report(node, scrapes, result)
+            scrapes = self._scrapes_by_node[node.name] = observe(
+                scrapes, scrape, node, self._detection
+            )
+        if not scrapes.agent_answer:
+            scrapes = self._scrapes_by_node[node.name] = await self._fetch_report(node, scrapes)
+        if needs_diagnostics(diagnose(node, scrapes, self._detection)) and not scrapes.by_agent:
+            async with self._limiter.take(scrapes):
+                self._diagnostics[node.name] = await self._platform.collect_diagnostics(node)
         self._decided += 1
 
-    async def _hear(
-        self, node: Node, history: History, latest: Page | Failure | None = None
-    ) -> History:
-        agent = agent_of(node, history, latest)
+    async def _fetch_report(
+        self, node: Node, scrapes: ScrapeState, latest: Page | Failure | None = None
+    ) -> ScrapeState:
+        agent = agent_of(node, scrapes, latest)
         # Each try at an agent that is not there could cost a whole timeout.
-        if not agent or isinstance(history.word, Silence):
-            return history
-        async with self._slots.take(history):
-            word = await self._platform.hear(node, agent)
-        return heard(history, word, node, asyncio.get_running_loop().time())
+        if not agent or isinstance(scrapes.agent_answer, AgentUnreachable):
+            return scrapes
+        async with self._limiter.take(scrapes):
+            agent_answer = await self._platform.fetch_report(node, agent)
+        return with_agent_answer(scrapes, agent_answer, node, asyncio.get_running_loop().time())

@@ -4,64 +4,70 @@ import asyncio
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 
-from gpuvigil.core.health.fault_tracking import Cases
-from gpuvigil.core.health.node_condition import Outlook, outlook_of
+from gpuvigil.core.health.fault_tracking import TrackedFaults
+from gpuvigil.core.health.node_condition import NodeCondition, condition_of
 from gpuvigil.core.model.ledger import Ledger
-from gpuvigil.core.model.restart_targets import Why
-from gpuvigil.core.monitoring.node_state import Dossier
-from gpuvigil.core.remediation.quarantine import Survey
+from gpuvigil.core.model.restart_targets import SkipReason
+from gpuvigil.core.monitoring.node_state import NodeState
+from gpuvigil.core.remediation.quarantine import IsolationState
 
 
-class Dockets:
+class FleetFaults:
     """`dossiers` is the watch's own mapping. `on_fault` is called at once for a new fault."""
 
     def __init__(
         self,
-        dossiers: Mapping[str, Dossier],
+        nodes: Mapping[str, NodeState],
         clock: Callable[[], float],
-        on_fault: Callable[[Dossier], None],
+        on_fault: Callable[[NodeState], None],
     ) -> None:
         self.news = asyncio.Event()
-        self._dossiers = dossiers
+        self._nodes = nodes
         self._clock = clock
         self._on_fault = on_fault
         self._troubled: set[str] = set()
 
-    def cases(self, machines: Mapping[str, str] | None = None) -> Mapping[str, Cases]:
-        in_the_fleet = cache(lambda: {gpu for it in self._dossiers.values() for gpu in it.gpus})
-        troubled = (self._dossiers[name] for name in self._troubled if name in self._dossiers)
+    def tracked_faults(
+        self, machines: Mapping[str, str] | None = None
+    ) -> Mapping[str, TrackedFaults]:
+        in_the_fleet = cache(lambda: {gpu for it in self._nodes.values() for gpu in it.gpus})
+        troubled = (self._nodes[name] for name in self._troubled if name in self._nodes)
         return {
-            known.node.name: known.believed_cases(in_the_fleet)
+            known.node.name: known.believed_faults(in_the_fleet)
             for known in troubled
             if machines is None or machines.get(known.node.name) == known.node.machine
         }
 
-    def survey(self) -> Survey:
-        nodes = [known.node for known in self._dossiers.values()]
-        vetoes = {node.name: node.controls.veto for node in nodes}
-        hands_off = {name: it for name, it in vetoes.items() if it and it.why is Why.HANDS_OFF}
-        return Survey({node.name: node.machine for node in nodes}, hands_off)
+    def isolation_state(self) -> IsolationState:
+        nodes = [known.node for known in self._nodes.values()]
+        blockers = {node.name: node.restart_targets.blocker for node in nodes}
+        hands_off = {
+            name: it for name, it in blockers.items() if it and it.why is SkipReason.HANDS_OFF
+        }
+        return IsolationState({node.name: node.machine for node in nodes}, hands_off)
 
-    def outlooks(self) -> dict[str, Outlook | None]:
-        return {name: outlook_of(known) for name, known in self._dossiers.items()}
+    def node_conditions(self) -> dict[str, NodeCondition | None]:
+        return {name: condition_of(known) for name, known in self._nodes.items()}
 
     def adopt(self, ledger: Ledger) -> None:
-        self._troubled &= self._dossiers.keys()
+        self._troubled &= self._nodes.keys()
         for name in self._troubled.union(ledger.quarantines, ledger.closed):
-            if known := self._dossiers.get(name):
-                self._change(known, partial(known.docket.adopt, ledger, known.node.machine))
+            if known := self._nodes.get(name):
+                self._change(known, partial(known.node_faults.adopt, ledger, known.node.machine))
 
-    def note_word(self, known: Dossier) -> None:
-        self._change(known, partial(known.docket.note_word, known.history.word))
+    def note_agent_answer(self, known: NodeState) -> None:
+        self._change(
+            known, partial(known.node_faults.note_agent_answer, known.scrapes.agent_answer)
+        )
 
-    def note_page(self, known: Dossier) -> None:
-        self._change(known, partial(known.docket.note_page, known.node, known.history))
+    def note_page(self, known: NodeState) -> None:
+        self._change(known, partial(known.node_faults.note_page, known.node, known.scrapes))
 
-    def _change(self, known: Dossier, change: Callable[[float], None]) -> None:
-        name, before = known.node.name, known.docket.cases
+    def _change(self, known: NodeState, change: Callable[[float], None]) -> None:
+        name, before = known.node.name, known.node_faults.tracked_faults
         change(self._clock())
-        after = known.docket.cases
-        if self._dossiers.get(name) is not known:
+        after = known.node_faults.tracked_faults
+        if self._nodes.get(name) is not known:
             return
         if after:
             self._troubled.add(name)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from gpuvigil.clients.prometheus import Prometheus, PrometheusError, Series
 from gpuvigil.core.model.findings import Code, Finding
 from gpuvigil.core.model.scrape import ENERGY
-from gpuvigil.core.monitoring.prometheus_coverage import Stored, Target, index_targets
+from gpuvigil.core.monitoring.prometheus_coverage import PrometheusCoverage, Target, index_targets
 from gpuvigil.core.monitoring.value_ranges import FB_USED
 from gpuvigil.formats.metrics.fields import usual_names
 
@@ -30,21 +30,21 @@ _MAX_AGE_UNKNOWN = 120.0
 _MOST_JOBS = 20
 
 
-async def read_stored(
-    prometheus: Prometheus, uuids: Set[str], max_age: float | None, settle: float
-) -> Stored | Finding:
+async def read_coverage(
+    prometheus: Prometheus, uuids: Set[str], max_age: float | None, settle_time: float
+) -> PrometheusCoverage | Finding:
     """The finding is `no-access`: what cannot be asked is never `not-scraped`."""
     try:
-        stored = await _look(prometheus, _USUAL_FIELDS, max_age)
-        if not uuids <= stored.recent & stored.alive:
-            stored = await _look(prometheus, await _all_fields(prometheus), max_age)
-        if uuids <= stored.recent & stored.alive:
-            return replace(stored, asked=frozenset(uuids))
-        await asyncio.sleep(settle)
+        coverage = await _look(prometheus, _USUAL_FIELDS, max_age)
+        if not uuids <= coverage.recent & coverage.alive:
+            coverage = await _look(prometheus, await _all_fields(prometheus), max_age)
+        if uuids <= coverage.recent & coverage.alive:
+            return replace(coverage, asked=frozenset(uuids))
+        await asyncio.sleep(settle_time)
         # Targets first: one that is scraped in between must not look as if it stored nothing.
         targets = index_targets(await _targets(prometheus))
-        stored = await _look(prometheus, await _all_fields(prometheus), max_age)
-        return replace(stored, targets=targets, asked=frozenset(uuids))
+        coverage = await _look(prometheus, await _all_fields(prometheus), max_age)
+        return replace(coverage, targets=targets, asked=frozenset(uuids))
     except PrometheusError as error:
         return Finding(
             Code.NO_ACCESS,
@@ -64,15 +64,17 @@ async def _all_fields(prometheus: Prometheus) -> list[str]:
         return usual_names()
 
 
-async def _look(prometheus: Prometheus, fields: Sequence[str], max_age: float | None) -> Stored:
+async def _look(
+    prometheus: Prometheus, fields: Sequence[str], max_age: float | None
+) -> PrometheusCoverage:
     names = [it for it in fields if re.fullmatch(r"\w+", it, re.ASCII)]
 
     async def ask(labels: str, seconds: float | None) -> list[Series]:
         """For each series within that time, or with none, within the server's own look-back."""
-        terms = [f"last_over_time({it}[{math.ceil(seconds)}s])" if seconds else it for it in names]
+        config = [f"last_over_time({it}[{math.ceil(seconds)}s])" if seconds else it for it in names]
         found = []
-        for start in range(0, len(terms), _NAMES_PER_QUERY):
-            any_term = " or ".join(terms[start : start + _NAMES_PER_QUERY])
+        for start in range(0, len(config), _NAMES_PER_QUERY):
+            any_term = " or ".join(config[start : start + _NAMES_PER_QUERY])
             found += await prometheus.query(f"count by (UUID, uuid{labels}) ({any_term})")
         return found
 
@@ -80,7 +82,9 @@ async def _look(prometheus: Prometheus, fields: Sequence[str], max_age: float | 
     origins = {_uuid(series): _origin(series.metric) for series in lately if _uuid(series)}
     max_age = max_age or await _max_age(prometheus, dict(origins.values()))
     recent, alive = await ask("", max_age), await ask("", None)
-    return Stored(max_age, frozenset(map(_uuid, recent)), frozenset(map(_uuid, alive)), origins)
+    return PrometheusCoverage(
+        max_age, frozenset(map(_uuid, recent)), frozenset(map(_uuid, alive)), origins
+    )
 
 
 async def _max_age(prometheus: Prometheus, instance_by_job: Mapping[str, str]) -> float:

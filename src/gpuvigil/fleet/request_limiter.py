@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from gpuvigil.core.model.findings import Code
-from gpuvigil.core.monitoring.scrape_state import History
+from gpuvigil.core.monitoring.scrape_state import ScrapeState
 from gpuvigil.node.sockets import most_files
 
 DEFAULT_CONCURRENCY = 128
@@ -13,7 +13,7 @@ _SPARE_FILES = 32
 _MAY_STALL = (Code.EXPORTER_HUNG, Code.NO_ACCESS)
 
 
-class Slots:
+class RequestLimiter:
     """Nodes that stalled at their last look share half of the slots, and leave the rest free."""
 
     def __init__(self, concurrency: int, files_in_use: int = 0) -> None:
@@ -22,8 +22,8 @@ class Slots:
         self._all = asyncio.Semaphore(self.count)
         self._slow = asyncio.Semaphore(max(1, self.count // 2))
 
-    def take(self, history: History) -> AbstractAsyncContextManager[None]:
-        has_stalled = history.dark and history.dark.symptom.code in _MAY_STALL
+    def take(self, scrapes: ScrapeState) -> AbstractAsyncContextManager[None]:
+        has_stalled = scrapes.no_metrics and scrapes.no_metrics.symptom.code in _MAY_STALL
         return self._take_slow() if has_stalled else self._all
 
     @asynccontextmanager

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.interfaces import Restarter
-from gpuvigil.core.model.agent_report import Silence, Witness
+from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
 from gpuvigil.core.model.events import Emit, changes
 from gpuvigil.core.model.findings import Code, Finding
 from gpuvigil.core.model.inventory import Inventory, State
@@ -25,18 +25,18 @@ from gpuvigil.core.model.ledger import (
 )
 from gpuvigil.core.model.scrape import Scrape
 from gpuvigil.core.monitoring import node_state, prometheus_coverage
-from gpuvigil.core.monitoring.causes import DARKNESS, Testimony, needs_testimony
-from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.monitoring.causes import NO_METRICS_CODES, Diagnostics, needs_diagnostics
+from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.monitoring.diagnosis import Diagnosis, diagnose
-from gpuvigil.core.monitoring.node_state import Dossier
-from gpuvigil.core.monitoring.report import Demands, Report, conclude
+from gpuvigil.core.monitoring.node_state import NodeState
+from gpuvigil.core.monitoring.report import AuditRequirements, Report, conclude
 from gpuvigil.core.monitoring.scrape_state import agent_of
-from gpuvigil.core.remediation.budget import Census
-from gpuvigil.core.remediation.repair import Situation, curable_finding
-from gpuvigil.fleet.agent_poller import Listeners, most_listeners
-from gpuvigil.fleet.audit import Storage
-from gpuvigil.fleet.faults import Dockets
-from gpuvigil.fleet.request_limiter import DEFAULT_CONCURRENCY, Slots
+from gpuvigil.core.remediation.budget import FleetCounts
+from gpuvigil.core.remediation.repair import RepairContext, repairable_finding
+from gpuvigil.fleet.agent_poller import AgentPoller, most_long_polls
+from gpuvigil.fleet.audit import CoverageQuery
+from gpuvigil.fleet.faults import FleetFaults
+from gpuvigil.fleet.request_limiter import DEFAULT_CONCURRENCY, RequestLimiter
 from gpuvigil.node.server import most_connections
 
 # Memory and Prometheus are asked once in this many sweeps: by default once a minute.
@@ -57,7 +57,7 @@ class Settings(Struct, frozen=True):
     only: Sequence[str] = ()
     memory_ceiling: float | None = None
     concurrency: int = DEFAULT_CONCURRENCY
-    demands: Demands = Demands()
+    requirements: AuditRequirements = AuditRequirements()
     hold: float = 300.0
     needs_agent: bool = False
 
@@ -68,41 +68,41 @@ class Watch:
     def __init__(
         self,
         platform: Restarter,
-        policy: Policy,
+        detection: DetectionConfig,
         settings: Settings,
         emit: Emit,
         clock: Callable[[], float],
-        storage: Storage | None = None,
+        query_coverage: CoverageQuery | None = None,
     ) -> None:
         self.sweeps = 0
         self.last_sweep: float | None = None
         self._platform = platform
-        self._policy = policy
+        self._detection = detection
         self._settings = settings
         self._emit = emit
         self._clock = clock
-        self._storage = storage
+        self._query_coverage = query_coverage
         self._now = asyncio.get_running_loop().time
-        self._slots = Slots(settings.concurrency, most_connections() + most_listeners())
+        self._limiter = RequestLimiter(settings.concurrency, most_connections() + most_long_polls())
         self._inventory = Inventory("unknown", "nothing yet", (), (_STARTING,))
-        self._dossiers: dict[str, Dossier] = {}
-        self.dockets = Dockets(self._dossiers, clock, self._show_fault)
+        self._nodes: dict[str, NodeState] = {}
+        self.fleet_faults = FleetFaults(self._nodes, clock, self._show_fault)
         self._looks: dict[str, asyncio.Task[bool]] = {}
         self._failing: set[str] = set()
-        self._listeners: Listeners | None = None
+        self._agent_poller: AgentPoller | None = None
         self._included = 0
         self._ledger = Ledger()
         self._ledger_trouble: tuple[Finding, ...] = ()
         self._releases: set[tuple[str, float]] = set()
         self._adopted_at = -math.inf
-        self._stored: prometheus_coverage.Stored | Finding | None = None
+        self._coverage: prometheus_coverage.PrometheusCoverage | Finding | None = None
         self._fleet_findings: tuple[Finding, ...] = ()
         self._swept_at = self._now()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            self._listeners = Listeners(
-                self._platform, tasks, self._settings.interval, self._note_word
+            self._agent_poller = AgentPoller(
+                self._platform, tasks, self._settings.interval, self._note_agent_answer
             )
             tasks.create_task(self._ask_now_and_then())
             while True:
@@ -111,17 +111,17 @@ class Watch:
     @property
     def is_alive(self) -> bool:
         """Whether sweeps still come to an end. One where every exporter hangs takes long."""
-        rounds = 1 + len(self._dossiers) / self._slots.count
-        allowed = 3 * self._settings.interval + 6 * rounds * self._policy.timeout
+        rounds = 1 + len(self._nodes) / self._limiter.count
+        allowed = 3 * self._settings.interval + 6 * rounds * self._detection.timeout
         return self._now() - self._swept_at < allowed
 
     def report(self) -> Report:
         shown = [
-            it.steady.shown if it.steady else diagnose(it.node, it.history, self._policy)
-            for it in self._dossiers.values()
+            it.debounced.shown if it.debounced else diagnose(it.node, it.scrapes, self._detection)
+            for it in self._nodes.values()
         ]
         inventory = replace(self._inventory, findings=self._gaps())
-        return conclude(inventory, shown, self._settings.demands, datetime.now(UTC))
+        return conclude(inventory, shown, self._settings.requirements, datetime.now(UTC))
 
     async def take_inventory(self) -> Inventory:
         listed_at, settings = self._now(), self._settings
@@ -130,14 +130,14 @@ class Watch:
             it.name: it for it in inventory.nodes if not settings.only or it.name in settings.only
         }
         self._inventory = replace(inventory, nodes=())
-        for name in self._dossiers.keys() - nodes.keys():
+        for name in self._nodes.keys() - nodes.keys():
             self._failing.discard(name)
             self._looks.pop(name, None)
-            if self._listeners:
-                self._listeners.drop(name)
-            self._tell(name, self._dossiers.pop(name).findings, ())
+            if self._agent_poller:
+                self._agent_poller.drop(name)
+            self._tell(name, self._nodes.pop(name).findings, ())
         each = node_state.Settings(
-            self._policy,
+            self._detection,
             settings.interval,
             settings.grace,
             settings.memory_ceiling,
@@ -145,53 +145,57 @@ class Watch:
             settings.needs_agent,
         )
         for name, node in nodes.items():
-            if name not in self._dossiers:
-                self._dossiers[name] = Dossier(node, each, self._ledger)
-            self._dossiers[name].note_listing(node, self._ledger, listed_at)
-        self.dockets.adopt(self._ledger)
-        absences = (node.absence for node in nodes.values())
+            if name not in self._nodes:
+                self._nodes[name] = NodeState(node, each, self._ledger)
+            self._nodes[name].note_listing(node, self._ledger, listed_at)
+        self.fleet_faults.adopt(self._ledger)
+        absences = (node.unavailable for node in nodes.values())
         self._included = sum(not (it and it.state is State.EXCLUDED) for it in absences)
         return inventory
 
-    def census(self) -> Census:
+    def fleet_counts(self) -> FleetCounts:
         tried = {it.node for it in self._ledger.attempts if it.failure_stands}
-        return Census(self._included, self._failing, set(filter(self._is_still_dark, tried)))
+        return FleetCounts(
+            self._included, self._failing, set(filter(self._still_has_no_metrics, tried))
+        )
 
-    def situation(self, name: str) -> Situation | None:
-        return self._dossiers[name].situation if name in self._dossiers else None
+    def context(self, name: str) -> RepairContext | None:
+        return self._nodes[name].context if name in self._nodes else None
 
-    async def look_now(self, name: str) -> Situation | None:
-        known, listed_at = self._dossiers.get(name), self._now()
+    async def check_now(self, name: str) -> RepairContext | None:
+        known, listed_at = self._nodes.get(name), self._now()
         if not known and self._inventory.findings:
             raise PlatformError(self._inventory.findings[0].evidence)
         node = await self._platform.recheck(known.node) if known else None
         if not known or not node:
             return None
         # One node alone has no peers to be compared with.
-        node = replace(node, higher_claim=known.node.higher_claim)
+        node = replace(node, higher_count=known.node.higher_count)
         known.note_listing(node, self._ledger, listed_at)
         if not await self._look(known, thorough=True):
             raise PlatformError("the node changed while we looked")
-        return known.situation
+        return known.context
 
     def restarted(self, name: str) -> None:
-        if name in self._dossiers:
-            self._dossiers[name].note_restart()
+        if name in self._nodes:
+            self._nodes[name].note_restart()
 
     def adopt(self, ledger: Ledger) -> None:
         now = self._clock()
         for name, stamp in ledger.released.items() - self._releases:
             self._releases.add((name, stamp))
-            if known := self._dossiers.get(name):
+            if known := self._nodes.get(name):
                 known.forget()
                 # A clock that is ahead must not waive a fault that came after the release.
                 if stamp <= now + _CLOCK_SLACK:
-                    known.docket.waive(stamp if stamp <= now else self._adopted_at)
+                    known.node_faults.acknowledge(stamp if stamp <= now else self._adopted_at)
         self._adopted_at = now
-        for name in ledger.scars.keys() & self._dossiers.keys() - self._ledger.scars.keys():
-            self._dossiers[name].recall(ledger)
+        for name in (
+            ledger.known_issues.keys() & self._nodes.keys() - self._ledger.known_issues.keys()
+        ):
+            self._nodes[name].recall(ledger)
         self._ledger = ledger
-        self.dockets.adopt(ledger)
+        self.fleet_faults.adopt(ledger)
         self._platform.remember({name: count.machine for name, count in ledger.counts.items()})
 
     def note_ledger_trouble(self, trouble: str | None) -> None:
@@ -200,24 +204,30 @@ class Watch:
     def with_knowledge(self, ledger: Ledger) -> Ledger | None:
         """None if nothing is new."""
         self.adopt(ledger)
-        known = self._dossiers.items()
+        known = self._nodes.items()
         # The first sweeps may have begun before the platform knew which nodes to remember.
         whole = self.sweeps > 1 and not self._inventory.findings and not self._settings.only
-        accepted = {name: it.docket.accepted for name, it in known if it.docket.doubts}
+        accepted = {
+            name: it.node_faults.accepted for name, it in known if it.node_faults.tracked_unknowns
+        }
         changed = with_knowledge(
-            with_accepted(with_recoveries(ledger, self._is_well), accepted),
+            with_accepted(with_recoveries(ledger, self._has_working_exporter), accepted),
             {name: Count(it.node.machine, it.most_exported) for name, it in known},
-            {name: it.scars for name, it in known if name in ledger.scars or it.findings},
+            {
+                name: it.known_issues
+                for name, it in known
+                if name in ledger.known_issues or it.findings
+            },
             whole,
         )
-        intervals = {name: it.history.observed_interval for name, it in known if it.history.page}
+        intervals = {name: it.scrapes.observed_interval for name, it in known if it.scrapes.page}
         changed = with_intervals(changed, intervals)
         return None if changed == ledger else changed
 
     async def _sweep(self, tasks: asyncio.TaskGroup) -> None:
         began, interval = self._now(), self._settings.interval
         await self.take_inventory()
-        fleet = list(self._dossiers.items())
+        fleet = list(self._nodes.items())
         for position, (name, known) in enumerate(fleet):
             early = began + interval * position / len(fleet) - self._now()
             if early > interval / _BATCHES:
@@ -234,7 +244,7 @@ class Watch:
         self.sweeps += 1
         self.last_sweep, self._swept_at = time.time(), self._now()
         # A whole report is dear, and only in these cases can it add a finding.
-        adds = self._settings.demands.expect_total or not self._included
+        adds = self._settings.requirements.expect_total or not self._included
         findings = self.report().findings if adds else self._gaps()
         self._tell(None, self._fleet_findings, findings)
         self._fleet_findings = findings
@@ -243,80 +253,92 @@ class Watch:
         await asyncio.sleep(self._settings.interval)
         while True:
             used = await self._platform.memory()
-            for name, known in self._dossiers.items():
+            for name, known in self._nodes.items():
                 known.note_memory(used.get(name), self._now())
-            if self._storage:
-                latest = (it.situation.diagnosis for it in self._dossiers.values() if it.situation)
-                self._stored = await self._storage(prometheus_coverage.exported_uuids(latest))
+            if self._query_coverage:
+                latest = (it.context.diagnosis for it in self._nodes.values() if it.context)
+                self._coverage = await self._query_coverage(
+                    prometheus_coverage.exported_uuids(latest)
+                )
             await asyncio.sleep(_SLOW_SWEEPS * self._settings.interval)
 
-    async def _look(self, known: Dossier, thorough: bool = False) -> bool:
+    async def _look(self, known: NodeState, thorough: bool = False) -> bool:
         """`thorough` asks the hostengine whatever the exporter shows. False if it came to nothing:
         an answer of the old exporter must not speak for a new one."""
-        name, run = known.node.name, known.node.controls.run
+        name, run = known.node.name, known.node.restart_targets.run
 
         def overtaken() -> bool:
-            return self._dossiers.get(name) is not known or known.node.controls.run != run
+            return self._nodes.get(name) is not known or known.node.restart_targets.run != run
 
         scrape = None
         if (node := known.node).source:
-            async with self._slots.take(known.history):
+            async with self._limiter.take(known.scrapes):
                 started = self._now()
                 result = await self._platform.scrape(node)
             scrape = Scrape(started, self._now(), result)
-        agent = agent_of(known.node, known.history, scrape.result if scrape else None)
-        is_polled = self._listeners and self._listeners.has_no_room_for(name)
-        if agent and (thorough or is_polled or not known.history.word):
-            async with self._slots.take(known.history):
-                self._note_word(known, await self._platform.hear(known.node, agent))
+        agent = agent_of(known.node, known.scrapes, scrape.result if scrape else None)
+        is_polled = self._agent_poller and self._agent_poller.has_no_room_for(name)
+        if agent and (thorough or is_polled or not known.scrapes.agent_answer):
+            async with self._limiter.take(known.scrapes):
+                self._note_agent_answer(known, await self._platform.fetch_report(known.node, agent))
         if overtaken():
             return False
         if scrape:
             known.note_scrape(scrape)
-            self.dockets.note_page(known)
-        if self._listeners:
-            self._listeners.follow(known)
+            self.fleet_faults.note_page(known)
+        if self._agent_poller:
+            self._agent_poller.follow(known)
 
-        diagnosis, testimony = diagnose(known.node, known.history, self._policy), None
-        if (thorough or needs_testimony(diagnosis)) and not known.history.by_agent:
-            async with self._slots.take(known.history):
-                testimony = await self._platform.inquire(known.node)
+        diagnosis, diagnostics = diagnose(known.node, known.scrapes, self._detection), None
+        if (thorough or needs_diagnostics(diagnosis)) and not known.scrapes.by_agent:
+            async with self._limiter.take(known.scrapes):
+                diagnostics = await self._platform.collect_diagnostics(known.node)
             if overtaken():
                 return False
-        self._conclude(known, diagnosis, testimony)
+        self._conclude(known, diagnosis, diagnostics)
         return True
 
-    def _conclude(self, known: Dossier, diagnosis: Diagnosis, testimony: Testimony | None) -> None:
+    def _conclude(
+        self, known: NodeState, diagnosis: Diagnosis, diagnostics: Diagnostics | None
+    ) -> None:
         name, before = known.node.name, known.findings
-        stored = self._stored if isinstance(self._stored, prometheus_coverage.Stored) else None
-        shown = known.conclude(diagnosis, testimony, stored, self._now())
+        coverage = (
+            self._coverage
+            if isinstance(self._coverage, prometheus_coverage.PrometheusCoverage)
+            else None
+        )
+        shown = known.conclude(diagnosis, diagnostics, coverage, self._now())
         self._tell(name, before, shown.findings)
-        if shown.findings and curable_finding(shown):
+        if shown.findings and repairable_finding(shown):
             self._failing.add(name)
         else:
             self._failing.discard(name)
 
-    def _note_word(self, known: Dossier, word: Witness | Silence | None) -> None:
-        known.note_word(word, self._now())
-        self.dockets.note_word(known)
+    def _note_agent_answer(
+        self, known: NodeState, agent_answer: ReceivedReport | AgentUnreachable | None
+    ) -> None:
+        known.note_agent_answer(agent_answer, self._now())
+        self.fleet_faults.note_agent_answer(known)
 
-    def _show_fault(self, known: Dossier) -> None:
+    def _show_fault(self, known: NodeState) -> None:
         """At once, and not at the node's next look."""
-        self._conclude(known, diagnose(known.node, known.history, self._policy), known.testimony)
+        self._conclude(
+            known, diagnose(known.node, known.scrapes, self._detection), known.diagnostics
+        )
 
-    def _is_well(self, name: str) -> bool:
-        situation = self.situation(name)
-        return bool(situation and situation.exporter_is_well)
+    def _has_working_exporter(self, name: str) -> bool:
+        context = self.context(name)
+        return bool(context and context.has_working_exporter)
 
-    def _is_still_dark(self, name: str) -> bool:
-        if name not in self._dossiers:
+    def _still_has_no_metrics(self, name: str) -> bool:
+        if name not in self._nodes:
             return False
-        situation = self.situation(name)
-        return not situation or bool(situation.diagnosis.problems & {*DARKNESS, Code.UNDECIDED})
+        context = self.context(name)
+        return not context or bool(context.diagnosis.problems & {*NO_METRICS_CODES, Code.UNDECIDED})
 
     def _gaps(self) -> tuple[Finding, ...]:
-        stored = (self._stored,) if isinstance(self._stored, Finding) else ()
-        return (*self._inventory.findings, *stored, *self._ledger_trouble)
+        coverage = (self._coverage,) if isinstance(self._coverage, Finding) else ()
+        return (*self._inventory.findings, *coverage, *self._ledger_trouble)
 
     def _tell(
         self, name: str | None, before: tuple[Finding, ...], after: tuple[Finding, ...]

@@ -3,7 +3,7 @@
 import re
 
 from gpuvigil.core.model.agent_report import DriverState
-from gpuvigil.core.model.driver_probe import Tally
+from gpuvigil.core.model.driver_probe import DriverProbeResult
 from gpuvigil.core.text import clipped, counted
 
 _GPU = re.compile(r"^GPU \d+: .*\(UUID: GPU-", re.MULTILINE)
@@ -11,10 +11,12 @@ _GPU = re.compile(r"^GPU \d+: .*\(UUID: GPU-", re.MULTILINE)
 _STATES = {9: DriverState.ABSENT, 12: DriverState.NO_LIBRARY, 18: DriverState.MISMATCH}
 
 
-def read_listing(text: str, status: int) -> Tally:
+def read_listing(text: str, status: int) -> DriverProbeResult:
     """The GPUs that it lists count whatever its status, which one broken GPU can spoil."""
     if gpus := len(_GPU.findall(text)):
-        return Tally(DriverState.READY, f"nvidia-smi lists {counted(gpus, 'GPU')}", gpus)
+        return DriverProbeResult(
+            DriverState.READY, f"nvidia-smi lists {counted(gpus, 'GPU')}", gpus
+        )
     said = clipped(" ".join(text.split()), 200)
     detail = f"nvidia-smi lists no GPU and exits with {status}: {said}".removesuffix(": ")
-    return Tally(_STATES.get(status, DriverState.FAILED), detail)
+    return DriverProbeResult(_STATES.get(status, DriverState.FAILED), detail)

@@ -15,7 +15,7 @@ from typing import IO
 import msgspec
 
 from gpuvigil.core.model.agent_report import DriverState
-from gpuvigil.core.model.driver_probe import NO_MODULE, Tally
+from gpuvigil.core.model.driver_probe import NO_MODULE, DriverProbeResult
 from gpuvigil.core.text import clipped
 from gpuvigil.formats.smi import read_listing
 from gpuvigil.node.driver import LIBRARY, library_under, loaded_module
@@ -30,7 +30,7 @@ _Process = subprocess.Popen[bytes]
 
 
 @dataclass
-class Tries:
+class DriverProbe:
     host_root: Path
     driver_root: Path | None = None
     """None leaves the search to the loader, as the program after us will."""
@@ -39,46 +39,52 @@ class Tries:
     kill: Callable[[_Process], None] = subprocess.Popen.kill
     _last: _Process | None = field(default=None, init=False)
 
-    def __call__(self, deadline: float) -> Tally:
+    def __call__(self, deadline: float) -> DriverProbeResult:
         if self._last and self._last.poll() is None:
             # SIGKILL does not end a wait in the driver, and more tries would only pile up.
-            return Tally(DriverState.HUNG, "a try that was killed is still blocked in the driver")
+            return DriverProbeResult(
+                DriverState.HUNG, "a try that was killed is still blocked in the driver"
+            )
         if not loaded_module(self.host_root):
             return NO_MODULE
         library = library_under(self.driver_root) if self.driver_root else LIBRARY
         if not library:
-            return Tally(DriverState.NO_LIBRARY, f"there is no {LIBRARY} in {self.driver_root}")
+            return DriverProbeResult(
+                DriverState.NO_LIBRARY, f"there is no {LIBRARY} in {self.driver_root}"
+            )
         ask = self._ask_smi if self.through_smi else self._ask_nvml
         try:
             return ask(str(library), min(deadline, LONGEST_DEADLINE))
         except OSError as error:
-            return Tally(DriverState.FAILED, f"a try cannot be started: {error}")
+            return DriverProbeResult(DriverState.FAILED, f"a try cannot be started: {error}")
 
-    def _ask_nvml(self, library: str, deadline: float) -> Tally:
+    def _ask_nvml(self, library: str, deadline: float) -> DriverProbeResult:
         # Without -P, a file in the working directory could stand in for a module.
         census = [sys.executable, "-P", "-m", "gpuvigil.node.nvml.count_gpus"]
         words = [*census, str(self.host_root), library, str(self.wanted)]
         output, status = self._run(words, deadline)
         for line in reversed(output.splitlines()):
             with suppress(msgspec.DecodeError):
-                return msgspec.json.decode(line, type=Tally)
+                return msgspec.json.decode(line, type=DriverProbeResult)
         if status is None:
-            return Tally(DriverState.HUNG, "NVML does not answer in time")
+            return DriverProbeResult(DriverState.HUNG, "NVML does not answer in time")
         last_words = clipped(output.strip().rpartition("\n")[2], 200)
         detail = f"the process that asks NVML ends with status {status}: {last_words}"
-        return Tally(DriverState.FAILED, detail.removesuffix(": "))
+        return DriverProbeResult(DriverState.FAILED, detail.removesuffix(": "))
 
-    def _ask_smi(self, library: str, deadline: float) -> Tally:
+    def _ask_smi(self, library: str, deadline: float) -> DriverProbeResult:
         root = self.driver_root
         path = root and os.pathsep.join(str(root / folder) for folder in _SMI_FOLDERS)
         if not (program := shutil.which("nvidia-smi", path=path)):
-            return Tally(DriverState.NO_LIBRARY, f"there is no nvidia-smi in {root or 'PATH'}")
+            return DriverProbeResult(
+                DriverState.NO_LIBRARY, f"there is no nvidia-smi in {root or 'PATH'}"
+            )
         output, status = self._run(
             [program, "-L"], deadline, {"LD_PRELOAD": library} if root else {}
         )
         tally = read_listing(output, status or 0)
         if status is None and not tally.gpus:
-            return Tally(DriverState.HUNG, "nvidia-smi does not answer in time")
+            return DriverProbeResult(DriverState.HUNG, "nvidia-smi does not answer in time")
         return tally
 
     def _run(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpuvigil.core.model.agent_report import DriverState
-from gpuvigil.core.model.driver_probe import Tally
+from gpuvigil.core.model.driver_probe import DriverProbeResult
 from gpuvigil.core.text import counted, span
 
 PAUSE = 1.0
@@ -15,7 +15,7 @@ _SHORTEST_TRY = 3.0
 
 
 @dataclass(frozen=True)
-class Terms:
+class GateConfig:
     gpus: int = 1
     timeout: float = math.inf
     deadline: float = 60.0
@@ -34,34 +34,34 @@ class Outcome:
 
 
 def wait_for_driver(
-    attempt: Callable[[float], Tally],
-    terms: Terms,
+    attempt: Callable[[float], DriverProbeResult],
+    config: GateConfig,
     say: Callable[[str], None],
     clock: Callable[[], float] = time.monotonic,
     sleep: Callable[[float], None] = time.sleep,
 ) -> Outcome:
     """`attempt` takes its deadline. `say` hears what is waited for, once for each change."""
     failing_since = clock()
-    end, said, saw_no_module = failing_since + terms.timeout, None, False
+    end, said, saw_no_module = failing_since + config.timeout, None, False
     while True:
-        tally = attempt(min(terms.deadline, max(end - clock(), _SHORTEST_TRY)))
-        if tally.gpus >= terms.gpus:
+        tally = attempt(min(config.deadline, max(end - clock(), _SHORTEST_TRY)))
+        if tally.gpus >= config.gpus:
             return Outcome(True, f"ready: {tally.detail}")
-        now, reason = clock(), _shortfall(tally, terms.gpus)
+        now, reason = clock(), _shortfall(tally, config.gpus)
         saw_no_module |= tally.state is DriverState.ABSENT
         if tally.state in (DriverState.ABSENT, DriverState.HUNG):
             failing_since = now
 
-        if tally.state is DriverState.NO_LIBRARY and not terms.library_may_come:
+        if tally.state is DriverState.NO_LIBRARY and not config.library_may_come:
             # Each new container starts the timeout afresh, so one that gives way asks for another
             # only if it was made before the module came.
-            if terms.gives_way and not saw_no_module:
+            if config.gives_way and not saw_no_module:
                 return Outcome(True, f"giving way, since waiting cannot help: {reason}")
             return Outcome(False, f"{reason}. The module is loaded, so this needs a new container")
         if now >= end:
-            how = "giving way" if terms.gives_way else "not ready"
-            return Outcome(terms.gives_way, f"{how} after {span(terms.timeout)}: {reason}")
-        if now - failing_since >= terms.renew_after:
+            how = "giving way" if config.gives_way else "not ready"
+            return Outcome(config.gives_way, f"{how} after {span(config.timeout)}: {reason}")
+        if now - failing_since >= config.renew_after:
             return Outcome(False, f"{reason}. A new container may get a newer library and devices")
         if reason != said:
             said = reason
@@ -69,7 +69,7 @@ def wait_for_driver(
         sleep(min(PAUSE, end - now))
 
 
-def _shortfall(tally: Tally, wanted: int) -> str:
+def _shortfall(tally: DriverProbeResult, wanted: int) -> str:
     if tally.gpus:
         return f"{tally.detail}; {counted(wanted, 'GPU')} must answer"
     return tally.detail

@@ -10,11 +10,11 @@ from msgspec import Struct
 from gpuvigil.core.model.agent_report import SCHEMA, AgentReport, Driver, DriverState, Fault
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.text import span
-from gpuvigil.node.agent.checkpoint import Notebook
+from gpuvigil.node.agent.checkpoint import CheckpointFile
 from gpuvigil.node.agent.metrics import field_selection
-from gpuvigil.node.agent.metrics.derived import Counts
-from gpuvigil.node.agent.sampler import Plan
-from gpuvigil.node.agent.service import Faults, Station
+from gpuvigil.node.agent.metrics.derived import DerivedFields
+from gpuvigil.node.agent.sampler import SamplingConfig
+from gpuvigil.node.agent.service import AgentService, FaultDetection
 from gpuvigil.node.driver import boot_id
 from gpuvigil.node.state import StateFolder
 
@@ -22,10 +22,10 @@ _POLL = 0.05
 # A GPU's first answer may take three of these. That leaves time for the others if one hangs.
 _SHARES = 8
 # An agent may run here too. We share its pause and its lock on NVML, but not its place in the log.
-_NOTEBOOK = "healthcheck-gpus.json"
+_CHECKPOINT = "healthcheck-gpus.json"
 
 
-class Straggler(Struct, frozen=True):
+class StuckWorker(Struct, frozen=True):
     """A worker that SIGKILL has not ended."""
 
     pid: int
@@ -38,40 +38,49 @@ class Straggler(Struct, frozen=True):
         return start_of(self.pid) == self.start
 
 
-def brief_plan(deadline: float, host_root: Path, driver_root: Path | None) -> Plan:
+def one_shot_sampling(deadline: float, host_root: Path, driver_root: Path | None) -> SamplingConfig:
     sources = field_selection.select(()).sources
-    return Plan(
+    return SamplingConfig(
         sources, deadline, deadline / _SHARES, host_root, driver_root, events=False, briefly=True
     )
 
 
-async def look(
-    node: str, plan: Plan, faults: Faults, folder: Path, clock: Callable[[], float]
-) -> tuple[AgentReport, Straggler | None]:
+async def check_once(
+    node: str,
+    plan: SamplingConfig,
+    faults: FaultDetection,
+    folder: Path,
+    clock: Callable[[], float],
+) -> tuple[AgentReport, StuckWorker | None]:
     """It ends after one round of all GPUs, and at the latest after the plan's interval."""
-    counts = Counts(faults.policy, plan.interval, plan.interval)
-    station = Station(
-        node, plan, faults, counts, Notebook(StateFolder(folder), _NOTEBOOK), counts_gpus=True
+    counts = DerivedFields(faults.policy, plan.interval, plan.interval)
+    service = AgentService(
+        node,
+        plan,
+        faults,
+        counts,
+        CheckpointFile(StateFolder(folder), _CHECKPOINT),
+        counts_gpus=True,
     )
     async with asyncio.TaskGroup() as tasks:
-        running = tasks.create_task(station.run())
+        running = tasks.create_task(service.run())
         with suppress(TimeoutError):
             async with asyncio.timeout(plan.interval):
-                await _settled(station)
-        report = station.report
+                await _settled(service)
+        report = service.report
         running.cancel()
-    pids = (leaver.worker.process.pid for leaver in station.crew.stuck)
-    stragglers = (Straggler(pid, start, clock()) for pid in pids if (start := start_of(pid)))
-    return report, next(stragglers, None)
+    pids = (terminating.worker.process.pid for terminating in service.pool.stuck)
+    stuck_workers = (StuckWorker(pid, start, clock()) for pid in pids if (start := start_of(pid)))
+    return report, next(stuck_workers, None)
 
 
 def report_on(
-    straggler: Straggler, node: str, host_root: Path, hung_after: float, now: float
+    stuck_worker: StuckWorker, node: str, host_root: Path, hung_after: float, now: float
 ) -> AgentReport:
     """In place of a look, which would only add one more worker that nothing can end."""
-    boot, age = boot_id(host_root), now - straggler.killed_at
+    boot, age = boot_id(host_root), now - stuck_worker.killed_at
     detail = f"a worker is still blocked in the driver {span(age)} after SIGKILL"
-    fault = Fault(f"stuck-{straggler.start}", Code.DRIVER_HUNG, detail, now, boot=boot)
+    fault = Fault(f"stuck-{stuck_worker.start}", Code.DRIVER_HUNG, detail, now, boot=boot)
     faults = (fault,) if age > hung_after else ()
     driver = Driver(DriverState.HUNG, detail)
     return AgentReport(SCHEMA, node, "", 0, now, boot, 0, 0, None, driver, (), faults)
@@ -84,13 +93,16 @@ def start_of(pid: int) -> str | None:
     return None
 
 
-async def _settled(station: Station) -> None:
+async def _settled(service: AgentService) -> None:
     def is_asking() -> bool:
-        state = station.report.driver.state
-        return not station.board.samples and state in (DriverState.STARTING, DriverState.HUNG)
+        state = service.report.driver.state
+        return not service.sample_cache.samples and state in (
+            DriverState.STARTING,
+            DriverState.HUNG,
+        )
 
     await _while(is_asking)
-    await _while(lambda: not station.is_settled)
+    await _while(lambda: not service.is_settled)
 
 
 async def _while(condition: Callable[[], bool]) -> None:

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
 
-class Reloaded(Generic[Value]):
+class ReloadingFile(Generic[Value]):
     """`load` gives the value and the files that it came from, or raises InputError.
 
     Only the first failure is raised. After a later one the last good value stays: a certificate

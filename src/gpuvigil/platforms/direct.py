@@ -6,17 +6,19 @@ from gpuvigil.clients import agent as agents
 from gpuvigil.clients import exporter
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import Http
-from gpuvigil.core.interfaces import News
-from gpuvigil.core.model.agent_report import Silence, Witness
+from gpuvigil.core.interfaces import LongPoll
+from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
 from gpuvigil.core.model.inventory import Agent, Exporter, Node
-from gpuvigil.core.model.restart_targets import Controls, Refusal, Why
+from gpuvigil.core.model.restart_targets import Refusal, RestartTargets, SkipReason
 from gpuvigil.core.model.scrape import Failure, Page
 
-NO_COMMAND = Controls(veto=Refusal(Why.NOT_OURS, "give --restart-command to have it restarted"))
+NO_COMMAND = RestartTargets(
+    blocker=Refusal(SkipReason.NOT_OURS, "give --restart-command to have it restarted")
+)
 
 
 @dataclass
-class Direct:
+class DirectPlatform:
     http: Http
     access: Access
 
@@ -24,8 +26,10 @@ class Direct:
         assert isinstance(node.source, Exporter)
         return await exporter.scrape(self.http, node.source.url, self.access)
 
-    async def hear(self, node: Node, agent: Agent, news: News | None = None) -> Witness | Silence:
-        return await agents.hear(self.http, agent, self.access, news)
+    async def fetch_report(
+        self, node: Node, agent: Agent, long_poll: LongPoll | None = None
+    ) -> ReceivedReport | AgentUnreachable:
+        return await agents.fetch_report(self.http, agent, self.access, long_poll)
 
     async def evidence(self, node: Node) -> dict[str, str]:
         assert isinstance(node.source, Exporter)

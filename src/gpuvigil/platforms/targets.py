@@ -26,7 +26,7 @@ _HOST_RANGE = re.compile(r"(https?://)?(\w[^\s:/@\[]*+\[[^\s:/@]++)([:/]\S*)?")
 
 
 @dataclass(frozen=True)
-class Defaults:
+class TargetDefaults:
     """What a target leaves unsaid."""
 
     scheme: str = "http"
@@ -45,7 +45,9 @@ class _Target:
     list_name: str | None = None
 
 
-def target_inventory(arguments: Sequence[str], defaults: Defaults, stdin: BinaryIO) -> Inventory:
+def target_inventory(
+    arguments: Sequence[str], defaults: TargetDefaults, stdin: BinaryIO
+) -> Inventory:
     if STANDARD_INPUT in arguments and f"@{STANDARD_INPUT}" in arguments:
         raise InputError("standard input cannot be both a page and a list of targets")
     targets: dict[str | Path, _Target] = {}
@@ -65,7 +67,7 @@ def target_inventory(arguments: Sequence[str], defaults: Defaults, stdin: Binary
     return Inventory("targets", given or "an empty list of targets", nodes)
 
 
-def _listed(name: str, defaults: Defaults, stdin: BinaryIO) -> Iterator[_Target]:
+def _listed(name: str, defaults: TargetDefaults, stdin: BinaryIO) -> Iterator[_Target]:
     if not name:
         raise InputError("@ needs the name of a file right after it")
     try:
@@ -98,7 +100,7 @@ def _path(name: str) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
-def _locate(name: str, defaults: Defaults, prefer_file: bool = True) -> str | Path:
+def _locate(name: str, defaults: TargetDefaults, prefer_file: bool = True) -> str | Path:
     """In a list, a page that was saved under its host's name must not stand in for the host."""
     if name == STANDARD_INPUT:
         return name
@@ -129,7 +131,7 @@ def _merge(one: _Target, other: _Target) -> _Target:
     return replace(one if one.gpus else other, name=min(one.name, other.name))
 
 
-def _node(target: _Target, defaults: Defaults, stdin: BinaryIO) -> Node:
+def _node(target: _Target, defaults: TargetDefaults, stdin: BinaryIO) -> Node:
     source: Exporter | SavedPage
     agent = None
     if isinstance(target.place, Path) or target.place == STANDARD_INPUT:

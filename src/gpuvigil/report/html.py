@@ -13,19 +13,19 @@ from gpuvigil.core.text import counted
 from gpuvigil.formats.text import printable
 from gpuvigil.report import summary
 from gpuvigil.report.steps import steps
-from gpuvigil.report.summary import Mark
+from gpuvigil.report.summary import GpuDisplayState
 
 # Each mark has a sign of its own, so that the picture reads without colour.
 SIGNS = {
-    Mark.PROVEN: "\u2713",
-    Mark.UNPROVEN: "~",
-    Mark.FAULTY: "!",
-    Mark.MISSING: "\u2715",
-    Mark.FROZEN: "=",
-    Mark.INCOMPLETE: "\u00bd",
-    Mark.UNSCRAPED: "P",
-    Mark.UNSEEN: "?",
-    Mark.AWAY: "z",
+    GpuDisplayState.PROVEN: "\u2713",
+    GpuDisplayState.UNPROVEN: "~",
+    GpuDisplayState.FAULTY: "!",
+    GpuDisplayState.MISSING: "\u2715",
+    GpuDisplayState.FROZEN: "=",
+    GpuDisplayState.INCOMPLETE: "\u00bd",
+    GpuDisplayState.UNSCRAPED: "P",
+    GpuDisplayState.UNSEEN: "?",
+    GpuDisplayState.AWAY: "z",
 }
 # Past this many, healthy nodes are drawn small and without their names.
 DENSE_FROM = 150

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from msgspec.structs import asdict
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from gpuvigil.core.model.events import Event, Happening
+from gpuvigil.core.model.events import Event, EventType
 from gpuvigil.core.model.findings import Code, Kind
 from gpuvigil.core.model.inventory import State
 from gpuvigil.core.model.ledger import Ledger, Outcome
-from gpuvigil.core.model.restart_targets import Why
+from gpuvigil.core.model.restart_targets import SkipReason
 from gpuvigil.core.monitoring.report import Report
 
 _MARK_ACTIONS = ("taint", "untaint", "cordon", "uncordon", "drain", "undrain")
@@ -25,21 +25,21 @@ class Totals:
         self.refusals = Counter[str]()
 
     def count(self, event: Event) -> None:
-        if event.event is Happening.ACTED and event.action:
+        if event.event is EventType.ACTED and event.action:
             self.actions[event.action] += 1
         elif event.reason:
             self.refusals[event.reason] += 1
 
 
 @dataclass(frozen=True)
-class Readings:
+class WatchMetrics:
     """A collector for prometheus-client."""
 
     report: Report
     totals: Totals
     ledger: Ledger
     ledger_works: bool
-    refusals: Mapping[str, Why]
+    refusals: Mapping[str, SkipReason]
     acts: bool
     sweeps: int
     last_sweep: float | None
@@ -98,7 +98,7 @@ class Readings:
             ["node"],
             {(name,): len(it.faults) for name, it in self.ledger.quarantines.items()},
         )
-        refusals = {str(why): totals.refusals[why] for why in Why}
+        refusals = {str(why): totals.refusals[why] for why in SkipReason}
         yield _counter("refusals", "Decisions to leave a node as it is.", "reason", refusals)
         yield CounterMetricFamily("gpuvigil_sweeps", "Whole sweeps.", self.sweeps)
         yield CounterMetricFamily(

@@ -8,11 +8,11 @@ from prometheus_client import generate_latest
 from gpuvigil.node.server import Request, Response, Server, refusal
 from gpuvigil.report.html import render_html
 from gpuvigil.report.json import render_json
-from gpuvigil.report.metrics import Readings
+from gpuvigil.report.metrics import WatchMetrics
 
 
 def watch_server(
-    readings: Callable[[], Readings], is_alive: Callable[[], bool], refresh: float
+    readings: Callable[[], WatchMetrics], is_alive: Callable[[], bool], refresh: float
 ) -> Server:
     async def answer(request: Request) -> Response:
         if request.method not in ("GET", "HEAD"):

@@ -63,7 +63,7 @@ def status_json(ledger: Ledger, marks: Marks, switched_off: str | None, node: st
                 "code": fault.code,
                 "xid": fault.xid,
                 "detail": fault.detail,
-                "needs_release": held.is_chronic(fault),
+                "needs_release": held.is_recurring(fault),
             }
             for name, held in _quarantines(ledger, node)
             for fault in held.faults
@@ -107,9 +107,9 @@ def _held_lines(ledger: Ledger, marks: Marks, node: str | None) -> Iterator[str]
             continue
         yield f"{stamp(held.since)}  {name}  quarantined" if held else f"{name}  marked"
         for fault in ledger.held(name):
-            chronic = held and held.is_chronic(fault)
+            recurring = held and held.is_recurring(fault)
             yield f"  {fault.code}: {described(fault)}"
-            way = "only by" if chronic else "on proof, or by"
+            way = "only by" if recurring else "on proof, or by"
             yield f"    given back {way} `{release_command(name, fault)}`"
         yield from (f"  mark: {mark}" for mark in marks.ours.get(name) or ["none seen"])
         if name in marks.left_alone:

@@ -14,7 +14,7 @@ from gpuvigil.core.text import counted
 WHOLE_FLEET = "the fleet"
 
 
-class Mark(StrEnum):
+class GpuDisplayState(StrEnum):
     """How one GPU stands."""
 
     PROVEN = "proven"
@@ -43,53 +43,53 @@ class Group:
         return WHOLE_FLEET if self.nodes == [WHOLE_FLEET] else counted(len(self.nodes), "node")
 
 
-def marks(node: NodeReport) -> Iterator[tuple[Mark, Device | None]]:
+def gpu_states(node: NodeReport) -> Iterator[tuple[GpuDisplayState, Device | None]]:
     """One for each GPU that is there or should be."""
     if node.state is State.EXCLUDED:
         return
     if node.state in (State.DOWN, State.PAUSED):
-        absent = Mark.AWAY
+        absent = GpuDisplayState.AWAY
     else:
-        absent = Mark.UNSEEN if node.gpus.exported is None else Mark.MISSING
+        absent = GpuDisplayState.UNSEEN if node.gpus.exported is None else GpuDisplayState.MISSING
     for device in node.devices:
-        yield _mark(device, node, absent), device
+        yield _gpu_state(device, node, absent), device
     for _ in range(len(node.devices), node.gpus.expected or 0):
         yield absent, None
 
 
-def _mark(device: Device, node: NodeReport, absent: Mark) -> Mark:
+def _gpu_state(device: Device, node: NodeReport, absent: GpuDisplayState) -> GpuDisplayState:
     kinds = {finding.kind for finding in node.findings if finding.gpu == device.uuid}
     if Kind.GPU in kinds:
-        return Mark.FAULTY
+        return GpuDisplayState.FAULTY
     if not device.exported:
         return absent
     if device.fresh is False:
-        return Mark.FROZEN
+        return GpuDisplayState.FROZEN
     if device.scraped is False or any(it.code is Code.PAGE_REJECTED for it in node.findings):
-        return Mark.UNSCRAPED
+        return GpuDisplayState.UNSCRAPED
     if Kind.MONITORING in kinds:
-        return Mark.INCOMPLETE
+        return GpuDisplayState.INCOMPLETE
     if Kind.SIGHT in kinds:
-        return Mark.UNSEEN
-    return Mark.PROVEN if device.fresh else Mark.UNPROVEN
+        return GpuDisplayState.UNSEEN
+    return GpuDisplayState.PROVEN if device.fresh else GpuDisplayState.UNPROVEN
 
 
-def tally(report: Report) -> Counter[Mark]:
-    return Counter(mark for node in report.nodes for mark, _ in marks(node))
+def count_gpu_states(report: Report) -> Counter[GpuDisplayState]:
+    return Counter(mark for node in report.nodes for mark, _ in gpu_states(node))
 
 
 def headline(report: Report) -> str:
     """Such as "142 of 144 GPUs proven". It claims no more than was checked."""
-    counts = tally(report)
+    counts = count_gpu_states(report)
     total = max(counts.total(), report.gpus.expected or 0)
     if not total:
         return "no GPU seen"
     whole = counted(total, "GPU")
-    if counts[Mark.UNPROVEN] and not counts[Mark.PROVEN]:
+    if counts[GpuDisplayState.UNPROVEN] and not counts[GpuDisplayState.PROVEN]:
         return f"{report.gpus.exported or 0:,} of {whole} exported, none proven fresh"
-    proven = f"{counts[Mark.PROVEN]:,} of {whole} proven"
-    if counts[Mark.UNPROVEN]:
-        return f"{proven}, {counts[Mark.UNPROVEN]:,} more exported"
+    proven = f"{counts[GpuDisplayState.PROVEN]:,} of {whole} proven"
+    if counts[GpuDisplayState.UNPROVEN]:
+        return f"{proven}, {counts[GpuDisplayState.UNPROVEN]:,} more exported"
     return proven
 
 
@@ -97,7 +97,7 @@ def caveat(report: Report) -> str:
     return f"not checked: {', '.join(report.not_checked)}" if report.not_checked else ""
 
 
-def census(report: Report) -> str:
+def node_counts(report: Report) -> str:
     """Such as "18 nodes: 4 blind, 14 ok"."""
     states = Counter(node.state for node in report.nodes)
     parts = [f"{states[state]:,} {state}" for state in State if states[state]]
@@ -123,7 +123,7 @@ def groups(report: Report) -> list[Group]:
     ]
 
 
-def absences(report: Report) -> dict[str, list[str]]:
+def unavailable_nodes(report: Report) -> dict[str, list[str]]:
     """Why nodes are excluded, down or paused, and which."""
     return _names_by_text(
         [(f"{node.state}: {node.reason}", node.name) for node in report.nodes if node.reason]

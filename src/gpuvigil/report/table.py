@@ -32,7 +32,7 @@ def _lines(report: Report, width: int) -> Iterator[str]:
     caveat = summary.caveat(report)
     headline = click.style(summary.headline(report), bold=True)
     yield f"{verdict}  {headline}" + (f" ({caveat})" if caveat else "")
-    yield from _wrap(_words(f"{summary.census(report)}. From {report.detected_by}."), width)
+    yield from _wrap(_words(f"{summary.node_counts(report)}. From {report.detected_by}."), width)
     sources = Counter(node.expected_from for node in report.nodes if node.expected_from)
     if sources:
         told = [f"{source} ({counted(nodes, 'node')})" for source, nodes in sources.most_common()]
@@ -41,7 +41,7 @@ def _lines(report: Report, width: int) -> Iterator[str]:
     for group in summary.groups(report):
         yield ""
         yield from _group(group, width)
-    if absences := summary.absences(report):
+    if absences := summary.unavailable_nodes(report):
         yield ""
         yield click.style("not covered", bold=True)
         yield from _rows(absences, width)

@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 import msgspec
 from aiohttp import web
 
-from gpuvigil.core.health.fault_tracker import FaultBook, Slot
+from gpuvigil.core.health.fault_tracker import FaultTracker, PciDevice
 from gpuvigil.core.health.xid_policy import XidPolicy
 from gpuvigil.core.model.agent_report import (
     SCHEMA,
@@ -39,7 +39,7 @@ class SimAgent:
         self.address = ("127.0.0.1", 0)
         self.sequence = 0
         self.news = asyncio.Event()
-        self.book = FaultBook(_POLICY, patience=0)
+        self.tracker = FaultTracker(_POLICY, patience=0)
         self.reboot()
 
     @property
@@ -50,19 +50,19 @@ class SimAgent:
         """Gives the line that the kernel would have written."""
         line = f"NVRM: Xid (PCI:{gpu.pci}): {code}, pid=4242, name=python3, {text}"
         for record in LogReader().feed(f"{line}\n".encode()):
-            self.book.note_record(record, self._clock())
+            self.tracker.note_record(record, self._clock())
         self.sample()
         return line
 
     def reboot(self) -> None:
-        self.book.note_driver(str(uuid.uuid4()), "")
+        self.tracker.note_driver(str(uuid.uuid4()), "")
         self.sample()
 
     def sample(self) -> None:
         """Look at the host again, and tell those who wait."""
-        self.book.slots |= {gpu.pci: Slot(gpu.uuid) for gpu in self.host.gpus}
+        self.tracker.devices |= {gpu.pci: PciDevice(gpu.uuid) for gpu in self.host.gpus}
         for gpu in self._statuses():
-            self.book.note_poll(gpu, now := self._clock(), now)
+            self.tracker.note_poll(gpu, now := self._clock(), now)
         self.sequence += 1
         self.news.set()
         self.news = asyncio.Event()
@@ -74,19 +74,19 @@ class SimAgent:
             nonce,
             self.sequence,
             time.time(),
-            self.book.boot,
+            self.tracker.boot,
             _INTERVAL,
             _INTERVAL,
             len(self.host.gpus),
             Driver(DriverState.READY if self.host.driver_up else DriverState.ABSENT),
             self._statuses(),
-            tuple(self.book.faults.values()),
-            tuple(self.book.sightings),
-            tuple(self.book.unknowns),
+            tuple(self.tracker.faults.values()),
+            tuple(self.tracker.gpu_events),
+            tuple(self.tracker.unknowns),
         )
 
     def _statuses(self) -> tuple[GpuStatus, ...]:
-        health = Health.WELL if self.host.driver_up else Health.UNSEEN
+        health = Health.RESPONDING if self.host.driver_up else Health.UNSEEN
         return tuple(
             GpuStatus(it.uuid, it.pci, health, it.index, it.model, recovery=0, monitored=True)
             for it in self.host.gpus

@@ -18,13 +18,13 @@ DEAF, BREAKING = "gpu-03", "gpu-12"
 
 
 @dataclass(frozen=True)
-class Part:
+class DemoNode:
     host: SimHost
     story: str
     faults: tuple[Code, ...] = ()
 
 
-def demo_fleet() -> tuple[list[SimHost], list[Part]]:
+def demo_fleet() -> tuple[list[SimHost], list[DemoNode]]:
     names = [f"gpu-{number:02}" for number in range(1, NODES + 1)]
     fleet = [SimHost(name, gpus_of(name, GPUS_PER_NODE), COLLECT_INTERVAL) for name in names]
     idle, deaf, mig, frozen, mixed, gappy, shared, short, reloading, scarred = fleet[1:11]
@@ -48,20 +48,20 @@ def demo_fleet() -> tuple[list[SimHost], list[Part]]:
     gappy.exporter.gpus[2].lost_fields = frozenset({GPU_UTIL})
 
     return fleet, [
-        Part(
+        DemoNode(
             deaf,
             "has a deaf hostengine, which started before the driver",
             (Code.HOSTENGINE_BLIND, Code.EXPORTER_EMPTY),
         ),
-        Part(frozen, "serves the same values for ever", (Code.EXPORTER_FROZEN,)),
-        Part(gappy, "lost one field of one GPU", (Code.FIELD_MISSING,)),
-        Part(short, "exports 7 of its 8 GPUs", (Code.GPU_MISSING,)),
-        Part(idle, "is idle: only the energy counters move"),
-        Part(mig, "has MIG on four GPUs, and so no utilisation there"),
-        Part(mixed, "has two models with different fields"),
-        Part(shared, "is time-sliced, with a row for each pod"),
-        Part(reloading, "is empty for 3s while it reloads"),
-        Part(scarred, "still shows an application's old XID"),
+        DemoNode(frozen, "serves the same values for ever", (Code.EXPORTER_FROZEN,)),
+        DemoNode(gappy, "lost one field of one GPU", (Code.FIELD_MISSING,)),
+        DemoNode(short, "exports 7 of its 8 GPUs", (Code.GPU_MISSING,)),
+        DemoNode(idle, "is idle: only the energy counters move"),
+        DemoNode(mig, "has MIG on four GPUs, and so no utilisation there"),
+        DemoNode(mixed, "has two models with different fields"),
+        DemoNode(shared, "is time-sliced, with a row for each pod"),
+        DemoNode(reloading, "is empty for 3s while it reloads"),
+        DemoNode(scarred, "still shows an application's old XID"),
     ]
 
 

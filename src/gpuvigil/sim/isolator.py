@@ -3,28 +3,30 @@
 from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass, field
 
-from gpuvigil.core.interfaces import Marker
+from gpuvigil.core.interfaces import Isolator
 from gpuvigil.core.model.agent_report import Fault
-from gpuvigil.core.remediation.quarantine import Change, Survey
+from gpuvigil.core.remediation.quarantine import IsolationState, MarkChange
 
 
 @dataclass
-class SimMarker(Marker):
+class SimIsolator(Isolator):
     nodes: Collection[str]
     tainted: dict[str, dict[str, Fault]] = field(default_factory=dict)
     """By node, and by the fault's place."""
 
-    async def survey(self) -> Survey:
+    async def isolation_state(self) -> IsolationState:
         marked = {node: tuple(faults.values()) for node, faults in self.tainted.items() if faults}
-        return Survey(dict.fromkeys(self.nodes, ""), marked=marked)
+        return IsolationState(dict.fromkeys(self.nodes, ""), marked=marked)
 
     def marks(self) -> dict[str, list[str]]:
         return {node: [*faults] for node, faults in self.tainted.items() if faults}
 
-    async def settle(self, node: str, faults: Sequence[Fault]) -> AsyncIterator[Change]:
+    async def reconcile(self, node: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
         before = self.tainted.get(node, {})
-        after = self.tainted[node] = {fault.place: fault for fault in faults}
-        for place in after.keys() - before.keys():
-            yield Change("taint", place, "tainted one GPU with NoSchedule", after[place])
-        for place in before.keys() - after.keys():
-            yield Change("untaint", place, "lifted the taint", before[place])
+        after = self.tainted[node] = {fault.device_key: fault for fault in faults}
+        for device_key in after.keys() - before.keys():
+            yield MarkChange(
+                "taint", device_key, "tainted one GPU with NoSchedule", after[device_key]
+            )
+        for device_key in before.keys() - after.keys():
+            yield MarkChange("untaint", device_key, "lifted the taint", before[device_key])

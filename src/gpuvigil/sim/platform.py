@@ -9,13 +9,13 @@ from gpuvigil.clients import exporter
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.hostengine import ask_hostengine
 from gpuvigil.clients.http import Http
-from gpuvigil.core.interfaces import News, Snapshot
-from gpuvigil.core.model.agent_report import Silence, Witness
+from gpuvigil.core.interfaces import LongPoll, StoredLedger
+from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
 from gpuvigil.core.model.findings import Code, Finding
 from gpuvigil.core.model.inventory import Agent, Exporter, Inventory, Node
-from gpuvigil.core.model.restart_targets import Controls, Role, Unit
+from gpuvigil.core.model.restart_targets import Component, RestartTargets, Role
 from gpuvigil.core.model.scrape import Failure, Page
-from gpuvigil.core.monitoring.causes import Testimony
+from gpuvigil.core.monitoring.causes import Diagnostics
 from gpuvigil.sim.agent import SimAgent
 from gpuvigil.sim.host import SimHost
 
@@ -54,12 +54,14 @@ class SimPlatform:
     async def scrape(self, node: Node) -> Page | Failure:
         return await exporter.scrape(self.http, self.by_name[node.name].exporter.url, Access())
 
-    async def inquire(self, node: Node) -> Testimony | None:
+    async def collect_diagnostics(self, node: Node) -> Diagnostics | None:
         address = self.by_name[node.name].hostengine.address
-        return Testimony(await ask_hostengine(*address, self.http.timeout))
+        return Diagnostics(await ask_hostengine(*address, self.http.timeout))
 
-    async def hear(self, node: Node, agent: Agent, news: News | None = None) -> Witness | Silence:
-        return await agents.hear(self.http, agent, Access(), news)
+    async def fetch_report(
+        self, node: Node, agent: Agent, long_poll: LongPoll | None = None
+    ) -> ReceivedReport | AgentUnreachable:
+        return await agents.fetch_report(self.http, agent, Access(), long_poll)
 
     def remember(self, machines: Mapping[str, str]) -> None:
         """No simulated host leaves."""
@@ -74,9 +76,9 @@ class SimPlatform:
         host = self.by_name[node.name]
         return {"hostengine log": host.hostengine_log, "exporter log": host.exporter_log}
 
-    async def restart(self, node: Node, unit: Unit) -> bool:
-        process, host = self.processes[node.name, unit.role], self.by_name[node.name]
-        if process.stopping or str(process.number) != unit.identity:
+    async def restart(self, node: Node, component: Component) -> bool:
+        process, host = self.processes[node.name, component.role], self.by_name[node.name]
+        if process.stopping or str(process.number) != component.identity:
             return False
         loop = asyncio.get_running_loop()
 
@@ -86,7 +88,7 @@ class SimPlatform:
 
         def started() -> None:
             process.running, process.since = True, loop.time()
-            host.start_hostengine() if unit.role is Role.HOSTENGINE else host.start_exporter()
+            host.start_hostengine() if component.role is Role.HOSTENGINE else host.start_exporter()
 
         process.stopping, process.running, process.since = True, False, loop.time()
         loop.call_later(self.stop_time, stopped)
@@ -106,14 +108,14 @@ class SimPlatform:
             agent=Agent(self.agents[host.name].url, is_ours=True)
             if host.name in self.agents
             else None,
-            controls=Controls(
+            restart_targets=RestartTargets(
                 tuple(
-                    Unit(role, f"{host.name}-{role}", str(process.number))
+                    Component(role, f"{host.name}-{role}", str(process.number))
                     for role, process in processes.items()
                     if not process.stopping
                 ),
                 frozenset(role for role, process in processes.items() if process.running),
-                engine_is_apart=True,
+                hostengine_is_separate=True,
                 run=str(own.number),
             ),
         )
@@ -128,8 +130,8 @@ class MemoryStore:
     switched_off: str | None = None
     held: bool = True
 
-    async def load(self) -> Snapshot:
-        return Snapshot(self.text, str(self.writes), self.switched_off)
+    async def load(self) -> StoredLedger:
+        return StoredLedger(self.text, str(self.writes), self.switched_off)
 
     async def save(self, text: str, revision: str | None) -> bool:
         if revision != str(self.writes):

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import IO
 
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.interfaces import Snapshot
+from gpuvigil.core.interfaces import StoredLedger
 from gpuvigil.core.text import span
 from gpuvigil.node.state import LEAD_LOCK, LEDGER, StateFolder, is_in_place
 
 log = logging.getLogger(__name__)
 
 
-class StateDir:
+class FileStore:
     """Methods raise PlatformError."""
 
     def __init__(self, folder: Path) -> None:
@@ -29,10 +29,10 @@ class StateDir:
         """Once the lock's file is deleted, another watch can lock a new one."""
         return self._lock is not None and is_in_place(self._lock)
 
-    async def load(self) -> Snapshot:
+    async def load(self) -> StoredLedger:
         data = self._files.read(LEDGER)
         text = None if data is None else data.decode(errors="replace")
-        return Snapshot(text, _revision(data), self._paused(), self._files.now())
+        return StoredLedger(text, _revision(data), self._paused(), self._files.now())
 
     async def save(self, text: str, revision: str | None) -> bool:
         with self._files.locked("ledger.lock"):

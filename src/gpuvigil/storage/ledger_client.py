@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.interfaces import Snapshot, Store
+from gpuvigil.core.interfaces import Store, StoredLedger
 from gpuvigil.core.model.ledger import Ledger
 from gpuvigil.formats.text import UnreadableError
 from gpuvigil.storage.ledger_json import read_ledger, write_ledger
@@ -14,7 +14,7 @@ from gpuvigil.storage.ledger_json import read_ledger, write_ledger
 _MOST_TRIES = 8
 
 
-class Keeper:
+class LedgerClient:
     """Both methods raise PlatformError. A ledger that cannot be read is never overwritten."""
 
     def __init__(self, store: Store, clock: Callable[[], float] | None = None) -> None:
@@ -51,7 +51,7 @@ class Keeper:
                     return True
         raise PlatformError("cannot write the ledger: others keep changing it")
 
-    async def _load(self) -> Snapshot:
+    async def _load(self) -> StoredLedger:
         snapshot = await self._store.load()
         if self._skew is None and snapshot.time is not None:
             self._skew = snapshot.time - self._clock()

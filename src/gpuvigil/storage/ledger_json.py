@@ -52,10 +52,14 @@ def write_ledger(ledger: Ledger, now: float) -> str:
     released = {
         node: at for node, at in ledger.released.items() if at > now - WEEK or node in tried
     }
-    strikes = {
-        gpu: times for gpu, times in ledger.strikes.items() if max(times, default=0) > now - WEEK
+    quarantine_times = {
+        gpu: times
+        for gpu, times in ledger.quarantine_times.items()
+        if max(times, default=0) > now - WEEK
     }
-    ledger = replace(ledger, attempts=tuple(attempts), released=released, strikes=strikes)
+    ledger = replace(
+        ledger, attempts=tuple(attempts), released=released, quarantine_times=quarantine_times
+    )
     excess = len(msgspec.json.encode(ledger)) - MAX_BYTES
     for position, attempt in enumerate(attempts):
         if excess > 0 and attempt.outcome:

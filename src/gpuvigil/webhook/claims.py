@@ -12,7 +12,7 @@ _DEVICE_CLASS = "gpu.nvidia.com"
 _MOST_TOLERATIONS = 16
 
 
-def guard_claim(claim: Claim) -> Changes:
+def mutate_claim(claim: Claim) -> Changes:
     changes, owners = Changes(), claim.metadata.owner_references
     if any(it.kind == "Pod" and it.name.startswith(_PODS) for it in owners):
         for index, request in enumerate(claim.spec.devices.requests):

@@ -7,44 +7,44 @@ from msgspec import Struct
 from gpuvigil.core.model.injection import Toleration
 
 
-class Wire(Struct, frozen=True, rename="camel"):
+class ApiObject(Struct, frozen=True, rename="camel"):
     pass
 
 
-class Owner(Wire, frozen=True):
+class Owner(ApiObject, frozen=True):
     kind: str
     name: str
 
 
-class Metadata(Wire, frozen=True):
+class Metadata(ApiObject, frozen=True):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     owner_references: tuple[Owner, ...] = ()
 
 
-class Named(Wire, frozen=True):
+class Named(ApiObject, frozen=True):
     name: str
 
 
-class Variable(Wire, frozen=True):
+class Variable(ApiObject, frozen=True):
     name: str
     value: str = ""
 
 
-class Exec(Wire, frozen=True):
+class Exec(ApiObject, frozen=True):
     command: tuple[str, ...] = ()
 
 
-class HttpGet(Wire, frozen=True):
+class HttpGet(ApiObject, frozen=True):
     path: str = ""
 
 
-class Probe(Wire, frozen=True):
+class Probe(ApiObject, frozen=True):
     exec: Exec = Exec()
     http_get: HttpGet = HttpGet()
 
 
-class Container(Wire, frozen=True):
+class Container(ApiObject, frozen=True):
     name: str
     command: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
@@ -58,7 +58,7 @@ class Container(Wire, frozen=True):
         return next((it.value for it in reversed(self.env) if it.name == name), "")
 
 
-class PodSpec(Wire, frozen=True):
+class PodSpec(ApiObject, frozen=True):
     containers: tuple[Container, ...]
     init_containers: tuple[Named, ...] = ()
     image_pull_secrets: tuple[Named, ...] = ()
@@ -66,12 +66,12 @@ class PodSpec(Wire, frozen=True):
     security_context: dict[str, Any] = {}
 
 
-class Pod(Wire, frozen=True):
+class Pod(ApiObject, frozen=True):
     spec: PodSpec
     metadata: Metadata = Metadata()
 
 
-class DeviceRequest(Wire, frozen=True):
+class DeviceRequest(ApiObject, frozen=True):
     """In v1beta1 a request has these fields itself. Later they are under `exactly`."""
 
     device_class_name: str = ""
@@ -80,15 +80,15 @@ class DeviceRequest(Wire, frozen=True):
     exactly: "DeviceRequest | None" = None
 
 
-class Devices(Wire, frozen=True):
+class Devices(ApiObject, frozen=True):
     requests: tuple[DeviceRequest, ...] = ()
 
 
-class ClaimSpec(Wire, frozen=True):
+class ClaimSpec(ApiObject, frozen=True):
     devices: Devices = Devices()
 
 
-class Claim(Wire, frozen=True):
+class Claim(ApiObject, frozen=True):
     spec: ClaimSpec
     metadata: Metadata = Metadata()
 

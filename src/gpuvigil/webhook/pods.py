@@ -35,7 +35,7 @@ ON_REQUEST = tuple(it.on_request for it in _OPERANDS.values() if it.on_request)
 
 
 @dataclass(frozen=True)
-class Settings:
+class WebhookConfig:
     image: str
     pull_secrets: tuple[str, ...] = ()
     also_gate: frozenset[str] = frozenset()
@@ -43,7 +43,7 @@ class Settings:
     pull_policy: str = "IfNotPresent"
 
 
-def guard_pod(pod: Pod, settings: Settings) -> Changes:
+def mutate_pod(pod: Pod, settings: WebhookConfig) -> Changes:
     operand = _OPERANDS.get(pod.metadata.labels.get("app", ""))
     if not operand or (operand.on_request and operand.on_request not in settings.also_gate):
         return Changes()
@@ -66,7 +66,7 @@ def _replace_probe(main: Container, index: int, operand: Operand) -> Changes:
     return put(f"/spec/containers/{index}/livenessProbe", probe)
 
 
-def _add_gate(pod: Pod, main: Container, operand: Operand, settings: Settings) -> Changes:
+def _add_gate(pod: Pod, main: Container, operand: Operand, settings: WebhookConfig) -> Changes:
     path, before = "/spec/initContainers", [it.name for it in pod.spec.init_containers]
     if GATE_CONTAINER in before[:-1]:
         # Another webhook has added a container since we were first called.
@@ -92,7 +92,7 @@ def _add_gate(pod: Pod, main: Container, operand: Operand, settings: Settings) -
     return changes + append(path, gate, not before)
 
 
-def _gate(pod: Pod, main: Container, operand: Operand, settings: Settings) -> dict[str, Any]:
+def _gate(pod: Pod, main: Container, operand: Operand, settings: WebhookConfig) -> dict[str, Any]:
     giving_way = ["--give-way", f"--timeout={math.ceil(settings.give_way_after)}s"]
     security = pod.spec.security_context | main.security_context
     names_a_user = "runAsUser" in security or security.get("runAsNonRoot")

@@ -8,34 +8,34 @@ from msgspec import Meta, Raw
 
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.text import printable
-from gpuvigil.webhook.claims import guard_claim
-from gpuvigil.webhook.objects import Changes, Claim, Pod, Wire, warn
-from gpuvigil.webhook.pods import Settings, guard_pod
+from gpuvigil.webhook.claims import mutate_claim
+from gpuvigil.webhook.objects import ApiObject, Changes, Claim, Pod, warn
+from gpuvigil.webhook.pods import WebhookConfig, mutate_pod
 
 log = logging.getLogger(__name__)
 
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
-class _Kind(Wire, frozen=True):
+class _Kind(ApiObject, frozen=True):
     kind: str
     group: str = ""
 
 
-class _Request(Wire, frozen=True):
+class _Request(ApiObject, frozen=True):
     uid: Annotated[str, Meta(min_length=1)]
     kind: _Kind
     operation: str
     object: Raw = Raw(b"null")
 
 
-class _Review(Wire, frozen=True):
+class _Review(ApiObject, frozen=True):
     api_version: Literal["admission.k8s.io/v1"]
     kind: Literal["AdmissionReview"]
     request: _Request
 
 
-def answer(body: bytes, settings: Settings) -> bytes:
+def answer(body: bytes, settings: WebhookConfig) -> bytes:
     """Raises InputError for what is no review."""
     try:
         review = msgspec.json.decode(body, type=_Review)
@@ -55,14 +55,14 @@ def answer(body: bytes, settings: Settings) -> bytes:
     )
 
 
-def _changes(request: _Request, settings: Settings) -> Changes:
+def _changes(request: _Request, settings: WebhookConfig) -> Changes:
     """Only on creation: neither containers nor a claim's spec can be changed later."""
     try:
         match request.operation, request.kind.group, request.kind.kind:
             case "CREATE", "", "Pod":
-                return guard_pod(msgspec.json.decode(request.object, type=Pod), settings)
+                return mutate_pod(msgspec.json.decode(request.object, type=Pod), settings)
             case "CREATE", "resource.k8s.io", "ResourceClaim":
-                return guard_claim(msgspec.json.decode(request.object, type=Claim))
+                return mutate_claim(msgspec.json.decode(request.object, type=Claim))
     except _UNREADABLE as error:
         return warn(f"left alone, since it cannot be read: {error}")
     return Changes()

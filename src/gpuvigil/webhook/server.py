@@ -9,8 +9,8 @@ from pathlib import Path
 from aiohttp import web
 
 from gpuvigil.core.errors import InputError
-from gpuvigil.node.reloading_file import Reloaded
-from gpuvigil.webhook.pods import Settings
+from gpuvigil.node.reloading_file import ReloadingFile
+from gpuvigil.webhook.pods import WebhookConfig
 from gpuvigil.webhook.review import answer
 
 MAX_REQUEST = 4 << 20
@@ -35,7 +35,7 @@ def reloading_tls(cert_file: Path, key_file: Path) -> ssl.SSLContext:
     def use_current(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
         connection.context = current()
 
-    current = Reloaded(load)
+    current = ReloadingFile(load)
     first = current()
     # OpenSSL calls this also for a client that names no server.
     first.sni_callback = use_current
@@ -44,7 +44,7 @@ def reloading_tls(cert_file: Path, key_file: Path) -> ssl.SSLContext:
 
 @asynccontextmanager
 async def serving(
-    host: str | None, port: int, tls: ssl.SSLContext, settings: Settings
+    host: str | None, port: int, tls: ssl.SSLContext, settings: WebhookConfig
 ) -> AsyncIterator[int]:
     """Gives the port that it listens on."""
 

@@ -16,7 +16,7 @@ from gpuvigil.core.model.scrape import (
     ROW_REMAP_FAILURE,
     Failure,
 )
-from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.monitoring.report import Counts
 from gpuvigil.core.monitoring.symptoms import NOT_ON_MIG
 from gpuvigil.sim.gpu import gpus_of
@@ -289,18 +289,18 @@ def test_a_load_balancer_is_only_a_sample():
 
 
 def test_quick_takes_one_sample_but_rides_out_a_reload():
-    quick = Policy(quick=True)
-    outcome = run(lambda _: HEALTHY(0), policy=quick)
+    quick = DetectionConfig(quick=True)
+    outcome = run(lambda _: HEALTHY(0), detection=quick)
     assert (outcome.scrapes["node-a"], outcome.report.verdict) == (1, "ok")
     assert outcome.report.not_checked == ("fresh", "scraped")
-    assert run(LOOK_ALIKES["empty during a reload"], policy=quick).problems == []
-    empty = run(lambda _: b"", policy=quick)
+    assert run(LOOK_ALIKES["empty during a reload"], detection=quick).problems == []
+    empty = run(lambda _: b"", detection=quick)
     assert (empty.problems, empty.took) == ([(Code.EXPORTER_EMPTY, None)], 5)
 
 
 def test_concurrency_is_bounded():
     scripts = {f"n{n}": lambda _: Slow(1, HEALTHY(0)) for n in range(12)}
-    assert run(scripts, policy=Policy(quick=True), concurrency=4).took == 3
+    assert run(scripts, detection=DetectionConfig(quick=True), concurrency=4).took == 3
 
 
 @given(

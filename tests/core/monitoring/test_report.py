@@ -1,9 +1,9 @@
 import pytest
 
 from gpuvigil.core.model.findings import Code
-from gpuvigil.core.model.inventory import Absence, Node, State
+from gpuvigil.core.model.inventory import Node, State, Unavailability
 from gpuvigil.core.model.scrape import Failure
-from gpuvigil.core.monitoring.report import Counts, Demands
+from gpuvigil.core.monitoring.report import AuditRequirements, Counts
 from gpuvigil.sim.gpu import gpus_of
 from tests.support.virtual import exporter, run
 
@@ -11,7 +11,7 @@ A, B = exporter(gpus_of("a")), exporter(gpus_of("b"))
 
 
 def absent(state):
-    return [Node("z", expected=8, absence=Absence(state, "a reason"))]
+    return [Node("z", expected=8, unavailable=Unavailability(state, "a reason"))]
 
 
 @pytest.mark.parametrize(
@@ -40,21 +40,24 @@ def test_without_a_count_the_report_says_so():
 
 
 def test_expect_total_counts_the_fleet():
-    met = run({"a": A, "b": B}, None, demands=Demands(16)).report
+    met = run({"a": A, "b": B}, None, requirements=AuditRequirements(16)).report
     assert (met.verdict, met.not_checked, met.nodes[0].findings) == ("ok", ("scraped",), ())
-    short = run({"a": A, "b": B}, None, demands=Demands(24)).report
+    short = run({"a": A, "b": B}, None, requirements=AuditRequirements(24)).report
     assert (short.verdict, short.gpus.expected) == ("failing", 24)
     assert [finding.code for finding in short.findings] == [Code.GPU_MISSING]
 
 
 def test_an_interrupted_audit_claims_no_shortfall():
-    assert run({"a": lambda _: b""}, demands=Demands(8), stop_at=2).report.verdict == "unknown"
+    assert (
+        run({"a": lambda _: b""}, requirements=AuditRequirements(8), stop_at=2).report.verdict
+        == "unknown"
+    )
 
 
 def test_what_cannot_be_seen_is_no_shortfall_unless_it_could_not_fill_it():
     fleet = {"a": A, "b": lambda _: Failure.of_status(401)}
-    assert run(fleet, demands=Demands(16)).report.verdict == "unknown"
-    assert run(fleet, demands=Demands(17)).report.verdict == "failing"
+    assert run(fleet, requirements=AuditRequirements(16)).report.verdict == "unknown"
+    assert run(fleet, requirements=AuditRequirements(17)).report.verdict == "failing"
 
 
 def test_a_known_failure_outranks_what_cannot_be_seen():
@@ -79,8 +82,10 @@ def test_ok_needs_at_least_one_gpu(nodes):
 
 
 def test_strict_fails_what_was_not_checked_but_hides_no_failure():
-    assert run(A, demands=Demands(strict=True)).report.verdict == "unknown"
-    assert run(lambda _: b"", demands=Demands(strict=True)).report.verdict == "failing"
+    assert run(A, requirements=AuditRequirements(strict=True)).report.verdict == "unknown"
+    assert (
+        run(lambda _: b"", requirements=AuditRequirements(strict=True)).report.verdict == "failing"
+    )
 
 
 def test_nodes_are_in_natural_order():

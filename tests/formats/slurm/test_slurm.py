@@ -12,7 +12,7 @@ from gpuvigil.formats.slurm.gres import Gres, read_gres
 from gpuvigil.formats.slurm.host_list import expanded, folded
 from gpuvigil.formats.slurm.nodes import read_nodes, read_state
 from gpuvigil.platforms.slurm.nodes import (
-    Settings,
+    NodeDefaults,
     has_reason_from_registration,
     node_of,
     others_reason,
@@ -50,13 +50,13 @@ def test_gres(text, gres):
 
 
 def test_mig_devices_are_not_expected_as_gpus():
-    node = node_of(record(gres="gpu:a100:3,gpu:1g.5gb:7"), Settings())
-    assert (node.expected, node.higher_claim.count) == (None, 4)
-    assert node_of(record(gres="gpu:56"), Settings()).expected_may_be_shares
+    node = node_of(record(gres="gpu:a100:3,gpu:1g.5gb:7"), NodeDefaults())
+    assert (node.expected, node.higher_count.count) == (None, 4)
+    assert node_of(record(gres="gpu:56"), NodeDefaults()).expected_may_be_shares
 
 
 @pytest.mark.parametrize(
-    ("state", "absence"),
+    ("state", "unavailable"),
     [
         ("MIXED+DRAIN+DYNAMIC_NORM", None),
         ("ALLOCATED+POWER_DOWN", None),
@@ -70,9 +70,12 @@ def test_mig_devices_are_not_expected_as_gpus():
         ("DOWN*+DRAIN", State.DOWN),
     ],
 )
-def test_states(state, absence):
-    node = node_of(record(state=state), Settings())
-    assert (node.absence and node.absence.state, bool(node.source)) == (absence, not absence)
+def test_states(state, unavailable):
+    node = node_of(record(state=state), NodeDefaults())
+    assert (node.unavailable and node.unavailable.state, bool(node.source)) == (
+        unavailable,
+        not unavailable,
+    )
 
 
 def test_free_text_gives_no_fields():
@@ -83,7 +86,7 @@ def test_free_text_gives_no_fields():
         "Comment=InstanceId=z",
     )
     assert (found.reason, found.host) == ("see InstanceId=x [ticket 4] InstanceId=y", "")
-    assert node_of(found, Settings()).source.url == "http://[fd00::5]:9400/metrics"
+    assert node_of(found, NodeDefaults()).source.url == "http://[fd00::5]:9400/metrics"
 
 
 def test_slinky_and_soperator_name_the_kubernetes_node():
@@ -93,7 +96,7 @@ def test_slinky_and_soperator_name_the_kubernetes_node():
 
 
 def test_a_bad_address_is_a_finding_of_its_node():
-    node = node_of(record("NodeAddr=a;b$(c)"), Settings())
+    node = node_of(record("NodeAddr=a;b$(c)"), NodeDefaults())
     assert (node.source, node.findings[0].code) == (None, Code.NO_ACCESS)
 
 

@@ -33,7 +33,7 @@ def told(running):
 
 
 def notes(running):
-    return [sighting["detail"] for sighting in running.report()["sightings"]]
+    return [gpu_event["detail"] for gpu_event in running.report()["sightings"]]
 
 
 def test_each_source_speaks_at_once_and_not_at_the_next_sample(machine, agent):
@@ -260,14 +260,20 @@ def test_one_switch_turns_it_all_off(machine, agent):
 
 
 def test_its_state_opens_whole_and_is_never_overwritten_unread(tmp_path):
-    notebook, file = checkpoint.Notebook(StateFolder(tmp_path)), tmp_path / "agent.json"
+    checkpoint_file, file = (
+        checkpoint.CheckpointFile(StateFolder(tmp_path)),
+        tmp_path / "agent.json",
+    )
     file.write_bytes(VERSION_1)
-    notebook.keep(notebook.recall())
+    checkpoint_file.keep(checkpoint_file.recall())
     assert file.read_bytes() == VERSION_1
     for data in (VERSION_1[:-9], json.dumps({"version": 2}).encode()):
         file.write_bytes(data)
-        notebook = checkpoint.Notebook(StateFolder(tmp_path))
-        assert (notebook.recall(), "agent.json" in notebook.loss) == (checkpoint.Memory(1), True)
+        checkpoint_file = checkpoint.CheckpointFile(StateFolder(tmp_path))
+        assert (checkpoint_file.recall(), "agent.json" in checkpoint_file.loss) == (
+            checkpoint.AgentCheckpoint(1),
+            True,
+        )
         assert (tmp_path / "agent.json.unread").read_bytes() == data
 
 

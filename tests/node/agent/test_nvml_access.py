@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from gpuvigil.core.model.agent_report import DriverState
-from gpuvigil.node.agent.nvml_access import Permits
+from gpuvigil.node.agent.nvml_access import NvmlAccess
 from gpuvigil.node.state import StateFolder
 from tests.support.command import audit, gpuvigil
 from tests.support.nvml.machine import HANG, LIBRARIES, Machine
@@ -99,11 +99,11 @@ def test_it_steps_aside_for_the_driver_container(tmp_path, agent):
 def test_a_ready_file_that_never_returns_does_not_blind_it(tmp_path):
     machine, ready_file = operator_machine(tmp_path / "host")
     times = iter([0, 119, 121])
-    permits = Permits(machine.root, StateFolder(tmp_path), lambda: next(times))
-    assert (permits.now().bar, permits.now().briefly) == (None, False)
+    nvml_access = NvmlAccess(machine.root, StateFolder(tmp_path), lambda: next(times))
+    assert (nvml_access.now().bar, nvml_access.now().briefly) == (None, False)
     ready_file.unlink()
-    assert permits.now().bar[0] is DriverState.PAUSED
-    later = permits.now()
+    assert nvml_access.now().bar[0] is DriverState.PAUSED
+    later = nvml_access.now()
     assert (later.bar, later.briefly) == (None, True)
 
 

@@ -27,14 +27,14 @@ STRUCTS = {
 
 
 def test_both_sides_lay_the_structs_out_alike(tmp_path):
-    layout = {f"sizeof({name})": ctypes.sizeof(struct) for name, struct in STRUCTS.items()}
+    snapshot = {f"sizeof({name})": ctypes.sizeof(struct) for name, struct in STRUCTS.items()}
     for name, struct in STRUCTS.items():
-        layout |= {
+        snapshot |= {
             f"offsetof({name}, {it})": getattr(struct, it).offset for it, *_ in struct._fields_
         }
-    prints = "".join(f'printf("%zu\\n", {expression});' for expression in layout)
+    prints = "".join(f'printf("%zu\\n", {expression});' for expression in snapshot)
     includes = "".join(f"#include <{name}.h>\n" for name in ("nvml", "stddef", "stdio"))
     (tmp_path / "layout.c").write_text(f"{includes}int main(void) {{ {prints} }}")
     compile_c(tmp_path / "layout.c", tmp_path / "layout")
     printed = subprocess.check_output([tmp_path / "layout"]).split()
-    assert dict(zip(layout, map(int, printed), strict=True)) == layout
+    assert dict(zip(snapshot, map(int, printed), strict=True)) == snapshot

@@ -11,11 +11,16 @@ from gpuvigil.clients.http import Reply, open_http
 from gpuvigil.core.errors import InputError
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError
 from gpuvigil.platforms.kubernetes.client.credentials import Credentials
-from gpuvigil.platforms.kubernetes.client.kubeconfig import Config, Server, User, load_config
+from gpuvigil.platforms.kubernetes.client.kubeconfig import (
+    Kubeconfig,
+    Server,
+    User,
+    load_kubeconfig,
+)
 from gpuvigil.platforms.kubernetes.discovery.listing import NODES
-from gpuvigil.platforms.kubernetes.discovery.pod_client import Reach
+from gpuvigil.platforms.kubernetes.discovery.pod_client import PodClient
 from gpuvigil.platforms.kubernetes.state.store import ConfigMapStore
-from gpuvigil.storage.ledger_client import Keeper
+from gpuvigil.storage.ledger_client import LedgerClient
 from tests.support.clock import on_virtual_clock
 from tests.support.kubernetes.facts import inventory_of, pod
 from tests.support.kubernetes.manifests import exporter_container, node
@@ -40,7 +45,7 @@ def page(name, more=""):
 
 
 def list_nodes(http):
-    api = Api(http, "http://127.0.0.1", Credentials(Config(Server("http://127.0.0.1"), User())))
+    api = Api(http, "http://127.0.0.1", Credentials(Kubeconfig(Server("http://127.0.0.1"), User())))
     nodes, took = on_virtual_clock(NODES.list(api))
     return [each.name for each in nodes], took
 
@@ -53,11 +58,11 @@ def test_429_is_waited_out_as_asked():
 def test_the_ledgers_clock_is_the_api_servers_and_is_set_once():
     dates = ("Sat, 01 Jan 2000 00:00:00 GMT", "Sun, 02 Jan 2000 00:00:00 GMT", "soon")
     http = ScriptedHttp(*(reply(404, Date=date) for date in dates))
-    api = Api(http, "http://127.0.0.1", Credentials(Config(Server("http://127.0.0.1"), User())))
-    keeper = Keeper(ConfigMapStore(api, "default"))
+    api = Api(http, "http://127.0.0.1", Credentials(Kubeconfig(Server("http://127.0.0.1"), User())))
+    ledger_client = LedgerClient(ConfigMapStore(api, "default"))
     for _ in dates:
-        on_virtual_clock(keeper.read())
-    assert keeper.clock() == pytest.approx(946_684_800, abs=600)
+        on_virtual_clock(ledger_client.read())
+    assert ledger_client.clock() == pytest.approx(946_684_800, abs=600)
     assert api.now() == pytest.approx(946_684_800 + 86_400, abs=600)
 
 
@@ -80,8 +85,8 @@ def test_a_port_that_refuses_only_us_is_no_fault_of_the_exporter(probe, code):
 
     async def scrape():
         async with open_http(10) as http:
-            reach = Reach(None, http, Access(), direct=True)
-            return await reach.scrape(stacks["a"], f"http://127.0.0.1:{closed_port()}/metrics")
+            pod_client = PodClient(None, http, Access(), direct=True)
+            return await pod_client.scrape(stacks["a"], f"http://127.0.0.1:{closed_port()}/metrics")
 
     assert asyncio.run(scrape()).code == code
 
@@ -105,5 +110,5 @@ CONTEXT = "current-context: c\ncontexts: [{name: c, context: {cluster: k, user: 
 def test_a_broken_kubeconfig_is_named(text, cause):
     Path("config").write_text(text)
     with pytest.raises(InputError, match=cause) as error:
-        load_config(Path("config"), None, {})
+        load_kubeconfig(Path("config"), None, {})
     assert "s3cret" not in str(error.value)

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from gpuvigil.core.model.findings import Code
-from gpuvigil.core.model.inventory import Claim
+from gpuvigil.core.model.inventory import ReportedCount
 from gpuvigil.sim.gpu import gpus_of
 from tests.support.kubernetes.facts import node_of, pod
 from tests.support.kubernetes.manifests import (
@@ -64,7 +64,7 @@ def test_a_resource_at_zero_is_a_gpu_node_without_a_count():
 def test_a_restriction_hides_no_shrunken_count():
     restricted = pod(container=exporter_container(args=["-d", "g:0-7"]))
     found = node_of(node("a", {COUNT: "7"}, {GPU: "8"}), restricted)
-    assert (found.expected, found.higher_claim.count) == (7, 8)
+    assert (found.expected, found.higher_count.count) == (7, 8)
 
 
 def test_slices_come_first_and_only_their_newest_whole_generation():
@@ -72,13 +72,13 @@ def test_slices_come_first_and_only_their_newest_whole_generation():
     devices = [device(0, "GPU-0"), device(0, "GPU-0", "vfio"), device(1, "GPU-0", "mig")]
     found = node_of(old, resource_slice("a", devices, generation=2))
     assert (found.expected, found.expected_from) == (1, "ResourceSlices")
-    assert found.higher_claim == Claim(8, f"label {COUNT} says")
+    assert found.higher_count == ReportedCount(8, f"label {COUNT} says")
     assert node_of(resource_slice("a", devices, of=2)).expected_from == f"label {COUNT}"
 
 
 def test_a_gpu_that_is_passed_through_is_not_expected():
     found = node_of(resource_slice("a", [device(0, "GPU-0"), device(1, "GPU-1", "vfio")]))
-    assert (found.expected, found.higher_claim) == (1, None)
+    assert (found.expected, found.higher_count) == (1, None)
 
 
 @pytest.mark.parametrize(
@@ -93,10 +93,10 @@ def typed(name, count, **more):
 
 
 def test_the_usual_count_of_a_machine_type_casts_doubt():
-    assert node_of(typed("a", 7), typed("b", 8)).higher_claim.count == 8
-    assert node_of(typed("a", 4), typed("b", 4), typed("c", 8)).higher_claim is None
-    assert node_of(typed("a", 4, **KARPENTER), typed("b", 8)).higher_claim is None
-    assert node_of(node("a", {COUNT: "7"}), node("b", {COUNT: "8"})).higher_claim is None
+    assert node_of(typed("a", 7), typed("b", 8)).higher_count.count == 8
+    assert node_of(typed("a", 4), typed("b", 4), typed("c", 8)).higher_count is None
+    assert node_of(typed("a", 4, **KARPENTER), typed("b", 8)).higher_count is None
+    assert node_of(node("a", {COUNT: "7"}), node("b", {COUNT: "8"})).higher_count is None
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_the_real_labels(samples):
         else:
             labels = dict(re.findall(r'(nvidia[\w./-]+)(?:=|": ")([^\s"]*)', text))
         found = node_of(node("a", labels, dict(re.findall(r"(nvidia\S+): +(\d+)", text))))
-        readings[path.name] = found.expected, found.absence and found.absence.state
+        readings[path.name] = found.expected, found.unavailable and found.unavailable.state
     assert readings == LABEL_READINGS
 
 
@@ -175,7 +175,7 @@ def test_the_real_slices(samples):
         readings[path.name] = (
             found.expected,
             [gpu.uuid[:12] for gpu in found.known_gpus],
-            found.absence and found.absence.state,
+            found.unavailable and found.unavailable.state,
             [finding.code for finding in found.findings],
         )
     assert readings == SLICE_READINGS

@@ -12,16 +12,19 @@ import pytest
 
 from gpuvigil.clients.http import Reply, open_http
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.health.node_condition import Hint, Outlook
+from gpuvigil.core.health.node_condition import InfoTaint, NodeCondition
 from gpuvigil.core.model.agent_report import Fault
 from gpuvigil.core.model.findings import Code
-from gpuvigil.platforms.kubernetes.actions.condition_publisher import MOST_INFORMING, Notices
-from gpuvigil.platforms.kubernetes.actions.device_snapshot import Layout, listed_layout
-from gpuvigil.platforms.kubernetes.actions.isolator import ClusterMarker
+from gpuvigil.platforms.kubernetes.actions.condition_publisher import (
+    MOST_INFORMING,
+    ConditionPublisher,
+)
+from gpuvigil.platforms.kubernetes.actions.device_snapshot import DeviceSnapshot, listed_snapshot
+from gpuvigil.platforms.kubernetes.actions.isolator import KubernetesIsolator
 from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
 from gpuvigil.platforms.kubernetes.client.credentials import Credentials
-from gpuvigil.platforms.kubernetes.client.kubeconfig import Config, Server, User
+from gpuvigil.platforms.kubernetes.client.kubeconfig import Kubeconfig, Server, User
 from gpuvigil.platforms.kubernetes.client.objects import NodeObject, SliceObject
 from gpuvigil.platforms.kubernetes.discovery.nodes import node_facts
 from gpuvigil.platforms.kubernetes.discovery.slices import slice_facts
@@ -72,22 +75,29 @@ class StandIn:
         ]
         for number, each in enumerate(self.slices):
             each["metadata"]["uid"] = str(number)
-        api = Api(self, "http://127.0.0.1", Credentials(Config(Server("http://127.0.0.1"), User())))
+        api = Api(
+            self, "http://127.0.0.1", Credentials(Kubeconfig(Server("http://127.0.0.1"), User()))
+        )
         rules = RulesApi(api)
-        look = partial(listed_layout, api, rules)
-        self.marker, self.notices = ClusterMarker(api, rules, look), Notices(api, rules, look)
-        self.persons_marker = ClusterMarker(api, rules, look, lifts_only=True)
+        look = partial(listed_snapshot, api, rules)
+        self.isolator, self.publisher = (
+            KubernetesIsolator(api, rules, look),
+            ConditionPublisher(api, rules, look),
+        )
+        self.persons_marker = KubernetesIsolator(api, rules, look, removes_only=True)
 
-    def settle(self, *faults):
+    def reconcile(self, *faults):
         async def run():
-            await self.marker.survey()
-            return [change async for change in self.marker.settle("a", faults)]
+            await self.isolator.isolation_state()
+            return [change async for change in self.isolator.reconcile("a", faults)]
 
         return asyncio.run(run())
 
     def hint(self, **hints):
-        outlooks = {name: it and Outlook(True, "", "", tuple(it)) for name, it in hints.items()}
-        asyncio.run(self.notices.publish(outlooks))
+        node_conditions = {
+            name: it and NodeCondition(True, "", "", tuple(it)) for name, it in hints.items()
+        }
+        asyncio.run(self.publisher.publish(node_conditions))
         return sorted(
             (it["spec"]["deviceSelector"]["device"], *it["spec"]["taint"].values())
             for it in self.rules.values()
@@ -136,7 +146,7 @@ class StandIn:
 @pytest.mark.parametrize("version", ["v1alpha3", "v1beta2", "v1"])
 def test_a_rule_fits_the_published_types_and_names_one_device(version):
     cluster = StandIn(version)
-    assert [it.action for it in cluster.settle(FAULT)] == ["taint"]
+    assert [it.action for it in cluster.reconcile(FAULT)] == ["taint"]
     (rule,) = cluster.rules.values()
     assert rule["spec"] == {
         "deviceSelector": {"driver": "gpu.nvidia.com", "pool": "a", "device": "gpu-1"},
@@ -151,8 +161,11 @@ def test_a_rule_fits_the_published_types_and_names_one_device(version):
             {"id": "f", "code": "xid", "detail": "XID 79", "time": 0, "gpu": "a-0", "xid": 79}
         ],
     }
-    assert len(cluster.hint(a=[Hint("a-1")])) == 2
-    assert (cluster.settle(FAULT), [it.action for it in cluster.settle()]) == ([], ["untaint"])
+    assert len(cluster.hint(a=[InfoTaint("a-1")])) == 2
+    assert (cluster.reconcile(FAULT), [it.action for it in cluster.reconcile()]) == (
+        [],
+        ["untaint"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -166,7 +179,7 @@ def test_a_rule_fits_the_published_types_and_names_one_device(version):
     ],
 )
 def test_where_rules_would_be_ignored_the_node_is_cordoned(version, metrics, why):
-    (change,) = StandIn(version, metrics).settle(FAULT)
+    (change,) = StandIn(version, metrics).reconcile(FAULT)
     assert (change.action, why in change.detail) == ("taint" if version == "v1" else "cordon", True)
 
 
@@ -178,7 +191,7 @@ def test_the_gates_are_found_in_metrics_of_any_size(serve):
 
     async def flaw(url):
         async with open_http(60) as http:
-            rules = RulesApi(Api(http, url, Credentials(Config(Server(url), User()))))
+            rules = RulesApi(Api(http, url, Credentials(Kubeconfig(Server(url), User()))))
             return await rules.locate() and rules.flaw
 
     assert asyncio.run(flaw(f"http://{serve(answer).target}")) is None
@@ -188,15 +201,15 @@ def test_metrics_that_keep_failing_lead_to_a_cordon():
     cluster = StandIn("v1beta2", 504)
     for _ in range(2):
         with pytest.raises(PlatformError, match="HTTP 504"):
-            cluster.settle(FAULT)
-    assert [it.action for it in cluster.settle(FAULT)] == ["cordon"]
+            cluster.reconcile(FAULT)
+    assert [it.action for it in cluster.reconcile(FAULT)] == ["cordon"]
 
 
 def test_a_person_lifts_one_rule_and_never_chooses_the_fallback():
     cluster, other = StandIn("v1beta2"), Fault("g", Code.GPU_LOST, "lost", 0, "a-1")
-    cluster.settle(FAULT, other)
-    cluster.metrics, cluster.marker = None, cluster.persons_marker
-    assert [(it.action, it.fault) for it in cluster.settle(other)] == [("untaint", FAULT)]
+    cluster.reconcile(FAULT, other)
+    cluster.metrics, cluster.isolator = None, cluster.persons_marker
+    assert [(it.action, it.fault) for it in cluster.reconcile(other)] == [("untaint", FAULT)]
 
 
 def test_rules_that_cannot_be_listed_just_now_are_no_reason_to_cordon():
@@ -204,41 +217,43 @@ def test_rules_that_cannot_be_listed_just_now_are_no_reason_to_cordon():
     slices = [slice_facts(msgspec.convert(it, SliceObject)) for it in StandIn().slices]
 
     async def look():
-        return Layout(nodes, slices, ApiError(503, "it is starting", Permission("list", "rules")))
+        return DeviceSnapshot(
+            nodes, slices, ApiError(503, "it is starting", Permission("list", "rules"))
+        )
 
     cluster = StandIn()
-    cluster.marker = ClusterMarker(None, None, look)
+    cluster.isolator = KubernetesIsolator(None, None, look)
     with pytest.raises(PlatformError, match="it is starting"):
-        cluster.settle(FAULT)
+        cluster.reconcile(FAULT)
 
 
 def test_a_copy_of_our_rule_is_not_ours_and_a_hung_driver_covers_every_device():
     cluster = StandIn()
-    assert len(cluster.settle(Fault("f", Code.DRIVER_HUNG, "stuck", 0))) == 2
+    assert len(cluster.reconcile(Fault("f", Code.DRIVER_HUNG, "stuck", 0))) == 2
     ours = next(iter(cluster.rules.values()))
     cluster.rules["copy"] = ours | {"metadata": ours["metadata"] | {"name": "copy", "uid": "copy"}}
-    cluster.settle()
+    cluster.reconcile()
     assert [*cluster.rules] == ["copy"]
 
 
 def test_informing_taints_stay_in_their_instance_are_not_rewritten_and_expire():
-    cluster, first = StandIn(mig={0: ["MIG-x", "MIG-y"]}), Hint("a-0", 43, ("MIG-y",))
+    cluster, first = StandIn(mig={0: ["MIG-x", "MIG-y"]}), InfoTaint("a-0", 43, ("MIG-y",))
     taints = [
         ("gpu-0", "gpu.nvidia.com/unmonitored", "None"),
         ("gpu-1-mig-1g10gb-19-1", "gpu.nvidia.com/xid", "None", "43"),
     ]
-    assert cluster.hint(a=[first, Hint("a-1")]) == taints
-    assert cluster.hint(a=[first, Hint("a-0", 13, ("MIG-y",)), Hint("a-1")]) == taints
+    assert cluster.hint(a=[first, InfoTaint("a-1")]) == taints
+    assert cluster.hint(a=[first, InfoTaint("a-0", 13, ("MIG-y",)), InfoTaint("a-1")]) == taints
     assert cluster.hint(a=None) == taints
     assert cluster.writes == ["POST", "POST"]
     assert cluster.hint() == taints
-    assert cluster.hint(a=[Hint("another", 13)]) == []
+    assert cluster.hint(a=[InfoTaint("another", 13)]) == []
 
 
 def test_informing_taints_are_capped_and_an_xid_comes_first():
     names = [f"n{number}" for number in range(MOST_INFORMING)]
-    cluster, unheard = StandIn(nodes=names), {name: [Hint(None)] for name in names}
+    cluster, unheard = StandIn(nodes=names), {name: [InfoTaint(None)] for name in names}
     assert len(cluster.hint(**unheard)) == MOST_INFORMING
-    later = cluster.hint(**unheard | {"n99": [Hint("n99-0", 31)]})
+    later = cluster.hint(**unheard | {"n99": [InfoTaint("n99-0", 31)]})
     assert (len(later), later[-1][-1]) == (MOST_INFORMING, "31")
     assert cluster.writes[MOST_INFORMING:] == ["DELETE", "POST"]

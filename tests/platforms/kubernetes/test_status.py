@@ -156,8 +156,8 @@ def test_a_driver_that_was_never_deployed():
     ],
 )
 def test_absences(labels, pods, state):
-    absence = node_of(node("a", operator_labels() | labels), *pods).absence
-    assert (absence and absence.state) == state
+    unavailable = node_of(node("a", operator_labels() | labels), *pods).unavailable
+    assert (unavailable and unavailable.state) == state
 
 
 def test_commands_reach_the_cluster_that_was_audited():
@@ -196,6 +196,14 @@ def test_after_a_reboot_a_pod_that_is_still_running_gets_its_grace(
     assert "waits in its init container" in found.findings[0].evidence
 
 
+def test_after_a_reboot_a_pod_that_is_pending_again_gets_its_grace():
+    lost = {"reason": "Unknown", "exitCode": 255, "finishedAt": stamp(ago(seconds=100))}
+    exporter = pod(status={"state": {"terminated": lost}})
+    gate = {"name": "gpuvigil-gate", **running(ago(seconds=5), ready=False)}
+    exporter["status"] |= {"phase": "Pending", "initContainerStatuses": [gate]}
+    assert node_of(exporter).starting
+
+
 def test_a_failed_upgrade_is_no_maintenance():
     labels = operator_labels() | {"nvidia.com/gpu-driver-upgrade-state": "upgrade-failed"}
     exporter = pod()
@@ -203,4 +211,4 @@ def test_a_failed_upgrade_is_no_maintenance():
         {"kind": "DaemonSet", "name": "a", "controller": True}
     ]
     found = node_of(node("a", labels), exporter)
-    assert (found.absence, found.controls.veto) == (None, None)
+    assert (found.unavailable, found.restart_targets.blocker) == (None, None)

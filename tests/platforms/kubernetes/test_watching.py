@@ -7,11 +7,11 @@ from contextlib import suppress
 import pytest
 
 from gpuvigil.clients.http import open_http
-from gpuvigil.core.model.restart_targets import Role, Unit
+from gpuvigil.core.model.restart_targets import Component, Role
 from gpuvigil.platforms.kubernetes.client.api import Api
 from gpuvigil.platforms.kubernetes.client.credentials import Credentials
-from gpuvigil.platforms.kubernetes.client.informer import Mirror
-from gpuvigil.platforms.kubernetes.client.kubeconfig import Config, Server, User
+from gpuvigil.platforms.kubernetes.client.informer import Informer
+from gpuvigil.platforms.kubernetes.client.kubeconfig import Kubeconfig, Server, User
 from gpuvigil.platforms.kubernetes.discovery.listing import NODES
 from gpuvigil.platforms.kubernetes.discovery.memory import exporter_memory
 from tests.support.kubernetes.facts import ago, inventory_of, node_of, pod
@@ -23,7 +23,7 @@ def with_api(server, use):
     async def main():
         async with open_http(10) as http:
             url = f"http://{server.target}"
-            return await use(Api(http, url, Credentials(Config(Server(url), User()))))
+            return await use(Api(http, url, Credentials(Kubeconfig(Server(url), User()))))
 
     return asyncio.run(main())
 
@@ -43,14 +43,14 @@ def test_a_watch_goes_on_from_its_bookmark_and_lists_again_after_410(serve):
         lines({"type": "ERROR", "object": {"kind": "Status", "metadata": {}, "code": 410}}),
         lines({"metadata": {"resourceVersion": "9"}, "items": [node("d")]}),
     ]
-    held, mirrors = [], []
+    held, informers = [], []
     server = serve(
-        lambda *_: held.append(list(mirrors[0].items or ())) or (answers and answers.pop(0))
+        lambda *_: held.append(list(informers[0].items or ())) or (answers and answers.pop(0))
     )
 
     async def follow(api):
-        mirrors.append(Mirror(api, lambda: asyncio.sleep(0, NODES), 5))
-        task = asyncio.create_task(mirrors[0].run())
+        informers.append(Informer(api, lambda: asyncio.sleep(0, NODES), 5))
+        task = asyncio.create_task(informers[0].run())
         while len(held) < 5:  # noqa: ASYNC110 - the server is another thread
             await asyncio.sleep(0.05)
         task.cancel()
@@ -118,13 +118,18 @@ def driver(**since):
     ],
 )
 def test_what_forbids_a_deletion(pods, why):
-    veto = node_of(*pods).controls.veto
-    assert (veto and veto.why) == why
+    blocker = node_of(*pods).restart_targets.blocker
+    assert (blocker and blocker.why) == why
 
 
 def test_a_hostengine_on_the_host_needs_the_users_command():
     exporter = owned(container=exporter_container(hostengine="localhost:5555"), hostNetwork=True)
-    controls = node_of(exporter).controls
-    assert (controls.engine_is_apart, controls.unit(Role.HOSTENGINE)) == (True, None)
-    command = Unit(Role.HOSTENGINE, "ssh")
-    assert node_of(exporter, host_engine=command).controls.unit(Role.HOSTENGINE) == command
+    restart_targets = node_of(exporter).restart_targets
+    assert (restart_targets.hostengine_is_separate, restart_targets.component(Role.HOSTENGINE)) == (
+        True,
+        None,
+    )
+    command = Component(Role.HOSTENGINE, "ssh")
+    assert (
+        node_of(exporter, host_engine=command).restart_targets.component(Role.HOSTENGINE) == command
+    )

@@ -6,7 +6,11 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuvigil.platforms.kubernetes.client.objects import NodeObject, PodObject, SliceObject
-from gpuvigil.platforms.kubernetes.discovery.inventory import Facts, Settings, take_inventory
+from gpuvigil.platforms.kubernetes.discovery.inventory import (
+    Facts,
+    InventoryOptions,
+    take_inventory,
+)
 from gpuvigil.platforms.kubernetes.discovery.nodes import node_facts
 from gpuvigil.platforms.kubernetes.discovery.pods import pod_facts
 from gpuvigil.platforms.kubernetes.discovery.slices import slice_facts
@@ -46,7 +50,7 @@ def inventory_of(*objects, **settings):
         decoded("Pod", PodObject, pod_facts),
         decoded("ResourceSlice", SliceObject, slice_facts),
     )
-    return take_inventory(facts, Settings(**settings), NOON)
+    return take_inventory(facts, InventoryOptions(**settings), NOON)
 
 
 def node_of(*objects, unguarded=False, **settings):

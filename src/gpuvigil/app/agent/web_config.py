@@ -13,7 +13,7 @@ from gpuvigil.clients.files import read_text
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.text import UnreadableError
 from gpuvigil.formats.yaml_text import read_yaml
-from gpuvigil.node.agent.http.auth import Door
+from gpuvigil.node.agent.http.auth import WebAuth
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class _Config(Struct, forbid_unknown_fields=True):
     basic_auth_users: dict[str, str] | None = None
 
 
-def load_door(path: Path) -> tuple[Door, Sequence[Path]]:
+def load_web_config(path: Path) -> tuple[WebAuth, Sequence[Path]]:
     """And the files that it came from. Raises InputError."""
     try:
         config = msgspec.convert(read_yaml(read_text(path)) or {}, _Config)
@@ -50,6 +50,6 @@ def load_door(path: Path) -> tuple[Door, Sequence[Path]]:
     if config.rate_limit:
         log.warning("%s: rate_limit has no effect, since no request makes the agent sample", path)
     if not ((tls := config.tls_server_config) and tls.is_on):
-        return Door(None, users, headers), [path]
+        return WebAuth(None, users, headers), [path]
     files = [path.parent / it for it in tls.files]
-    return Door(load_tls(tls, path), users, headers), [path, *files]
+    return WebAuth(load_tls(tls, path), users, headers), [path, *files]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from gpuvigil.node.driver_probe import Tries
-from gpuvigil.node.gate import Terms, wait_for_driver
+from gpuvigil.node.driver_probe import DriverProbe
+from gpuvigil.node.gate import GateConfig, wait_for_driver
 
 _READY_FILE = "run/nvidia/validations/toolkit-ready"
 
@@ -22,8 +22,8 @@ def show_gate() -> bool:
             f"  the operator's check  {'passes, and the pod starts blind' if passes else 'waits'}"
         )
         outcome = wait_for_driver(
-            Tries(Path(folder)),
-            Terms(timeout=0.5),
+            DriverProbe(Path(folder)),
+            GateConfig(timeout=0.5),
             lambda news: click.echo(f"  gpuvigil gate         {news}"),
         )
     click.echo(

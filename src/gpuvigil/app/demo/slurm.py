@@ -7,14 +7,14 @@ import click
 
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import open_http
-from gpuvigil.core.monitoring.detection import Policy
-from gpuvigil.core.monitoring.report import Demands, Verdict
+from gpuvigil.core.monitoring.detection import DetectionConfig
+from gpuvigil.core.monitoring.report import AuditRequirements, Verdict
 from gpuvigil.core.text import counted
 from gpuvigil.fleet.audit import Audit
 from gpuvigil.platforms.slurm.cluster import SlurmCluster
-from gpuvigil.platforms.slurm.exporter_discovery import Search
-from gpuvigil.platforms.slurm.nodes import Settings
-from gpuvigil.report.summary import census, headline
+from gpuvigil.platforms.slurm.exporter_discovery import ExporterDiscovery
+from gpuvigil.platforms.slurm.nodes import NodeDefaults
+from gpuvigil.report.summary import headline, node_counts
 from gpuvigil.sim.demo import COLLECT_INTERVAL, GPUS_PER_NODE, NODES
 from gpuvigil.sim.exporter import SimExporter, serving
 from gpuvigil.sim.gpu import gpus_of
@@ -33,22 +33,22 @@ async def login_pod_audit() -> bool:
     exporters = [
         SimExporter(host, gpus_of(host, GPUS_PER_NODE), COLLECT_INTERVAL) for host in hosts.values()
     ]
-    policy = Policy(COLLECT_INTERVAL)
+    detection = DetectionConfig(COLLECT_INTERVAL)
     # A port that is bound and does not listen refuses, and nobody else can take it.
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         async with (
             serving(exporters),
             service([it.address for it in exporters]) as url,
-            open_http(policy.timeout) as http,
+            open_http(detection.timeout) as http,
         ):
-            search = Search(http, Access(), url, "a stand-in", policy.settle)
-            settings = Settings(port=refusing.getsockname()[1])
-            audit = Audit(SlurmCluster(http, Access(), slurm, settings, search), policy)
+            discovery = ExporterDiscovery(http, Access(), url, "a stand-in", detection.settle_time)
+            settings = NodeDefaults(port=refusing.getsockname()[1])
+            audit = Audit(SlurmCluster(http, Access(), slurm, settings, discovery), detection)
             await audit.run()
 
-    report = audit.report(Demands(), datetime.now(UTC))
-    click.echo(f"  {report.verdict.upper()}  {headline(report)}; {census(report)}")
+    report = audit.report(AuditRequirements(), datetime.now(UTC))
+    click.echo(f"  {report.verdict.upper()}  {headline(report)}; {node_counts(report)}")
     click.echo(f"  From {report.detected_by}.")
     proven = [node for node in report.nodes if node.gpus.fresh == GPUS_PER_NODE]
     click.echo(f"  {len(proven)} of {counted(NODES, 'node')} are proven fresh.")

@@ -7,39 +7,39 @@ from contextlib import asynccontextmanager
 import click
 
 from gpuvigil.app.site import Site
-from gpuvigil.app.watch import Orders, Sentry
+from gpuvigil.app.watch import Orders, WatchApp
 from gpuvigil.core.model.events import Emit, Event
 from gpuvigil.core.model.ledger import Outcome
-from gpuvigil.core.monitoring.detection import Policy
+from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.remediation.budget import Budget
-from gpuvigil.core.remediation.quarantine import Terms
-from gpuvigil.core.remediation.repair_steps import Pace
+from gpuvigil.core.remediation.quarantine import QuarantineConfig
+from gpuvigil.core.remediation.repair_steps import RepairTimeouts
 from gpuvigil.fleet.watch import Settings
 from gpuvigil.sim.demo import BREAKING, COLLECT_INTERVAL, DEAF
-from gpuvigil.sim.isolator import SimMarker
+from gpuvigil.sim.isolator import SimIsolator
 from gpuvigil.sim.platform import MemoryStore, SimPlatform
 
-PACE = Pace(step_timeout=20, grace=5)
+PACE = RepairTimeouts(step_timeout=20, grace=5)
 _SWEEP, _HOLD, _PATIENCE = 0.25, 1.0, 60.0
 
 
 async def show_repair(platform: SimPlatform) -> bool:
     click.echo(f"\nNow `gpuvigil watch --repair --node {DEAF}`, sped up:\n")
-    async with _watching(platform, DEAF, SimMarker(platform.by_name)) as actions:
+    async with _watching(platform, DEAF, SimIsolator(platform.by_name)) as actions:
         while (action := await actions.get()) not in tuple(Outcome):
             pass
-    return action == Outcome.CURED
+    return action == Outcome.REPAIRED
 
 
 async def show_quarantine(platform: SimPlatform) -> bool:
     click.echo(f"\nNow `gpuvigil watch --quarantine --node {BREAKING}`, which has an agent:\n")
-    agent, marker = platform.agents[BREAKING], SimMarker(platform.by_name)
+    agent, isolator = platform.agents[BREAKING], SimIsolator(platform.by_name)
     harmed, broken = agent.host.gpus[2], agent.host.gpus[5]
-    async with _watching(platform, BREAKING, marker) as actions:
+    async with _watching(platform, BREAKING, isolator) as actions:
         _show("kernel", "", agent.log_xid(harmed, 43))
         _show("kernel", "", agent.log_xid(broken, 79, "GPU has fallen off the bus."))
         await actions.get()
-        tainted = marker.marks()
+        tainted = isolator.marks()
         _show(
             "scheduler",
             "",
@@ -48,20 +48,20 @@ async def show_quarantine(platform: SimPlatform) -> bool:
         _show("a person", "", "reboots the node")
         agent.reboot()
         await actions.get()
-    return tainted == {BREAKING: [broken.pci]} and not marker.marks()
+    return tainted == {BREAKING: [broken.pci]} and not isolator.marks()
 
 
 async def keep_watch(platform: SimPlatform, listen: tuple[str | None, int]) -> None:
     """With one GPU in quarantine. It repairs nothing, so that the faults are there to be found."""
     agent = platform.agents[BREAKING]
     agent.log_xid(agent.host.gpus[0], 119, "Timeout waiting for RPC from GSP!")
-    marker = SimMarker(platform.by_name)
-    await _sentry(platform, (), marker, lambda _: None, COLLECT_INTERVAL).run(listen)
+    isolator = SimIsolator(platform.by_name)
+    await _sentry(platform, (), isolator, lambda _: None, COLLECT_INTERVAL).run(listen)
 
 
 @asynccontextmanager
 async def _watching(
-    platform: SimPlatform, node: str, marker: SimMarker
+    platform: SimPlatform, node: str, isolator: SimIsolator
 ) -> AsyncIterator[asyncio.Queue[str]]:
     actions = asyncio.Queue[str]()
 
@@ -71,18 +71,18 @@ async def _watching(
             actions.put_nowait(event.action)
 
     async with asyncio.timeout(_PATIENCE), asyncio.TaskGroup() as tasks:
-        watching = tasks.create_task(_sentry(platform, [node], marker, tell, _SWEEP).run())
+        watching = tasks.create_task(_sentry(platform, [node], isolator, tell, _SWEEP).run())
         yield actions
         watching.cancel()
 
 
 def _sentry(
-    platform: SimPlatform, only: Sequence[str], marker: SimMarker, tell: Emit, interval: float
-) -> Sentry:
-    store, policy = MemoryStore(), Policy(COLLECT_INTERVAL, settle=1)
+    platform: SimPlatform, only: Sequence[str], isolator: SimIsolator, tell: Emit, interval: float
+) -> WatchApp:
+    store, detection = MemoryStore(), DetectionConfig(COLLECT_INTERVAL, settle_time=1)
     settings = Settings(interval, PACE.grace, only, hold=_HOLD)
-    orders = Orders(policy, settings, PACE, Terms(_HOLD), Budget(), repair=bool(only))
-    return Sentry(platform, Site(store, store, marker), orders, tell)
+    orders = Orders(detection, settings, PACE, QuarantineConfig(_HOLD), Budget(), repair=bool(only))
+    return WatchApp(platform, Site(store, store, isolator), orders, tell)
 
 
 def _show(what: str, code: str, detail: str) -> None:

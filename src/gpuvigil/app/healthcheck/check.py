@@ -9,110 +9,130 @@ from msgspec.structs import replace
 
 from gpuvigil.app.healthcheck import checkpoint as memories
 from gpuvigil.app.healthcheck.lock import Result
-from gpuvigil.config.healthcheck import Settings
-from gpuvigil.controllers.node_healthcheck import follow, settle_own
+from gpuvigil.config.healthcheck import HealthcheckConfig
+from gpuvigil.controllers.node_healthcheck import follow, reconcile_own_drain
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.health import gpu_count
-from gpuvigil.core.health.gpu_count import Counts
-from gpuvigil.core.health.node_faults import Docket
+from gpuvigil.core.health.gpu_count import GpuCounts
+from gpuvigil.core.health.node_faults import NodeFaults
 from gpuvigil.core.health.xid_policy import XidPolicy
-from gpuvigil.core.model.agent_report import AgentReport, Witness
+from gpuvigil.core.model.agent_report import AgentReport, ReceivedReport
 from gpuvigil.core.model.findings import Kind
 from gpuvigil.core.text import counted, span
 from gpuvigil.formats.logs.xids import catalogue
 from gpuvigil.formats.slurm.nodes import SlurmNode
 from gpuvigil.node import one_shot
-from gpuvigil.node.agent.service import Faults
+from gpuvigil.node.agent.service import FaultDetection
 from gpuvigil.node.host import has_mig_instances
 from gpuvigil.node.state import StateFolder
 from gpuvigil.platforms.slurm.nodes import is_out_of_service, our_drain
-from gpuvigil.platforms.slurm.scontrol import Controller, is_slurm_host
-from gpuvigil.platforms.slurm.self_drainer import OwnMarker
-from gpuvigil.storage.file_store import StateDir
-from gpuvigil.storage.ledger_client import Keeper
+from gpuvigil.platforms.slurm.scontrol import Scontrol, is_slurm_host
+from gpuvigil.platforms.slurm.self_drainer import SelfDrainer
+from gpuvigil.storage.file_store import FileStore
+from gpuvigil.storage.ledger_client import LedgerClient
 
 log = logging.getLogger(__name__)
 
 _SLURM_CALL, _ALL_SLURM_CALLS = 10.0, 18.0
 
 
-async def check(name: str, settings: Settings, state: StateFolder, for_a_job: bool) -> Result:
+async def check(
+    name: str, settings: HealthcheckConfig, state: StateFolder, for_a_job: bool
+) -> Result:
     """`for_a_job` is set in a prolog or an epilog, which asks Slurm only when it must."""
-    memory, keeper = memories.recall(state), Keeper(StateDir(state.folder), state.now)
-    controller = Controller(_SLURM_CALL, settings.scontrol)
+    memory, ledger_client = memories.load(state), LedgerClient(FileStore(state.folder), state.now)
+    scontrol = Scontrol(_SLURM_CALL, settings.scontrol)
     asks_slurm = _has_slurm(settings) and not (for_a_job and memory.counts.slurms is not None)
-    (report, straggler), record = await asyncio.gather(
-        _look(name, settings, memory.straggler, state.now),
-        _record(controller, name) if asks_slurm else asyncio.sleep(0),
+    (report, stuck_worker), record = await asyncio.gather(
+        _look(name, settings, memory.stuck_worker, state.now),
+        _record(scontrol, name) if asks_slurm else asyncio.sleep(0),
     )
     counts, shortage = _compared(report, memory.counts, record, settings, state)
     # A GPU's own fault says more than the count does.
-    if counts.fault and (counts.fault.over or all(it.over for it in report.faults)):
+    if counts.fault and (counts.fault.recovered or all(it.recovered for it in report.faults)):
         report = replace(report, faults=(*report.faults, counts.fault))
 
     # The hold keeps a drained node drained. It takes none out that a person has put back.
     is_in_service = isinstance(record, SlurmNode) and not is_out_of_service(record)
-    docket = Docket(name, hold := 0 if is_in_service else settings.hold)
-    docket.cases, docket.doubts, docket.release = memory.cases, memory.doubts, memory.release
-    word, is_drained = Witness(report, trusted=True), False
+    node_faults = NodeFaults(name, hold := 0 if is_in_service else settings.hold)
+    node_faults.tracked_faults, node_faults.tracked_unknowns, node_faults.release = (
+        memory.tracked_faults,
+        memory.tracked_unknowns,
+        memory.release,
+    )
+    agent_answer, is_drained = ReceivedReport(report, trusted=True), False
     try:
-        follow(docket, name, word, await keeper.read(), keeper.clock())
+        follow(node_faults, name, agent_answer, await ledger_client.read(), ledger_client.clock())
         is_ours = isinstance(record, SlurmNode) and our_drain(record)
-        if settings.drain and (docket.cases or is_ours):
-            marker = OwnMarker(controller, name, settings.max_quarantine_percent)
-            await _settle(docket, name, word, keeper, marker, hold)
-            is_drained = marker.is_out_of_service
+        if settings.drain and (node_faults.tracked_faults or is_ours):
+            isolator = SelfDrainer(scontrol, name, settings.max_quarantine_percent)
+            await _reconcile(node_faults, name, agent_answer, ledger_client, isolator, hold)
+            is_drained = isolator.is_out_of_service
     finally:
-        current = memories.Memory(
-            memories.VERSION, dict(docket.cases), straggler, docket.doubts, docket.release, counts
+        current = memories.HealthcheckCheckpoint(
+            memories.VERSION,
+            dict(node_faults.tracked_faults),
+            stuck_worker,
+            node_faults.tracked_unknowns,
+            node_faults.release,
+            counts,
         )
         if current != memory:
-            memories.keep(state, current)
+            memories.save(state, current)
 
     doubt = shortage.detail if shortage else _doubt(report, counts, record)
-    cases = [case for case in docket.cases.values() if not case.waived]
-    is_mended = all(case.sound_since is not None for case in cases)
+    tracked_faults = [
+        tracked for tracked in node_faults.tracked_faults.values() if not tracked.acknowledged
+    ]
+    is_recovered = all(tracked.healthy_since is not None for tracked in tracked_faults)
     return Result(
-        tuple(_lines(docket, report, doubt)), bool(cases), is_mended, is_drained, not doubt
+        tuple(_lines(node_faults, report, doubt)),
+        bool(tracked_faults),
+        is_recovered,
+        is_drained,
+        not doubt,
     )
 
 
-def _has_slurm(settings: Settings) -> bool:
-    is_named = settings.drain or settings.scontrol != Settings().scontrol
+def _has_slurm(settings: HealthcheckConfig) -> bool:
+    is_named = settings.drain or settings.scontrol != HealthcheckConfig().scontrol
     return is_named or is_slurm_host(os.environ)
 
 
-async def _record(controller: Controller, name: str) -> SlurmNode | PlatformError:
+async def _record(scontrol: Scontrol, name: str) -> SlurmNode | PlatformError:
     try:
-        return await controller.node(name) or PlatformError(f"Slurm has no node named {name}")
+        return await scontrol.node(name) or PlatformError(f"Slurm has no node named {name}")
     except PlatformError as error:
         return error
 
 
 async def _look(
-    name: str, settings: Settings, straggler: one_shot.Straggler | None, clock: Callable[[], float]
-) -> tuple[AgentReport, one_shot.Straggler | None]:
-    if straggler and straggler.is_there:
+    name: str,
+    settings: HealthcheckConfig,
+    stuck_worker: one_shot.StuckWorker | None,
+    clock: Callable[[], float],
+) -> tuple[AgentReport, one_shot.StuckWorker | None]:
+    if stuck_worker and stuck_worker.is_there:
         report = one_shot.report_on(
-            straggler, name, settings.host_root, settings.hung_after, clock()
+            stuck_worker, name, settings.host_root, settings.hung_after, clock()
         )
-        return report, straggler
+        return report, stuck_worker
     policy = XidPolicy(
         catalogue(), settings.fatal_xids, settings.harmless_xids, settings.strict_xids
     )
-    plan = one_shot.brief_plan(settings.deadline, settings.host_root, settings.driver_root)
-    faults = Faults(policy, settings.kernel_log, settings.hung_after)
-    report, straggler = await one_shot.look(name, plan, faults, settings.state_dir, clock)
-    return replace(report, time=clock()), straggler
+    plan = one_shot.one_shot_sampling(settings.deadline, settings.host_root, settings.driver_root)
+    faults = FaultDetection(policy, settings.kernel_log, settings.hung_after)
+    report, stuck_worker = await one_shot.check_once(name, plan, faults, settings.state_dir, clock)
+    return replace(report, time=clock()), stuck_worker
 
 
 def _compared(
     report: AgentReport,
-    counts: Counts,
+    counts: GpuCounts,
     record: SlurmNode | PlatformError | None,
-    settings: Settings,
+    settings: HealthcheckConfig,
     state: StateFolder,
-) -> tuple[Counts, gpu_count.Shortage | None]:
+) -> tuple[GpuCounts, gpu_count.Shortage | None]:
     if isinstance(record, SlurmNode):
         counts = replace(counts, slurms=0 if record.gres.mig_devices else record.gres.gpus)
     shortage = gpu_count.shortage_of(report, counts, has_mig_instances(settings.host_root))
@@ -126,12 +146,19 @@ def _compared(
     ), shortage
 
 
-async def _settle(
-    docket: Docket, name: str, word: Witness, keeper: Keeper, marker: OwnMarker, hold: float
+async def _reconcile(
+    node_faults: NodeFaults,
+    name: str,
+    agent_answer: ReceivedReport,
+    ledger_client: LedgerClient,
+    isolator: SelfDrainer,
+    hold: float,
 ) -> None:
     try:
         async with asyncio.timeout(_ALL_SLURM_CALLS):
-            async for change in settle_own(docket, name, word, keeper, marker, hold):
+            async for change in reconcile_own_drain(
+                node_faults, name, agent_answer, ledger_client, isolator, hold
+            ):
                 log.warning("%s", change.detail)
     except TimeoutError:
         log.warning("the drain is left to the next check: no turn in %s", span(_ALL_SLURM_CALLS))
@@ -139,17 +166,17 @@ async def _settle(
         log.warning("the drain is not changed: %s", error)
 
 
-def _doubt(report: AgentReport, counts: Counts, record: SlurmNode | PlatformError | None) -> str:
+def _doubt(report: AgentReport, counts: GpuCounts, record: SlurmNode | PlatformError | None) -> str:
     if counts.slurms is None and isinstance(record, PlatformError):
         return f"we cannot tell how many GPUs Slurm expects: {record}"
     unsound = (
-        f"the GPU at {it.pci} needs a reset or repair" for it in report.gpus if not it.is_sound
+        f"the GPU at {it.pci} needs a reset or repair" for it in report.gpus if not it.is_healthy
     )
     return next(unsound, "")
 
 
-def _lines(docket: Docket, report: AgentReport, doubt: str) -> Iterator[tuple[int, str]]:
-    findings = list(docket.findings())
+def _lines(node_faults: NodeFaults, report: AgentReport, doubt: str) -> Iterator[tuple[int, str]]:
+    findings = list(node_faults.findings())
     for it in findings:
         is_fault = it.kind is Kind.GPU
         level, verdict = (logging.ERROR, "faulty") if is_fault else (logging.WARNING, "unknown")

@@ -5,9 +5,9 @@ import logging
 import msgspec
 from msgspec import Struct
 
-from gpuvigil.core.health.fault_tracking import Case, Doubt
-from gpuvigil.core.health.gpu_count import Counts
-from gpuvigil.node.one_shot import Straggler
+from gpuvigil.core.health.fault_tracking import TrackedFault, TrackedUnknown
+from gpuvigil.core.health.gpu_count import GpuCounts
+from gpuvigil.node.one_shot import StuckWorker
 from gpuvigil.node.state import StateFolder
 
 log = logging.getLogger(__name__)
@@ -16,27 +16,35 @@ VERSION = 1
 _NAME = "healthcheck.json"
 
 
-class Memory(Struct, frozen=True):
+class HealthcheckCheckpoint(
+    Struct,
+    frozen=True,
+    rename={"tracked_faults": "cases", "stuck_worker": "straggler", "tracked_unknowns": "doubts"},
+):
     version: int = VERSION
-    cases: dict[str, Case] = {}
-    straggler: Straggler | None = None
-    doubts: dict[str, Doubt] = {}
+    tracked_faults: dict[str, TrackedFault] = {}
+    stuck_worker: StuckWorker | None = None
+    tracked_unknowns: dict[str, TrackedUnknown] = {}
     release: float | None = None
-    counts: Counts = Counts()
+    counts: GpuCounts = GpuCounts()
 
 
-def recall(state: StateFolder) -> Memory:
+def load(state: StateFolder) -> HealthcheckCheckpoint:
     """The faults themselves are kept elsewhere, so its loss only starts a hold anew."""
     data = state.read(_NAME)
     try:
-        memory = msgspec.json.decode(data, type=Memory) if data else Memory()
+        memory = (
+            msgspec.json.decode(data, type=HealthcheckCheckpoint)
+            if data
+            else HealthcheckCheckpoint()
+        )
     except (msgspec.DecodeError, UnicodeError):
-        memory = Memory(version=0)
+        memory = HealthcheckCheckpoint(version=0)
     if memory.version == VERSION:
         return memory
     log.warning("%s is damaged or of another release, and is made anew", state.folder / _NAME)
-    return Memory()
+    return HealthcheckCheckpoint()
 
 
-def keep(state: StateFolder, memory: Memory) -> None:
+def save(state: StateFolder, memory: HealthcheckCheckpoint) -> None:
     state.write(_NAME, msgspec.json.encode(memory))

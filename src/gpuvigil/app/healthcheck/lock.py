@@ -19,7 +19,7 @@ class Result(Struct, frozen=True):
     lines: tuple[tuple[int, str], ...]
     """Each with its log level."""
     has_fault: bool = False
-    is_mended: bool = False
+    is_recovered: bool = False
     """Each fault is proven over, and only its hold remains."""
     is_drained: bool = False
     gpus_answer: bool = False

@@ -37,28 +37,31 @@ def with_faults(diagnosis: Diagnosis, findings: Iterable[Finding]) -> Diagnosis:
 
 def reported(faults: Iterable[Fault], unknowns: Iterable[Unknown], node: str) -> list[Finding]:
     """What an agent says, with no ledger to say what was released."""
-    found = [finding_of(fault, node) for fault in faults if not fault.over]
+    found = [finding_of(fault, node) for fault in faults if not fault.recovered]
     return found + [finding_of_unknown(unknown, node) for unknown in unknowns]
 
 
 def finding_of(
-    fault: Fault, node: str, held: bool = False, mended: bool = False, chronic: bool = False
+    fault: Fault, node: str, held: bool = False, recovered: bool = False, recurring: bool = False
 ) -> Finding:
     release = f"`{release_command(node, fault if held else None)}`"
-    if chronic:
+    if recurring:
         remedy = (
             "This is its third fault within a week, so no proof gives it back. Have it checked, "
             f"then run {release}"
         )
-    elif mended:
-        remedy = f"Nothing: {fault.proof}, and it is given back once it has been well for `--hold`."
+    elif recovered:
+        remedy = (
+            f"Nothing: {fault.recovery_evidence}, and it is given back once it has been well for "
+            "`--hold`."
+        )
     elif fault.id.startswith((NO_DRIVER, TOO_FEW)):
         remedy = (
             "Compare `nvidia-smi -L` and `lspci -d 10de:` with the node's Gres. Load the driver, "
             f"power cycle the node or correct the Gres. To use the node as it is, run {release}"
         )
     else:
-        needs_reboot = fault.xid == OFF_THE_BUS or not fault.place
+        needs_reboot = fault.xid == OFF_THE_BUS or not fault.device_key
         reset = _REBOOT if needs_reboot else _RESET.format(gpu=_argument(fault))
         remedy = (
             f"{_CURES.get(fault.code, reset)} A reboot, a new load of the driver or a new GPU "

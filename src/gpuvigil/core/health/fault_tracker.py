@@ -9,27 +9,33 @@ from zlib import crc32
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core.health.gpu_events import NOTE_LIFE, Sightings
+from gpuvigil.core.health.gpu_events import NOTE_LIFE, GpuEvents
 from gpuvigil.core.health.record_text import (
     FAILS_TO_START,
     code_of,
     described,
-    place_of,
+    device_key_of,
     tells_of_a_loss,
 )
-from gpuvigil.core.health.recovery import OFF_THE_BUS, Present, gravity, is_sound, proof_of
+from gpuvigil.core.health.recovery import (
+    OFF_THE_BUS,
+    HardwareState,
+    is_healthy,
+    priority,
+    recovery_evidence_for,
+)
 from gpuvigil.core.health.unknowns import Unknowns
 from gpuvigil.core.health.xid_policy import Severity, XidPolicy, recovery_change
 from gpuvigil.core.model.agent_report import (
     LONGEST_DETAIL,
     RECOVERY_ACTIONS,
     RESET_OR_REBOOT,
-    Cause,
     Fault,
+    GpuEvent,
     GpuStatus,
     Health,
-    Sighting,
     Unknown,
+    UnknownCause,
     XidEvidence,
 )
 from gpuvigil.core.model.findings import Code
@@ -43,7 +49,7 @@ _MOST_XIDS = 32
 _BEFORE_US = "before the agent's first start, "
 
 
-class Slot(Struct, frozen=True):
+class PciDevice(Struct, frozen=True):
     """What is known of the GPU at a PCI address. One with no address goes by its UUID."""
 
     uuid: str = ""
@@ -51,12 +57,12 @@ class Slot(Struct, frozen=True):
     """The UUIDs of the MIG devices in each GPU instance."""
 
 
-class _Heard(Struct, frozen=True):
+class _TimedRecord(Struct, frozen=True):
     record: Record
     time: float
 
 
-class FaultBook:
+class FaultTracker:
     """`now` is on a clock that does not jump, and `epoch` is the time of day at its zero. The
     caller keeps `epoch` and `slots` current."""
 
@@ -70,23 +76,23 @@ class FaultBook:
         """`patience` is how long a record waits for a poll or another record to explain it."""
         self.boot = self.load = ""
         self.epoch = 0.0
-        self.slots: dict[str, Slot] = {}
-        self.faults = {fault.place: fault for fault in faults}
-        self.sightings = Sightings()
+        self.devices: dict[str, PciDevice] = {}
+        self.faults = {fault.device_key: fault for fault in faults}
+        self.gpu_events = GpuEvents()
         self.unknowns = Unknowns(unknowns)
         self.failed_starts: set[str] = set()
         self._policy = policy
         self._patience = patience
-        self._unsure: dict[str, dict[int, _Heard]] = {}
+        self._unsure: dict[str, dict[int, _TimedRecord]] = {}
         self._unconfirmed: dict[str, dict[tuple[Topic, int], Record]] = {}
-        self._latest: dict[str, _Heard] = {}
+        self._latest: dict[str, _TimedRecord] = {}
         self._raised: dict[str, dict[int | None, float]] = {}
         self._ruled_out = {at: {Code.XID} for at, it in self.faults.items() if not it.reset_asked}
         """By GPU, the states that a poll has not found since its last fatal line."""
 
     @property
     def awaits_a_reset(self) -> bool:
-        standing = (it for it in self.faults.values() if not it.over and it.boot == self.boot)
+        standing = (it for it in self.faults.values() if not it.recovered and it.boot == self.boot)
         return any(fault.code is Code.XID for fault in standing)
 
     @property
@@ -102,82 +108,84 @@ class FaultBook:
     def forget_the_replaced(self, on_bus: Collection[str], had: int) -> None:
         """After a reboot with as many GPUs as before, those that are gone were replaced."""
         if len(on_bus) >= had > 0:
-            self.slots = {pci: slot for pci, slot in self.slots.items() if pci in on_bus}
+            self.devices = {pci: device for pci, device in self.devices.items() if pci in on_bus}
             self.faults = {at: it for at, it in self.faults.items() if not at or at in on_bus}
 
     def note_record(self, record: Record, now: float) -> None:
-        place, severity = place_of(record), self._policy.judge_record(record)
+        device_key, severity = device_key_of(record), self._policy.judge_record(record)
         if self._note_about_the_log(record, now):
             if record.topic is Topic.LOADED:
                 self._prove(self.faults, "the driver was loaded anew")
-        elif place and not self._is_ours(place):
-            self._sight(record, now)
+        elif device_key and not self._is_ours(device_key):
+            self._note_event(record, now)
             if severity not in _MILD:
                 detail = f"{self._told(record)}; this node is not known to have such a GPU"
-                self.unknowns.add(Cause.GPU_UNKNOWN, detail, now, place)
+                self.unknowns.add(UnknownCause.GPU_UNKNOWN, detail, now, device_key)
         elif record.topic is Topic.XID:
             self._note_xid(record, severity, now)
         elif self._is_failed_start_again(record):
             self._raise_record(record, now)
         elif severity in _MILD:
-            self._sight(record, now)
-        elif place or record.topic is Topic.UVM_FATAL:
+            self._note_event(record, now)
+        elif device_key or record.topic is Topic.UVM_FATAL:
             self._raise_record(record, now)
         else:
             # One lost GPU causes such lines too, and is no reason to take the whole node.
-            self._unsure.setdefault("", {}).setdefault(record.code, _Heard(record, now))
+            self._unsure.setdefault("", {}).setdefault(record.code, _TimedRecord(record, now))
 
     def note_old_record(self, record: Record, now: float) -> None:
         """From before the agent's first start: the GPU may have been reset long ago."""
         if self._note_about_the_log(record, now):
             return
-        self._sight(record, now, _BEFORE_US)
-        place = place_of(record)
+        self._note_event(record, now, _BEFORE_US)
+        device_key = device_key_of(record)
         if _ends_a_recovery(record):
-            self._drop_unconfirmed(place)
+            self._drop_unconfirmed(device_key)
         elif self._policy.judge_record(record) not in _MILD or self._is_failed_start_again(record):
-            records = self._unconfirmed.setdefault(place, {})
+            records = self._unconfirmed.setdefault(device_key, {})
             if len(records) < _MOST_XIDS and (record.topic, record.code) not in records:
                 records[record.topic, record.code] = record
-                self._describe_unconfirmed(place, now)
+                self._describe_unconfirmed(device_key, now)
 
     def note_poll(self, gpu: GpuStatus, began: float, now: float) -> None:
         """`began` is when the GPU was asked: an answer says nothing about what came later."""
-        if not gpu.place:
+        if not gpu.device_key:
             return
         self._hear_the_driver(gpu, began, now)
         self._raise_polled(gpu, now)
-        if began >= max(self._raised.get(gpu.place, {}).values(), default=0):
-            self._ruled_out.setdefault(gpu.place, set()).update(_states_ruled_out(gpu))
-        present = Present([gpu], self.boot, self.load)
-        for place, fault in self.faults.items():
-            is_about_it = place == gpu.place or (gpu.uuid and fault.gpu == gpu.uuid)
-            is_later = began >= max(self._raised.get(place, {}).values(), default=0)
-            if is_about_it and is_later and not fault.over:
-                if gpu.is_sound and fault.detail.startswith(FAILS_TO_START):
-                    fault = replace(fault, proof="the driver has started it")
-                self._review(fault, present)
+        if began >= max(self._raised.get(gpu.device_key, {}).values(), default=0):
+            self._ruled_out.setdefault(gpu.device_key, set()).update(_states_ruled_out(gpu))
+        hardware = HardwareState([gpu], self.boot, self.load)
+        for device_key, fault in self.faults.items():
+            is_about_it = device_key == gpu.device_key or (gpu.uuid and fault.gpu == gpu.uuid)
+            is_later = began >= max(self._raised.get(device_key, {}).values(), default=0)
+            if is_about_it and is_later and not fault.recovered:
+                if gpu.is_healthy and fault.detail.startswith(FAILS_TO_START):
+                    fault = replace(fault, recovery_evidence="the driver has started it")
+                self._review(fault, hardware)
 
     def note_absence(self, pci: str, now: float) -> None:
         """NVML works, and does not list this GPU of the bus."""
         if any(map(tells_of_a_loss, self._unconfirmed.get(pci, {}).values())):
             self._confirm(pci, now)
 
-    def note_stuck(self, places: Mapping[str, str], gpus: Iterable[GpuStatus], now: float) -> None:
+    def note_stuck(
+        self, device_keys: Mapping[str, str], gpus: Iterable[GpuStatus], now: float
+    ) -> None:
         """Where a killed worker is still blocked, with the details. "" is the whole node."""
-        for place, detail in places.items():
-            self._raise(place, Code.DRIVER_HUNG, detail, now, polled=True)
-        if "" in self.faults and "" not in places and not self.faults[""].over:
-            self._review(self.faults[""], Present([*gpus], self.boot, self.load))
+        for device_key, detail in device_keys.items():
+            self._raise(device_key, Code.DRIVER_HUNG, detail, now, polled=True)
+        if "" in self.faults and "" not in device_keys and not self.faults[""].recovered:
+            self._review(self.faults[""], HardwareState([*gpus], self.boot, self.load))
 
     def tick(self, now: float) -> None:
-        for place in [*self._unsure]:
-            if not place and self._has_a_lost_gpu():
-                for record in self._take_unsure(place, now):
-                    self._sight(record, now, "after the loss of a GPU, ")
-            for record in self._take_unsure(place, now - self._patience):
+        for device_key in [*self._unsure]:
+            if not device_key and self._has_a_lost_gpu():
+                for record in self._take_unsure(device_key, now):
+                    self._note_event(record, now, "after the loss of a GPU, ")
+            for record in self._take_unsure(device_key, now - self._patience):
                 self._raise_record(record, now)
-        self.sightings.expire(now)
+        self.gpu_events.expire(now)
 
     def _note_about_the_log(self, record: Record, now: float) -> bool:
         """False for a record that tells of a failure."""
@@ -186,22 +194,24 @@ class FaultBook:
                 self._unconfirmed, self.failed_starts = {}, set()
                 self.unknowns.note_load_in_log()
             case Topic.IDENTITY:
-                if record.pci in self.slots:
-                    self.slots[record.pci] = replace(self.slots[record.pci], uuid=record.text)
+                if record.pci in self.devices:
+                    self.devices[record.pci] = replace(self.devices[record.pci], uuid=record.text)
             case Topic.GAP:
-                self.unknowns.add(Cause.LOG_GAP, f"{record.text}, so an XID may be lost", now)
+                self.unknowns.add(
+                    UnknownCause.LOG_GAP, f"{record.text}, so an XID may be lost", now
+                )
             case Topic.UNKNOWN:
                 detail = f"we cannot tell whether the kernel wrote this line: {record.text}"
-                self.unknowns.add(Cause.LINE_UNKNOWN, detail, now)
+                self.unknowns.add(UnknownCause.LINE_UNKNOWN, detail, now)
             case _:
                 return False
         return True
 
-    def _is_ours(self, place: str) -> bool:
-        return place in self.slots or not any(map(self._address, self.slots))
+    def _is_ours(self, device_key: str) -> bool:
+        return device_key in self.devices or not any(map(self._address, self.devices))
 
-    def _address(self, place: str) -> str:
-        return "" if self.slots.get(place, Slot()).uuid == place else place
+    def _address(self, device_key: str) -> str:
+        return "" if self.devices.get(device_key, PciDevice()).uuid == device_key else device_key
 
     def _is_failed_start_again(self, record: Record) -> bool:
         if record.topic is not Topic.INIT_FAILED or not record.pci:
@@ -211,7 +221,9 @@ class FaultBook:
         return is_again
 
     def _has_a_lost_gpu(self) -> bool:
-        standing = (it for it in self.faults.values() if it.place and not self._may_be_over(it))
+        standing = (
+            it for it in self.faults.values() if it.device_key and not self._may_be_recovered(it)
+        )
         return any(it.code is Code.GPU_LOST or it.xid == OFF_THE_BUS for it in standing)
 
     def _note_xid(self, record: Record, severity: Severity, now: float) -> None:
@@ -219,83 +231,87 @@ class FaultBook:
             self._prove([record.pci], "the driver no longer asks for a recovery")
             self._drop_unconfirmed(record.pci)
         elif not recovery_change(record.code, record.text):
-            self._latest[record.pci] = _Heard(record, now)
+            self._latest[record.pci] = _TimedRecord(record, now)
         if severity is Severity.FATAL:
             self._raise_record(record, now)
         elif severity is Severity.UNSURE:
             waiting = self._unsure.setdefault(record.pci, {})
             if len(waiting) < _MOST_XIDS:
-                waiting.setdefault(record.code, _Heard(record, now))
+                waiting.setdefault(record.code, _TimedRecord(record, now))
         else:
-            self._sight(record, now, harmless=severity is Severity.HARMLESS)
+            self._note_event(record, now, harmless=severity is Severity.HARMLESS)
 
-    def _take_unsure(self, place: str, until: float) -> list[Record]:
-        waiting = self._unsure.pop(place, {})
+    def _take_unsure(self, device_key: str, until: float) -> list[Record]:
+        waiting = self._unsure.pop(device_key, {})
         if later := {code: it for code, it in waiting.items() if it.time > until}:
-            self._unsure[place] = later
+            self._unsure[device_key] = later
         return [it.record for it in waiting.values() if it.time <= until]
 
     def _hear_the_driver(self, gpu: GpuStatus, began: float, now: float) -> None:
-        for record in self._take_unsure(gpu.place, began):
+        for record in self._take_unsure(gpu.device_key, began):
             if gpu.recovery == 0:
-                self._sight(record, now, "the driver asks for no recovery after ")
+                self._note_event(record, now, "the driver asks for no recovery after ")
             else:
                 self._raise_record(record, now)
-        if gpu.is_sound:
-            self.failed_starts.discard(gpu.place)
-            old = self._unconfirmed.get(gpu.place, {})
+        if gpu.is_healthy:
+            self.failed_starts.discard(gpu.device_key)
+            old = self._unconfirmed.get(gpu.device_key, {})
             if answered := [key for key, it in old.items() if self._is_answered(it, gpu)]:
-                self._unconfirmed[gpu.place] = {key: old[key] for key in old if key not in answered}
-                self._describe_unconfirmed(gpu.place, now)
+                self._unconfirmed[gpu.device_key] = {
+                    key: old[key] for key in old if key not in answered
+                }
+                self._describe_unconfirmed(gpu.device_key, now)
 
     def _is_answered(self, old: Record, sound: GpuStatus) -> bool:
         """Whether a poll settles it, as it would for a new record."""
         is_unsure = self._policy.judge_record(old) is Severity.UNSURE
         return old.topic is Topic.INIT_FAILED or (is_unsure and sound.recovery == 0)
 
-    def _describe_unconfirmed(self, place: str, now: float) -> None:
-        if not (records := [*self._unconfirmed[place].values()]):
-            self._drop_unconfirmed(place)
+    def _describe_unconfirmed(self, device_key: str, now: float) -> None:
+        if not (records := [*self._unconfirmed[device_key].values()]):
+            self._drop_unconfirmed(device_key)
             return
         worst = max(records, key=tells_of_a_loss)
         detail = f"{_BEFORE_US}{self._told(worst)}; nothing shows a reset since"
-        self.unknowns.add(Cause.OLD_XID, detail, now, place)
+        self.unknowns.add(UnknownCause.OLD_XID, detail, now, device_key)
 
-    def _drop_unconfirmed(self, place: str) -> Iterable[Record]:
-        self.unknowns.remove(Cause.OLD_XID, place)
-        return self._unconfirmed.pop(place, {}).values()
+    def _drop_unconfirmed(self, device_key: str) -> Iterable[Record]:
+        self.unknowns.remove(UnknownCause.OLD_XID, device_key)
+        return self._unconfirmed.pop(device_key, {}).values()
 
-    def _confirm(self, place: str, now: float) -> None:
-        for record in self._drop_unconfirmed(place):
+    def _confirm(self, device_key: str, now: float) -> None:
+        for record in self._drop_unconfirmed(device_key):
             self._raise_record(record, now)
 
     def _raise_polled(self, gpu: GpuStatus, now: float) -> None:
-        place, asks = gpu.place, gpu.recovery in RESET_OR_REBOOT
+        device_key, asks = gpu.device_key, gpu.recovery in RESET_OR_REBOOT
         if asks or gpu.health is Health.LOST:
-            self._confirm(place, now)
+            self._confirm(device_key, now)
         elif gpu.health is Health.FAILED:
-            self.note_absence(place, now)
+            self.note_absence(device_key, now)
         if gpu.health is Health.LOST:
-            self._raise(place, Code.GPU_LOST, gpu.detail, now, polled=True)
+            self._raise(device_key, Code.GPU_LOST, gpu.detail, now, polled=True)
         if gpu.memory_failed:
-            self._raise(place, Code.MEMORY_FAILED, "row remapping has failed", now, polled=True)
+            self._raise(
+                device_key, Code.MEMORY_FAILED, "row remapping has failed", now, polled=True
+            )
         if asks:
             detail = f"the driver asks for {RECOVERY_ACTIONS[gpu.recovery or 0]}"
-            heard, xid = self._latest.get(place), None
+            heard, xid = self._latest.get(device_key), None
             if heard and now - heard.time < NOTE_LIFE:
                 detail, xid = f"{detail} after {self._told(heard.record)}", heard.record.code
-            self._raise(place, Code.XID, detail, now, xid, polled=True)
-            self.faults[place] = replace(self.faults[place], reset_asked=True)
+            self._raise(device_key, Code.XID, detail, now, xid, polled=True)
+            self.faults[device_key] = replace(self.faults[device_key], reset_asked=True)
 
     def _raise_record(self, record: Record, now: float) -> None:
         xid, detail = record.code if record.topic is Topic.XID else None, self._told(record)
         if record.topic is Topic.INIT_FAILED:
             detail = f"{FAILS_TO_START}: {detail}"
-        self._raise(place_of(record), code_of(record), detail, now, xid)
+        self._raise(device_key_of(record), code_of(record), detail, now, xid)
 
     def _raise(
         self,
-        place: str,
+        device_key: str,
         code: Code,
         detail: str,
         now: float,
@@ -303,67 +319,72 @@ class FaultBook:
         polled: bool = False,
     ) -> None:
         """A state that is polled again is no new event. A line that comes after a lull is."""
-        uuid, old = self.slots.get(place, Slot()).uuid, self.faults.get(place)
-        time, subject = self.epoch + now, f"{self.boot}{place}{code}{xid}{now}"
+        uuid, old = self.devices.get(device_key, PciDevice()).uuid, self.faults.get(device_key)
+        time, subject = self.epoch + now, f"{self.boot}{device_key}{code}{xid}{now}"
         identity = f"{int(time * 1000):x}-{crc32(subject.encode()):08x}"
-        detail, pci = clipped(detail, LONGEST_DETAIL), self._address(place)
+        detail, pci = clipped(detail, LONGEST_DETAIL), self._address(device_key)
         new = Fault(identity, code, detail, time, uuid, pci, xid, self.boot, self.load)
-        raised = self._raised.setdefault(place, {})
+        raised = self._raised.setdefault(device_key, {})
         is_repeat = not polled and xid in raised and now - raised[xid] < _FLOOD
-        ruled_out = self._ruled_out.pop(place, set())
+        ruled_out = self._ruled_out.pop(device_key, set())
         if polled:
-            self._ruled_out[place] = ruled_out - {code}
+            self._ruled_out[device_key] = ruled_out - {code}
         else:
             recent = {it: at for it, at in raised.items() if now - at < _FLOOD}
-            self._raised[place] = recent | {xid: now}
+            self._raised[device_key] = recent | {xid: now}
 
-        if old is None or old.over or old.gpu not in ("", uuid):
-            self.faults[place] = new
-        elif self._may_be_over(old):
+        if old is None or old.recovered or old.gpu not in ("", uuid):
+            self.faults[device_key] = new
+        elif self._may_be_recovered(old):
             # What a reboot did not mend is still the fault that a person may have accepted.
             same = polled and old.code is code
-            self.faults[place] = replace(new, id=old.id, time=old.time) if same else new
-        elif self._gravity(new) > self._gravity(old):
+            self.faults[device_key] = replace(new, id=old.id, time=old.time) if same else new
+        elif self._priority(new) > self._priority(old):
             worse = replace(new, reset_asked=old.reset_asked, other_xids=old.other_xids)
-            self.faults[place] = _with_evidence(worse, old)
+            self.faults[device_key] = _with_evidence(worse, old)
         elif not polled or code in ruled_out:
             # A new id, so that a release of the old fault does not cover this.
             renewed = old if is_repeat else replace(old, id=identity)
-            self.faults[place] = renewed if polled else _with_evidence(renewed, new)
+            self.faults[device_key] = renewed if polled else _with_evidence(renewed, new)
 
-    def _gravity(self, fault: Fault) -> int:
+    def _priority(self, fault: Fault) -> int:
         """A mild XID is a fault only because the driver asks for a reset, so it adds nothing."""
         if fault.detail.startswith(FAILS_TO_START):
             return -1  # It is over once the GPU answers, so it must not stand in for another.
         is_mild = fault.xid is not None and self._policy.judge(fault.xid) in _MILD
-        return gravity(replace(fault, xid=None) if is_mild else fault)
+        return priority(replace(fault, xid=None) if is_mild else fault)
 
-    def _may_be_over(self, fault: Fault) -> bool:
-        return bool(proof_of(fault, Present((), self.boot, self.load)))
+    def _may_be_recovered(self, fault: Fault) -> bool:
+        return bool(recovery_evidence_for(fault, HardwareState((), self.boot, self.load)))
 
-    def _review(self, fault: Fault, present: Present) -> None:
+    def _review(self, fault: Fault, hardware: HardwareState) -> None:
         if not fault.gpu and fault.pci and fault.boot == self.boot:
-            fault = replace(fault, gpu=present.gpus[0].uuid)
-        proof = proof_of(fault, present)
-        over = bool(proof) and is_sound(fault, present)
-        self.faults[fault.place] = replace(fault, proof=proof, over=over)
+            fault = replace(fault, gpu=hardware.gpus[0].uuid)
+        evidence = recovery_evidence_for(fault, hardware)
+        recovered = bool(evidence) and is_healthy(fault, hardware)
+        self.faults[fault.device_key] = replace(
+            fault, recovery_evidence=evidence, recovered=recovered
+        )
 
-    def _prove(self, places: Iterable[str], proof: str) -> None:
-        for place in self.faults.keys() & set(places):
-            self.faults[place] = replace(
-                self.faults[place], proof=self.faults[place].proof or proof
+    def _prove(self, device_keys: Iterable[str], evidence: str) -> None:
+        for device_key in self.faults.keys() & set(device_keys):
+            self.faults[device_key] = replace(
+                self.faults[device_key],
+                recovery_evidence=self.faults[device_key].recovery_evidence or evidence,
             )
 
-    def _sight(self, record: Record, now: float, lead: str = "", harmless: bool = False) -> None:
+    def _note_event(
+        self, record: Record, now: float, lead: str = "", harmless: bool = False
+    ) -> None:
         key = record.topic, record.pci, record.code, record.instance, lead
-        if self.sightings.renew(key, now):
+        if self.gpu_events.renew(key, now):
             return
-        slot, where = self.slots.get(record.pci, Slot()), place_of(record)
-        instances = None if record.instance is None else slot.instances.get(record.instance, ())
+        device, where = self.devices.get(record.pci, PciDevice()), device_key_of(record)
+        instances = None if record.instance is None else device.instances.get(record.instance, ())
         detail = f"{f'at {where}, ' if where else ''}{lead}{self._told(record)}"
         xid, pci = record.code if harmless else None, self._address(record.pci)
         detail, time = clipped(detail, LONGEST_DETAIL), self.epoch + now
-        self.sightings.add(key, Sighting(detail, time, slot.uuid, pci, xid, instances), now)
+        self.gpu_events.add(key, GpuEvent(detail, time, device.uuid, pci, xid, instances), now)
 
     def _told(self, record: Record) -> str:
         return described(record, self._policy)
@@ -371,7 +392,7 @@ class FaultBook:
 
 def _states_ruled_out(gpu: GpuStatus) -> set[Code]:
     absent = {
-        Code.GPU_LOST: gpu.health is Health.WELL,
+        Code.GPU_LOST: gpu.health is Health.RESPONDING,
         Code.MEMORY_FAILED: gpu.memory_failed is False,
         Code.XID: gpu.recovery is not None and gpu.recovery not in RESET_OR_REBOOT,
     }

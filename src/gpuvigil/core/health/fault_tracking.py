@@ -5,123 +5,155 @@ from collections.abc import Collection, Iterable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core.health.recovery import Present, gravity, is_sound, proof_of
-from gpuvigil.core.model.agent_report import Fault, Unknown, Witness
+from gpuvigil.core.health.recovery import HardwareState, is_healthy, priority, recovery_evidence_for
+from gpuvigil.core.model.agent_report import Fault, ReceivedReport, Unknown
 
 FROM_A_PAGE = "page/"
 
 
-class Case(Struct, frozen=True):
+class TrackedFault(
+    Struct,
+    frozen=True,
+    rename={
+        "received_at": "heard_at",
+        "healthy_since": "sound_since",
+        "healthy_until": "sound_until",
+        "acknowledged": "waived",
+        "checked": "looked_at",
+    },
+):
     fault: Fault
     trusted: bool
-    heard_at: float
-    sound_since: float | None = None
+    received_at: float
+    healthy_since: float | None = None
     """Set while the GPU is sound after a proof."""
-    sound_until: float = 0.0
+    healthy_until: float = 0.0
     """When it was last seen so. Silence leaves this as it is."""
-    waived: bool = False
+    acknowledged: bool = False
     recalled: bool = False
     """Only the ledger has told of it."""
-    looked_at: bool = True
+    checked: bool = True
     """False from its recall until the next look at its node."""
 
     @property
-    def may_be_over(self) -> bool:
+    def may_be_recovered(self) -> bool:
         """A ledger that was restored from an older copy holds faults that ended long ago."""
-        is_old = self.recalled and (not self.looked_at or bool(self.fault.proof))
-        return is_old or self.sound_since is not None
+        is_old = self.recalled and (not self.checked or bool(self.fault.recovery_evidence))
+        return is_old or self.healthy_since is not None
 
-    def is_over(self, hold: float) -> bool:
-        return self.sound_since is not None and self.sound_until - self.sound_since >= hold
+    def hold_has_passed(self, hold: float) -> bool:
+        return self.healthy_since is not None and self.healthy_until - self.healthy_since >= hold
 
 
-Cases = Mapping[str, Case]
+TrackedFaults = Mapping[str, TrackedFault]
 """By the fault's place."""
 
 
-class Doubt(Struct, frozen=True):
+class TrackedUnknown(
+    Struct, frozen=True, rename={"received_at": "heard_at", "acknowledged": "waived"}
+):
     """A reason why the agent may have missed a fault. `release` accepts one that has an id."""
 
     unknown: Unknown
-    heard_at: float
-    waived: bool = False
+    received_at: float
+    acknowledged: bool = False
 
 
-class Account(Struct, frozen=True):
+class FaultObservation(Struct, frozen=True):
     """What one source says of a node just now."""
 
     faults: tuple[Fault, ...]
-    present: Present
+    hardware: HardwareState
     trusted: bool
     by_agent: bool = True
 
-    def speaks_to(self, case: Case) -> bool:
-        knows = self.by_agent or case.fault.id.startswith(FROM_A_PAGE)
-        return knows and (self.trusted or not case.trusted)
+    def speaks_to(self, tracked: TrackedFault) -> bool:
+        knows = self.by_agent or tracked.fault.id.startswith(FROM_A_PAGE)
+        return knows and (self.trusted or not tracked.trusted)
 
 
-def agents_account(witness: Witness) -> Account:
-    report = witness.report
-    present = Present(report.gpus, report.boot, report.driver.load)
-    return Account(report.faults, present, witness.trusted)
+def observation_of(received: ReceivedReport) -> FaultObservation:
+    report = received.report
+    hardware = HardwareState(report.gpus, report.boot, report.driver.load)
+    return FaultObservation(report.faults, hardware, received.trusted)
 
 
-def followed(cases: Cases, account: Account, closed: Collection[str], now: float) -> Cases:
+def with_observation(
+    tracked_faults: TrackedFaults,
+    observation: FaultObservation,
+    closed: Collection[str],
+    now: float,
+) -> TrackedFaults:
     """A fault that is no longer told of is not over: its agent may only have been restarted."""
-    standing = {it.place: it for it in account.faults if not it.over and it.id not in closed}
+    standing = {
+        it.device_key: it for it in observation.faults if not it.recovered and it.id not in closed
+    }
     result = {}
-    for place in {**cases, **standing}:
-        case, fault = cases.get(place), standing.get(place)
-        if case and not account.speaks_to(case):
-            result[place] = replace(case, sound_since=None)
+    for device_key in {**tracked_faults, **standing}:
+        tracked, fault = tracked_faults.get(device_key), standing.get(device_key)
+        if tracked and not observation.speaks_to(tracked):
+            result[device_key] = replace(tracked, healthy_since=None)
         elif fault:
-            result[place] = _with_fault(case, fault, account, now)
-        elif case and not case.waived:
-            result[place] = _with_proof(case, account, now)
-    return {place: replace(case, looked_at=True) for place, case in result.items()}
+            result[device_key] = _with_fault(tracked, fault, observation, now)
+        elif tracked and not tracked.acknowledged:
+            result[device_key] = _with_recovery(tracked, observation, now)
+    return {device_key: replace(tracked, checked=True) for device_key, tracked in result.items()}
 
 
-def with_ledger(cases: Cases, held: Iterable[Fault], closed: Collection[str], now: float) -> Cases:
-    remembered = {it.place: Case(it, True, now, recalled=True, looked_at=False) for it in held}
+def with_ledger(
+    tracked_faults: TrackedFaults, held: Iterable[Fault], closed: Collection[str], now: float
+) -> TrackedFaults:
+    remembered = {
+        it.device_key: TrackedFault(it, True, now, recalled=True, checked=False) for it in held
+    }
 
-    def gives_way(case: Case, other: Case | None) -> bool:
-        is_other = other is not None and other.fault.id != case.fault.id
-        return bool(other and not case.trusted) or (case.recalled and is_other)
+    def gives_way(tracked: TrackedFault, other: TrackedFault | None) -> bool:
+        is_other = other is not None and other.fault.id != tracked.fault.id
+        return bool(other and not tracked.trusted) or (tracked.recalled and is_other)
 
     still_open = {
-        place: case
-        for place, case in cases.items()
-        if case.fault.id not in closed and not gives_way(case, remembered.get(place))
+        device_key: tracked
+        for device_key, tracked in tracked_faults.items()
+        if tracked.fault.id not in closed and not gives_way(tracked, remembered.get(device_key))
     }
     return remembered | still_open
 
 
-def _with_fault(case: Case | None, fault: Fault, account: Account, now: float) -> Case:
-    if case and case.fault.id == fault.id:
+def _with_fault(
+    tracked: TrackedFault | None, fault: Fault, observation: FaultObservation, now: float
+) -> TrackedFault:
+    if tracked and tracked.fault.id == fault.id:
         # A page has no clock of its own, so it tells the same fault with ever new times.
         return replace(
-            case,
-            fault=replace(fault, time=case.fault.time),
-            trusted=account.trusted,
-            sound_since=None,
-            sound_until=0.0,
+            tracked,
+            fault=replace(fault, time=tracked.fault.time),
+            trusted=observation.trusted,
+            healthy_since=None,
+            healthy_until=0.0,
             recalled=False,
         )
-    if case and case.trusted and not case.waived and gravity(case.fault) > gravity(fault):
-        graver = _with_proof(case, account, now)
-        if not graver.fault.proof:
+    if (
+        tracked
+        and tracked.trusted
+        and not tracked.acknowledged
+        and priority(tracked.fault) > priority(fault)
+    ):
+        graver = _with_recovery(tracked, observation, now)
+        if not graver.fault.recovery_evidence:
             return graver
-    return Case(fault, account.trusted, now)
+    return TrackedFault(fault, observation.trusted, now)
 
 
-def _with_proof(case: Case, account: Account, now: float) -> Case:
-    told = next((it for it in account.faults if it.id == case.fault.id), case.fault)
-    proof = case.fault.proof or proof_of(told, account.present)
-    since = now if case.sound_since is None else case.sound_since
-    is_mended = proof and is_sound(case.fault, account.present)
+def _with_recovery(
+    tracked: TrackedFault, observation: FaultObservation, now: float
+) -> TrackedFault:
+    told = next((it for it in observation.faults if it.id == tracked.fault.id), tracked.fault)
+    evidence = tracked.fault.recovery_evidence or recovery_evidence_for(told, observation.hardware)
+    since = now if tracked.healthy_since is None else tracked.healthy_since
+    is_recovered = evidence and is_healthy(tracked.fault, observation.hardware)
     return replace(
-        case,
-        fault=replace(case.fault, proof=proof),
-        sound_since=since if is_mended else None,
-        sound_until=now if is_mended else case.sound_until,
+        tracked,
+        fault=replace(tracked.fault, recovery_evidence=evidence),
+        healthy_since=since if is_recovered else None,
+        healthy_until=now if is_recovered else tracked.healthy_until,
     )

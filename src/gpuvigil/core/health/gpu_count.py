@@ -13,7 +13,7 @@ NO_DRIVER, TOO_FEW = "no-driver-", "too-few-"
 """How the ids of these faults begin."""
 
 
-class Counts(Struct, frozen=True, omit_defaults=True):
+class GpuCounts(Struct, frozen=True, omit_defaults=True):
     """What one health check leaves for the next. It is part of a stored format."""
 
     slurms: int | None = None
@@ -33,7 +33,7 @@ def gpus_present(report: AgentReport) -> int:
     return max(report.expected or 0, len(report.gpus))
 
 
-def shortage_of(report: AgentReport, counts: Counts, has_mig: bool) -> Shortage | None:
+def shortage_of(report: AgentReport, counts: GpuCounts, has_mig: bool) -> Shortage | None:
     driver, present = report.driver, gpus_present(report)
     due = 0 if has_mig or (counts.slurms or 0) > MOST_IN_A_HOST else counts.slurms or 0
     if present < due:
@@ -45,7 +45,7 @@ def shortage_of(report: AgentReport, counts: Counts, has_mig: bool) -> Shortage 
     if driver.state is not DriverState.READY or not report.gpus:
         detail = driver.detail or "NVML has not answered in time"
         return Shortage(detail, False, driver.state is not DriverState.READY)
-    unwell = (it for it in report.gpus if it.health is not Health.WELL)
+    unwell = (it for it in report.gpus if it.health is not Health.RESPONDING)
     return next((Shortage(f"the GPU at {it.pci} is {it.health}", False) for it in unwell), None)
 
 
@@ -54,10 +54,14 @@ def fault_of(
 ) -> Fault | None:
     """With `required`, a GPU that cannot be seen is a fault too. One fault lasts for as long as
     its shortage does, so that a `release` covers it."""
-    standing = earlier if earlier and not earlier.over and earlier.boot == report.boot else None
+    standing = (
+        earlier if earlier and not earlier.recovered and earlier.boot == report.boot else None
+    )
     if not shortage or not (shortage.is_proven or required):
         if standing and not shortage:
-            return replace(standing, proof="every GPU that Slurm counts answers", over=True)
+            return replace(
+                standing, recovery_evidence="every GPU that Slurm counts answers", recovered=True
+            )
         return earlier if earlier and earlier.boot == report.boot else None
     detail = clipped(shortage.detail, LONGEST_DETAIL)
     if standing:

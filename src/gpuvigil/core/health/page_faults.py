@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from gpuvigil.core.health.fault_tracking import FROM_A_PAGE, Account, Cases
-from gpuvigil.core.health.recovery import Present
+from gpuvigil.core.health.fault_tracking import FROM_A_PAGE, FaultObservation, TrackedFaults
+from gpuvigil.core.health.recovery import HardwareState
 from gpuvigil.core.model.agent_report import RECOVERY_ACTIONS, Fault, GpuStatus, Health
 from gpuvigil.core.model.findings import Code
-from gpuvigil.core.monitoring.scrape_state import History, Track
+from gpuvigil.core.monitoring.scrape_state import GpuSeries, ScrapeState
 from gpuvigil.core.text import slot_of
 
 _RESET = f"{FROM_A_PAGE}reset/"
@@ -21,40 +21,54 @@ class PageFaults:
         self.resets: dict[str, str] = {}
         """By UUID, the id of each standing request."""
 
-    def account(
-        self, history: History, cases: Cases, closed: Sequence[str], trusted: bool, now: float
-    ) -> Account:
+    def observation(
+        self,
+        scrapes: ScrapeState,
+        tracked_faults: TrackedFaults,
+        closed: Sequence[str],
+        trusted: bool,
+        now: float,
+    ) -> FaultObservation:
         self.resets = {
-            uuid: self.resets.get(uuid) or _reset_id(track, cases, closed, now)
-            for uuid, track in history.tracks.items()
-            if track.needs_reset
+            uuid: self.resets.get(uuid) or _reset_id(series, tracked_faults, closed, now)
+            for uuid, series in scrapes.gpu_series.items()
+            if series.needs_reset
         }
         faults, gpus = [], []
-        for uuid, track in history.tracks.items():
-            pci, failed = slot_of(track.gpu.pci), track.memory_failed
+        for uuid, series in scrapes.gpu_series.items():
+            pci, failed = slot_of(series.gpu.pci), series.memory_failed
             if failed:
                 detail = "row remapping has failed"
                 faults.append(Fault(FROM_A_PAGE + uuid, Code.MEMORY_FAILED, detail, now, uuid, pci))
             elif identity := self.resets.get(uuid):
-                detail = f"the driver asks for {RECOVERY_ACTIONS[track.recovery or 0]}"
+                detail = f"the driver asks for {RECOVERY_ACTIONS[series.recovery or 0]}"
                 faults.append(Fault(identity, Code.XID, detail, now, uuid, pci, reset_asked=True))
-            if track.has_moved and not history.dark and history.page and uuid in history.page.gpus:
+            if (
+                series.has_moved
+                and not scrapes.no_metrics
+                and scrapes.page
+                and uuid in scrapes.page.gpus
+            ):
                 gpus.append(
-                    GpuStatus(uuid, pci, Health.WELL, recovery=track.recovery, memory_failed=failed)
+                    GpuStatus(
+                        uuid, pci, Health.RESPONDING, recovery=series.recovery, memory_failed=failed
+                    )
                 )
-        return Account(tuple(faults), Present(gpus), trusted, by_agent=False)
+        return FaultObservation(tuple(faults), HardwareState(gpus), trusted, by_agent=False)
 
 
 def closing_ids(fault: Fault) -> tuple[str, ...]:
     """What the ledger keeps of a closed fault. A later watch must tell a request that was released,
     and may still stand, from one that has ended."""
-    has_ended = fault.proof and fault.id.startswith(_RESET)
+    has_ended = fault.recovery_evidence and fault.id.startswith(_RESET)
     return (fault.id, fault.id + _OVER) if has_ended else (fault.id,)
 
 
-def _reset_id(track: Track, cases: Cases, closed: Sequence[str], now: float) -> str:
-    prefix = f"{_RESET}{track.gpu.uuid}/"
-    known = [it for it in closed if not track.was_recovered and not it.endswith(_OVER)]
-    known += (case.fault.id for case in cases.values())
+def _reset_id(
+    series: GpuSeries, tracked_faults: TrackedFaults, closed: Sequence[str], now: float
+) -> str:
+    prefix = f"{_RESET}{series.gpu.uuid}/"
+    known = [it for it in closed if not series.was_recovered and not it.endswith(_OVER)]
+    known += (tracked.fault.id for tracked in tracked_faults.values())
     last = next((it for it in reversed(known) if it.startswith(prefix)), None)
     return last if last and last + _OVER not in closed else f"{prefix}{now:.0f}"

@@ -25,7 +25,7 @@ def described(record: Record, policy: XidPolicy) -> str:
     return clipped(record.text, 200)
 
 
-def place_of(record: Record) -> str:
+def device_key_of(record: Record) -> str:
     """Empty for the whole node. An NVSwitch serves all of its GPUs."""
     return "" if record.topic is Topic.SXID else record.pci
 

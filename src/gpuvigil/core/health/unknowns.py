@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from zlib import crc32
 
-from gpuvigil.core.model.agent_report import LONGEST_DETAIL, Cause, Unknown
+from gpuvigil.core.model.agent_report import LONGEST_DETAIL, Unknown, UnknownCause
 from gpuvigil.core.text import clipped
 
 _MOST = 64
@@ -28,7 +28,7 @@ class Unknowns:
             if it.boot == boot and load in ("", it.load)
         }
 
-    def add(self, cause: Cause, detail: str, now: float, pci: str = "") -> None:
+    def add(self, cause: UnknownCause, detail: str, now: float, pci: str = "") -> None:
         """It gets a new id, so that an earlier release does not cover it."""
         identity = f"{cause}/{crc32(f'{self._boot}{pci}{now}'.encode()):08x}"
         if (cause, pci) in self._by_subject or len(self._by_subject) < _MOST:
@@ -36,11 +36,13 @@ class Unknowns:
                 cause, clipped(detail, LONGEST_DETAIL), identity, "", pci, self._boot, self._load
             )
 
-    def remove(self, cause: Cause, pci: str) -> None:
+    def remove(self, cause: UnknownCause, pci: str) -> None:
         self._by_subject.pop((cause, pci), None)
 
     def note_load_in_log(self) -> None:
         """After a loss of state, the line about a load may be an old one that is read again."""
         self._by_subject = {
-            subject: it for subject, it in self._by_subject.items() if it.cause == Cause.STATE_LOST
+            subject: it
+            for subject, it in self._by_subject.items()
+            if it.cause == UnknownCause.STATE_LOST
         }

@@ -48,7 +48,7 @@ class Driver(Struct, frozen=True):
 
 
 class Health(StrEnum):
-    WELL = "well"
+    RESPONDING = "well"
     LOST = "lost"
     FAILED = "failed"
     HUNG = "hung"
@@ -72,13 +72,13 @@ class GpuStatus(Struct, frozen=True):
     """Whether its XIDs would be seen."""
 
     @property
-    def place(self) -> str:
+    def device_key(self) -> str:
         return self.pci or self.uuid
 
     @property
-    def is_sound(self) -> bool:
+    def is_healthy(self) -> bool:
         waits = self.recovery in RESET_OR_REBOOT
-        return self.health is Health.WELL and not waits and not self.memory_failed
+        return self.health is Health.RESPONDING and not waits and not self.memory_failed
 
 
 class XidEvidence(Struct, frozen=True):
@@ -87,7 +87,12 @@ class XidEvidence(Struct, frozen=True):
     time: float
 
 
-class Fault(Struct, frozen=True, omit_defaults=True):
+class Fault(
+    Struct,
+    frozen=True,
+    omit_defaults=True,
+    rename={"recovery_evidence": "proof", "recovered": "over"},
+):
     """The worst that is known of one GPU; with neither `gpu` nor `pci`, of the whole node."""
 
     id: Name
@@ -102,9 +107,9 @@ class Fault(Struct, frozen=True, omit_defaults=True):
     load: Name = ""
     reset_asked: bool = False
     """The polled recovery action has been a reset or a reboot."""
-    proof: Detail = ""
+    recovery_evidence: Detail = ""
     """Why it may be over."""
-    over: bool = False
+    recovered: bool = False
     """The GPU has been sound since that proof."""
     other_xids: Annotated[tuple[XidEvidence, ...], Meta(max_length=1024)] = ()
     """The GPU's other fatal XIDs, oldest first: the first line of each code."""
@@ -114,11 +119,11 @@ class Fault(Struct, frozen=True, omit_defaults=True):
             raise ValueError(f"{self.code} is no fault of a GPU")
 
     @property
-    def place(self) -> str:
+    def device_key(self) -> str:
         return self.pci or self.gpu
 
 
-class Sighting(Struct, frozen=True, omit_defaults=True):
+class GpuEvent(Struct, frozen=True, omit_defaults=True):
     """Worth a note, and no fault."""
 
     detail: Detail
@@ -144,7 +149,7 @@ class Unknown(Struct, frozen=True, omit_defaults=True):
     load: Name = ""
 
 
-class Cause(StrEnum):
+class UnknownCause(StrEnum):
     LOG_UNREAD = "log-unread"
     LOG_GAP = "log-gap"
     LINE_UNKNOWN = "line-unknown"
@@ -154,7 +159,7 @@ class Cause(StrEnum):
     STATE_UNSAVED = "state-unsaved"
 
 
-class AgentReport(Struct, frozen=True):
+class AgentReport(Struct, frozen=True, rename={"gpu_events": "sightings"}):
     """Times are seconds since the epoch, by the agent's clock."""
 
     schema: Literal[1]
@@ -172,18 +177,18 @@ class AgentReport(Struct, frozen=True):
     driver: Driver
     gpus: Annotated[tuple[GpuStatus, ...], Meta(max_length=1024)]
     faults: Annotated[tuple[Fault, ...], Meta(max_length=1024)] = ()
-    sightings: Annotated[tuple[Sighting, ...], Meta(max_length=1024)] = ()
+    gpu_events: Annotated[tuple[GpuEvent, ...], Meta(max_length=1024)] = ()
     unknowns: Annotated[tuple[Unknown, ...], Meta(max_length=1024)] = ()
 
 
-class Witness(Struct, frozen=True):
+class ReceivedReport(Struct, frozen=True):
     """A report, as it was heard. `heard_at` is on the hearer's clock."""
 
     report: AgentReport
     trusted: bool
     """Whether it may be acted on: on a shared host, anyone can bind a free port."""
-    heard_at: float = 0.0
+    received_at: float = 0.0
 
 
-class Silence(Struct, frozen=True):
+class AgentUnreachable(Struct, frozen=True):
     reason: str

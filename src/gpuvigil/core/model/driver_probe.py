@@ -5,11 +5,11 @@ from msgspec import Struct
 from gpuvigil.core.model.agent_report import DriverState
 
 
-class Tally(Struct, frozen=True):
+class DriverProbeResult(Struct, frozen=True):
     state: DriverState
     detail: str
     gpus: int = 0
     """Those that answered."""
 
 
-NO_MODULE = Tally(DriverState.ABSENT, "the nvidia kernel module is not loaded")
+NO_MODULE = DriverProbeResult(DriverState.ABSENT, "the nvidia kernel module is not loaded")

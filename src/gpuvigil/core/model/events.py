@@ -8,7 +8,7 @@ from msgspec import Struct
 from gpuvigil.core.model.findings import Code, Finding, Kind
 
 
-class Happening(StrEnum):
+class EventType(StrEnum):
     RAISED = "raised"
     CLEARED = "cleared"
     ACTED = "acted"
@@ -17,7 +17,7 @@ class Happening(StrEnum):
 
 
 class Event(Struct, frozen=True, omit_defaults=True):
-    event: Happening
+    event: EventType
     node: str | None
     """None for the whole fleet."""
     code: str
@@ -37,10 +37,10 @@ def changes(
     old, new = _by_subject(before), _by_subject(after)
     for subject, finding in old.items():
         if subject not in new:
-            yield Event(Happening.CLEARED, node, finding.code, f"no longer so: {finding.evidence}")
+            yield Event(EventType.CLEARED, node, finding.code, f"no longer so: {finding.evidence}")
     for subject, finding in new.items():
         if subject not in old:
-            yield Event(Happening.RAISED, node, finding.code, finding.evidence)
+            yield Event(EventType.RAISED, node, finding.code, finding.evidence)
 
 
 def _by_subject(findings: tuple[Finding, ...]) -> dict[tuple[Code, str], Finding]:

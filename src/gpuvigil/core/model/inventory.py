@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.findings import Finding
-from gpuvigil.core.model.restart_targets import Controls
+from gpuvigil.core.model.restart_targets import RestartTargets
 from gpuvigil.core.model.scrape import Failure, Page
 from gpuvigil.core.text import listed
 
@@ -69,14 +69,14 @@ class KnownGpu(Struct, frozen=True):
     pci: str = ""
 
 
-class Claim(Struct, frozen=True):
+class ReportedCount(Struct, frozen=True):
     """A count of GPUs, and who says so."""
 
     count: int
     source: str
 
 
-class Absence(Struct, frozen=True):
+class Unavailability(Struct, frozen=True):
     """Why no data is expected from a node: it is excluded, down or paused."""
 
     state: State
@@ -93,10 +93,10 @@ class Node(Struct, frozen=True):
     expected_from: str | None = None
     expected_may_be_shares: bool = False
     """The count is of schedulable units, and nothing says whether GPUs are time-sliced."""
-    higher_claim: Claim | None = None
+    higher_count: ReportedCount | None = None
     """A reason to think that the expected count has shrunk along with a fault."""
     known_gpus: tuple[KnownGpu, ...] = ()
-    absence: Absence | None = None
+    unavailable: Unavailability | None = None
     starting: str | None = None
     """What has only just started. If the node is dark, it is then paused and not blind."""
     findings: tuple[Finding, ...] = ()
@@ -108,7 +108,7 @@ class Node(Struct, frozen=True):
     """Changes when the node is replaced by another of the same name."""
     partly_hidden: bool = False
     """Some GPUs are out of the exporter's sight on purpose."""
-    controls: Controls = Controls()
+    restart_targets: RestartTargets = RestartTargets()
     count_is_stated: bool = False
     """By the user, whose word nothing corrects."""
     agent: Agent | None = None

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpuvigil.core.health.page_faults import closing_ids
 from gpuvigil.core.model.agent_report import Fault
 from gpuvigil.core.model.inventory import Node
-from gpuvigil.core.model.restart_targets import Unit
+from gpuvigil.core.model.restart_targets import Component
 
 VERSION = 2
 HOUR = 3600.0
@@ -21,7 +21,7 @@ DAY = 24 * HOUR
 WEEK = 7 * DAY
 
 _MOST_COUNTS = 20_000
-_MOST_SCARRED = 100
+_MOST_KNOWN_ISSUES = 100
 _MOST_CLOSED = 48
 _MOST_ACCEPTED = 32
 
@@ -32,13 +32,15 @@ class Actor(StrEnum):
 
 
 class Outcome(StrEnum):
-    CURED = "cured"
+    REPAIRED = "cured"
     FAILED = "failed"
     STOPPED = "stopped"
     """Something forbade going on, so it says nothing about whether restarts help."""
 
 
-class Attempt(Struct, frozen=True, omit_defaults=True):
+class Attempt(
+    Struct, frozen=True, omit_defaults=True, rename={"hostengine_answers": "engine_answers"}
+):
     """Times are seconds since the epoch, by the ledger's clock."""
 
     node: str
@@ -46,12 +48,12 @@ class Attempt(Struct, frozen=True, omit_defaults=True):
     code: str
     finding: str
     started: float
-    steps: tuple[Unit, ...]
+    steps: tuple[Component, ...]
     step_since: float
     step: int = 0
     issued: bool = False
     """Whether the current step's restart is known to have been asked for."""
-    engine_answers: bool = False
+    hostengine_answers: bool = False
     in_outage: bool = False
     outcome: Outcome | None = None
     result: str = ""
@@ -77,39 +79,39 @@ class Count(Struct, frozen=True, array_like=True):
     gpus: int
 
 
-class Scars(Struct, frozen=True):
+class KnownIssues(Struct, frozen=True, rename={"suspected_dead": "doubted"}):
     """What a look at the node would no longer show once its page is dark or has changed."""
 
     machine: str
     version: str
     failed_memory: tuple[str, ...] = ()
     lost_fields: dict[str, tuple[str, ...]] = {}
-    doubted: bool = False
+    suspected_dead: bool = False
     """One of its GPUs may be dead."""
 
 
-class Quarantine(Struct, frozen=True, omit_defaults=True):
+class Quarantine(Struct, frozen=True, omit_defaults=True, rename={"recurring": "chronic"}):
     """The faults that a node's marks stand for. It is recorded before any mark is made."""
 
     machine: str
     since: float
     faults: tuple[Fault, ...]
-    chronic: tuple[str, ...] = ()
+    recurring: tuple[str, ...] = ()
     """The GPUs that only a person can give back."""
     is_taken_over: bool = False
     """Someone has put a mark of their own in the place of ours."""
 
-    def holds(self, place: str) -> bool:
-        return any(fault.place == place for fault in self.faults)
+    def holds(self, device_key: str) -> bool:
+        return any(fault.device_key == device_key for fault in self.faults)
 
-    def is_chronic(self, fault: Fault) -> bool:
-        return fault.gpu in self.chronic
+    def is_recurring(self, fault: Fault) -> bool:
+        return fault.gpu in self.recurring
 
 
-class Ledger(Struct, frozen=True):
+class Ledger(Struct, frozen=True, rename={"known_issues": "scars", "quarantine_times": "strikes"}):
     version: int = VERSION
     counts: dict[str, Count] = {}
-    scars: dict[str, Scars] = {}
+    known_issues: dict[str, KnownIssues] = {}
     released: dict[str, float] = {}
     """When a person last accepted each node as it is."""
     attempts: tuple[Attempt, ...] = ()
@@ -117,7 +119,7 @@ class Ledger(Struct, frozen=True):
     quarantines: dict[str, Quarantine] = {}
     closed: dict[str, tuple[str, ...]] = {}
     """By node, the latest faults and unknowns that were closed. Its agent may repeat them."""
-    strikes: dict[str, tuple[float, ...]] = {}
+    quarantine_times: dict[str, tuple[float, ...]] = {}
     """By UUID, when a GPU was quarantined within the last week."""
     intervals: dict[str, int] | UnsetType = UNSET
     """By node, how often an exporter was seen to collect, where that is slower than stated."""
@@ -160,25 +162,33 @@ def with_recoveries(ledger: Ledger, is_well: Callable[[str], bool]) -> Ledger:
 def with_release(ledger: Ledger, nodes: Iterable[str], now: float) -> Ledger:
     released = dict.fromkeys(nodes, now)
     counts = {name: count for name, count in ledger.counts.items() if name not in released}
-    scars = {name: it for name, it in ledger.scars.items() if name not in released}
+    known_issues = {name: it for name, it in ledger.known_issues.items() if name not in released}
     for node in released:
-        ledger = with_waiver(ledger, node, ledger.held(node))
-    return replace(ledger, counts=counts, scars=scars, released=ledger.released | released)
+        ledger = with_acknowledged(ledger, node, ledger.held(node))
+    return replace(
+        ledger, counts=counts, known_issues=known_issues, released=ledger.released | released
+    )
 
 
-def with_waiver(ledger: Ledger, node: str, faults: Sequence[Fault]) -> Ledger:
+def with_acknowledged(ledger: Ledger, node: str, faults: Sequence[Fault]) -> Ledger:
     """A person gives these GPUs a fresh start."""
     gpus = {fault.gpu for fault in faults}
-    strikes = {gpu: times for gpu, times in ledger.strikes.items() if gpu not in gpus}
-    return with_closed(replace(ledger, strikes=strikes), node, faults) if faults else ledger
+    quarantine_times = {
+        gpu: times for gpu, times in ledger.quarantine_times.items() if gpu not in gpus
+    }
+    return (
+        with_closed(replace(ledger, quarantine_times=quarantine_times), node, faults)
+        if faults
+        else ledger
+    )
 
 
 def with_closed(ledger: Ledger, node: str, faults: Sequence[Fault]) -> Ledger:
-    places, quarantines = {fault.place for fault in faults}, dict(ledger.quarantines)
-    ended = [*faults, *(it for it in ledger.held(node) if it.place in places)]
-    if left := tuple(it for it in ledger.held(node) if it.place not in places):
-        chronic = tuple(it.gpu for it in left if quarantines[node].is_chronic(it))
-        quarantines[node] = replace(quarantines[node], faults=left, chronic=chronic)
+    device_keys, quarantines = {fault.device_key for fault in faults}, dict(ledger.quarantines)
+    ended = [*faults, *(it for it in ledger.held(node) if it.device_key in device_keys)]
+    if left := tuple(it for it in ledger.held(node) if it.device_key not in device_keys):
+        recurring = tuple(it.gpu for it in left if quarantines[node].is_recurring(it))
+        quarantines[node] = replace(quarantines[node], faults=left, recurring=recurring)
     else:
         quarantines.pop(node, None)
     ids = (it for fault in ended for it in closing_ids(fault))
@@ -198,7 +208,10 @@ def with_accepted(ledger: Ledger, unknowns: Mapping[str, Sequence[str]]) -> Ledg
 
 
 def with_knowledge(
-    ledger: Ledger, seen: Mapping[str, Count], scars: Mapping[str, Scars | None], whole: bool
+    ledger: Ledger,
+    seen: Mapping[str, Count],
+    known_issues: Mapping[str, KnownIssues | None],
+    whole: bool,
 ) -> Ledger:
     """`whole` says that `seen` has every node of the watch's fleet."""
     # Targets have no machine, and may belong to another watch that shares the ledger.
@@ -214,12 +227,12 @@ def with_knowledge(
             counts[name] = count
     marked = [
         (name, it)
-        for name, it in {**ledger.scars, **scars}.items()
+        for name, it in {**ledger.known_issues, **known_issues}.items()
         if it and (name in counts or name in seen)
     ]
     # If they do not all fit, those that forbid a restart matter most.
-    marked.sort(key=lambda each: (not (each[1].failed_memory or each[1].doubted), each[0]))
-    return replace(ledger, counts=counts, scars=dict(marked[:_MOST_SCARRED]))
+    marked.sort(key=lambda each: (not (each[1].failed_memory or each[1].suspected_dead), each[0]))
+    return replace(ledger, counts=counts, known_issues=dict(marked[:_MOST_KNOWN_ISSUES]))
 
 
 def with_intervals(ledger: Ledger, seen: Mapping[str, float]) -> Ledger:

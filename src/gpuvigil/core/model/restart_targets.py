@@ -12,7 +12,7 @@ class Role(StrEnum):
     AGENT = "agent"
 
 
-class Why(StrEnum):
+class SkipReason(StrEnum):
     """Each reason for not acting. These are label values of a metric, so there are few."""
 
     HANDS_OFF = "hands-off"
@@ -22,7 +22,7 @@ class Why(StrEnum):
     MANAGED = "managed"
     NOT_OURS = "not-restartable"
     DRIVER = "driver-not-ready"
-    NO_WITNESS = "no-witness"
+    UNCONFIRMED = "no-witness"
     TRIED_ONCE = "tried-once"
     NODE_BUDGET = "node-budget"
     HOURLY_BUDGET = "hourly-budget"
@@ -34,14 +34,16 @@ class Why(StrEnum):
 
 
 class Refusal(Struct, frozen=True):
-    why: Why
+    why: SkipReason
     detail: str
 
 
-AGENT_NEEDS_NO_RESTART = Refusal(Why.NOT_OURS, "its exporter is our agent, which mends itself")
+AGENT_NEEDS_NO_RESTART = Refusal(
+    SkipReason.NOT_OURS, "its exporter is our agent, which mends itself"
+)
 
 
-class Unit(Struct, frozen=True):
+class Component(Struct, frozen=True):
     """A pod, a systemd unit, or whatever the user's command restarts."""
 
     role: Role
@@ -50,18 +52,18 @@ class Unit(Struct, frozen=True):
     """Differs after a restart, which is what makes one safe to ask for twice. None if unknown."""
 
 
-class Controls(Struct, frozen=True):
-    units: tuple[Unit, ...] = ()
+class RestartTargets(Struct, frozen=True):
+    components: tuple[Component, ...] = ()
     """Those that we may restart, as they are now."""
     running: frozenset[Role] = frozenset()
-    engine_is_apart: bool = False
+    hostengine_is_separate: bool = False
     """Restarting the exporter does not restart the hostengine."""
-    veto: Refusal | None = None
+    blocker: Refusal | None = None
     run: str = ""
     """Changes with each start of the exporter's process."""
     version: str = ""
     """Changes with the exporter's version or settings."""
     memory_limit: float | None = None
 
-    def unit(self, role: Role) -> Unit | None:
-        return next((unit for unit in self.units if unit.role is role), None)
+    def component(self, role: Role) -> Component | None:
+        return next((component for component in self.components if component.role is role), None)

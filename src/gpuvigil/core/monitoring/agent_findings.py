@@ -7,16 +7,16 @@ from msgspec.structs import replace
 
 from gpuvigil.core.model.agent_report import (
     AgentReport,
-    Cause,
+    AgentUnreachable,
     DriverState,
     Health,
-    Silence,
+    ReceivedReport,
     Unknown,
-    Witness,
+    UnknownCause,
 )
 from gpuvigil.core.model.findings import Code, Finding
-from gpuvigil.core.model.inventory import Absence, Exporter, Node, State
-from gpuvigil.core.model.restart_targets import Refusal, Why
+from gpuvigil.core.model.inventory import Exporter, Node, State, Unavailability
+from gpuvigil.core.model.restart_targets import Refusal, SkipReason
 from gpuvigil.core.monitoring import remedies
 from gpuvigil.core.text import span
 
@@ -33,9 +33,9 @@ _DRIVER_REMEDIES = {
     "the devices: make a new container.",
 }
 _UNKNOWN_REMEDIES: dict[str, str] = {
-    Cause.LOG_UNREAD: "Run it as root or in a privileged container, or name a log that it can "
-    "read: the agent's `--kernel-log`, or the health check's `kernel_log`.",
-    Cause.STATE_UNSAVED: "Make its state folder writable, or free space on its disk.",
+    UnknownCause.LOG_UNREAD: "Run it as root or in a privileged container, or name a log that it "
+    "can read: the agent's `--kernel-log`, or the health check's `kernel_log`.",
+    UnknownCause.STATE_UNSAVED: "Make its state folder writable, or free space on its disk.",
 }
 NO_AGENT = Finding(
     Code.AGENT_UNHEARD,
@@ -45,21 +45,21 @@ NO_AGENT = Finding(
 )
 
 
-def informed(node: Node, witness: Witness, is_exporter: bool) -> Node:
+def informed(node: Node, received: ReceivedReport, is_exporter: bool) -> Node:
     """The node, with what only its agent knows."""
-    report, driver = witness.report, witness.report.driver
-    if node.absence or not (witness.trusted or is_exporter):
+    report, driver = received.report, received.report.driver
+    if node.unavailable or not (received.trusted or is_exporter):
         return node
     if node.agent and node.agent.only_sign_of_gpus and report.expected == 0 and not report.gpus:
-        absence = Absence(State.EXCLUDED, "its agent finds no NVIDIA GPU on the PCI bus")
-        return node if node.expected else replace(node, absence=absence, source=None)
+        unavailable = Unavailability(State.EXCLUDED, "its agent finds no NVIDIA GPU on the PCI bus")
+        return node if node.expected else replace(node, unavailable=unavailable, source=None)
     node = with_count(node, report.expected or 0)
     if is_exporter and isinstance(node.source, Exporter):
         node = replace(node, source=replace(node.source, collect_interval=report.interval))
 
     if driver.state is DriverState.PAUSED:
         return _paused(node, report)
-    if driver.state is DriverState.READY and witness.trusted:
+    if driver.state is DriverState.READY and received.trusted:
         return _with_driver_up(node)
     if driver.state is DriverState.STARTING and is_exporter:
         return replace(node, starting=node.starting or "its agent is taking its first sample")
@@ -71,15 +71,15 @@ def informed(node: Node, witness: Witness, is_exporter: bool) -> Node:
     return node
 
 
-def sound_gpus(witness: Witness | None) -> frozenset[str]:
-    gpus = witness.report.gpus if witness and witness.trusted else ()
-    return frozenset(gpu.uuid for gpu in gpus if gpu.is_sound)
+def healthy_gpus(received: ReceivedReport | None) -> frozenset[str]:
+    gpus = received.report.gpus if received and received.trusted else ()
+    return frozenset(gpu.uuid for gpu in gpus if gpu.is_healthy)
 
 
 def explains_absence(report: AgentReport) -> bool:
     """Whether a GPU that its page lacks is no hiccup, so that nobody need wait and see."""
     if report.driver.state is DriverState.READY:
-        return any(gpu.health is not Health.WELL for gpu in report.gpus)
+        return any(gpu.health is not Health.RESPONDING for gpu in report.gpus)
     return report.driver.state is not DriverState.STARTING
 
 
@@ -98,7 +98,7 @@ def as_agents_symptom(finding: Finding, report: AgentReport, node: Node) -> Find
     said = [
         f"{gpu.pci or gpu.index} is {gpu.health} ({gpu.detail})"
         for gpu in report.gpus
-        if gpu.health is not Health.WELL and gpu.detail and finding.gpu in (None, gpu.uuid)
+        if gpu.health is not Health.RESPONDING and gpu.detail and finding.gpu in (None, gpu.uuid)
     ]
     evidence = f"{finding.evidence}; the agent says that {said[0]}" if said else finding.evidence
     return replace(finding, evidence=evidence, remedy=look)
@@ -120,11 +120,11 @@ def finding_of_unknown(unknown: Unknown, node: str) -> Finding:
     return Finding(Code.FAULTS_UNKNOWN, where + unknown.detail, remedy, unknown.gpu or None)
 
 
-def notes(word: Witness | Silence) -> Iterator[Finding]:
-    if isinstance(word, Silence):
-        yield unheard(word.reason)
+def notes(agent_answer: ReceivedReport | AgentUnreachable) -> Iterator[Finding]:
+    if isinstance(agent_answer, AgentUnreachable):
+        yield unheard(agent_answer.reason)
         return
-    for seen in word.report.sightings:
+    for seen in agent_answer.report.gpu_events:
         remedy = "Nothing, unless it keeps coming."
         if seen.harmless_xid is not None:
             remedy += f" `gpuvigil xid {seen.harmless_xid}` explains it."
@@ -142,8 +142,8 @@ def with_count(node: Node, on_bus: int) -> Node:
 
 def _paused(node: Node, report: AgentReport) -> Node:
     reason, age = f"maintenance ({report.driver.detail})", report.time - report.driver.since
-    veto = node.controls.veto or Refusal(Why.PAUSED, f"it is in {reason}")
-    node = replace(node, controls=replace(node.controls, veto=veto))
+    blocker = node.restart_targets.blocker or Refusal(SkipReason.PAUSED, f"it is in {reason}")
+    node = replace(node, restart_targets=replace(node.restart_targets, blocker=blocker))
     if age <= LONGEST_PAUSE:
         return replace(node, starting=reason)
     remedy = "If the maintenance is over, end it on that node: `gpuvigil resume`"
@@ -152,10 +152,10 @@ def _paused(node: Node, report: AgentReport) -> Node:
 
 
 def _with_driver_up(node: Node) -> Node:
-    controls = node.controls
-    if controls.veto and controls.veto.why is Why.DRIVER:
-        controls = replace(controls, veto=None)
-    return replace(node, suspects=_without_driver(node.suspects), controls=controls)
+    restart_targets = node.restart_targets
+    if restart_targets.blocker and restart_targets.blocker.why is SkipReason.DRIVER:
+        restart_targets = replace(restart_targets, blocker=None)
+    return replace(node, suspects=_without_driver(node.suspects), restart_targets=restart_targets)
 
 
 def _without_driver(findings: Iterable[Finding]) -> tuple[Finding, ...]:

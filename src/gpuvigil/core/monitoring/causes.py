@@ -6,12 +6,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuvigil.core.model.findings import Code, Finding, Kind
-from gpuvigil.core.model.inventory import Absence, State
+from gpuvigil.core.model.inventory import State, Unavailability
 from gpuvigil.core.monitoring import remedies
 from gpuvigil.core.monitoring.diagnosis import Diagnosis
 from gpuvigil.core.text import counted
 
-DARKNESS = frozenset(
+NO_METRICS_CODES = frozenset(
     {
         Code.EXPORTER_MISSING,
         Code.EXPORTER_RESTARTING,
@@ -25,44 +25,44 @@ DARKNESS = frozenset(
 """Symptoms whose cause can lie before the exporter."""
 
 
-class EngineAnswer(Struct, frozen=True):
+class HostengineStatus(Struct, frozen=True):
     gpus: int | None
     """0 also for one that has no NVML or never answers. None if we cannot tell."""
     detail: str
 
 
-class Hint(Enum):
+class LogPattern(Enum):
     VERSION_MISMATCH = auto()
     NO_NVML = auto()
     STARTED_EMPTY = auto()
     STOPPED_AFTER_XID = auto()
 
 
-class Clue(Struct, frozen=True):
-    hint: Hint
+class LogMatch(Struct, frozen=True):
+    pattern: LogPattern
     quote: str
     """Whose log it is, and the line."""
 
 
-class Testimony(Struct, frozen=True):
+class Diagnostics(Struct, frozen=True):
     """What the hostengine and the logs say about a dark node."""
 
-    engine: EngineAnswer
-    clue: Clue | None = None
+    hostengine: HostengineStatus
+    log_match: LogMatch | None = None
 
 
-def needs_testimony(diagnosis: Diagnosis) -> bool:
-    return bool(diagnosis.problems & DARKNESS - {Code.EXPORTER_MISSING})
+def needs_diagnostics(diagnosis: Diagnosis) -> bool:
+    return bool(diagnosis.problems & NO_METRICS_CODES - {Code.EXPORTER_MISSING})
 
 
-def explain(diagnosis: Diagnosis, testimony: Testimony | None = None) -> Diagnosis:
+def explain(diagnosis: Diagnosis, diagnostics: Diagnostics | None = None) -> Diagnosis:
     findings = list(diagnosis.findings)
-    if diagnosis.problems & DARKNESS:
-        if testimony and _has_stopped(diagnosis, testimony):
+    if diagnosis.problems & NO_METRICS_CODES:
+        if diagnostics and _has_stopped(diagnosis, diagnostics):
             diagnosis = replace(diagnosis, may_be_hung=True)
         findings = [
             *diagnosis.node.suspects,
-            *(_weigh(diagnosis, testimony) if testimony else findings),
+            *(_weigh(diagnosis, diagnostics) if diagnostics else findings),
         ]
 
     causes = (Code.PAUSED_TOO_LONG, Code.DRIVER_NOT_READY, Code.HOSTENGINE_BLIND)
@@ -71,7 +71,7 @@ def explain(diagnosis: Diagnosis, testimony: Testimony | None = None) -> Diagnos
     if not first:
         return replace(diagnosis, findings=tuple(findings))
     deferred = {
-        *DARKNESS,
+        *NO_METRICS_CODES,
         Code.FIELD_MISSING,
         Code.VALUE_WRONG,
         *(causes if first.kind is Kind.GPU else ()),
@@ -81,7 +81,7 @@ def explain(diagnosis: Diagnosis, testimony: Testimony | None = None) -> Diagnos
     return replace(diagnosis, findings=tuple(findings))
 
 
-def excuse_start(diagnosis: Diagnosis) -> Diagnosis:
+def allow_for_start(diagnosis: Diagnosis) -> Diagnosis:
     """What has only just started is not yet broken, unless it keeps starting."""
     node = diagnosis.node
     trouble = [it for it in diagnosis.findings if it.kind is Kind.MONITORING]
@@ -90,7 +90,7 @@ def excuse_start(diagnosis: Diagnosis) -> Diagnosis:
         return diagnosis
     return replace(
         diagnosis,
-        node=replace(node, absence=Absence(State.PAUSED, node.starting)),
+        node=replace(node, unavailable=Unavailability(State.PAUSED, node.starting)),
         findings=tuple(it for it in diagnosis.findings if it.kind is not Kind.MONITORING),
         devices=tuple(
             replace(it, exported=False, fresh=False, scraped=None) for it in diagnosis.devices
@@ -102,50 +102,57 @@ def _some_work(diagnosis: Diagnosis) -> bool:
     return any(device.exported and device.fresh is not False for device in diagnosis.devices)
 
 
-def _has_stopped(diagnosis: Diagnosis, testimony: Testimony) -> bool:
+def _has_stopped(diagnosis: Diagnosis, diagnostics: Diagnostics) -> bool:
     """Such a hostengine still lists its GPUs, from its cache."""
-    says_so = testimony.clue is not None and testimony.clue.hint is Hint.STOPPED_AFTER_XID
+    says_so = (
+        diagnostics.log_match is not None
+        and diagnostics.log_match.pattern is LogPattern.STOPPED_AFTER_XID
+    )
     return says_so and not _some_work(diagnosis)
 
 
-def _weigh(diagnosis: Diagnosis, testimony: Testimony) -> list[Finding]:
-    runbook, engine = diagnosis.node.runbook, testimony.engine
+def _weigh(diagnosis: Diagnosis, diagnostics: Diagnostics) -> list[Finding]:
+    runbook, hostengine = diagnosis.node.runbook, diagnostics.hostengine
     some_work = _some_work(diagnosis)
     # A log may tell of a past that is over. Live data and the hostengine's own word are of now.
-    clue = None if some_work or engine.gpus is not None else testimony.clue
-    if testimony.clue and _has_stopped(diagnosis, testimony):
-        evidence = f"the hostengine needs a restart: {testimony.clue.quote}"
+    log_match = None if some_work or hostengine.gpus is not None else diagnostics.log_match
+    if diagnostics.log_match and _has_stopped(diagnosis, diagnostics):
+        evidence = f"the hostengine needs a restart: {diagnostics.log_match.quote}"
         cause = Finding(Code.HOSTENGINE_BLIND, evidence, remedies.after_xid(runbook))
-    elif clue and clue.hint is Hint.VERSION_MISMATCH:
+    elif log_match and log_match.pattern is LogPattern.VERSION_MISMATCH:
         lead = "The driver's library and its module differ. Reboot the node to load the new one."
-        cause = Finding(Code.DRIVER_NOT_READY, clue.quote, remedies.cure(runbook, lead))
-    elif engine.gpus == 0:
-        cure = remedies.careful_cure(runbook) if some_work else remedies.cure(runbook)
-        cause = Finding(Code.HOSTENGINE_BLIND, engine.detail, cure)
-    elif clue and clue.hint is Hint.NO_NVML:
-        evidence = f"the hostengine has no NVML: {clue.quote}"
-        cause = Finding(Code.HOSTENGINE_BLIND, evidence, remedies.cure(runbook))
+        cause = Finding(
+            Code.DRIVER_NOT_READY, log_match.quote, remedies.ordered_restart(runbook, lead)
+        )
+    elif hostengine.gpus == 0:
+        cure = remedies.careful_restart(runbook) if some_work else remedies.ordered_restart(runbook)
+        cause = Finding(Code.HOSTENGINE_BLIND, hostengine.detail, cure)
+    elif log_match and log_match.pattern is LogPattern.NO_NVML:
+        evidence = f"the hostengine has no NVML: {log_match.quote}"
+        cause = Finding(Code.HOSTENGINE_BLIND, evidence, remedies.ordered_restart(runbook))
     else:
-        return [_with_testimony(it, diagnosis, testimony) for it in diagnosis.findings]
+        return [_with_diagnostics(it, diagnosis, diagnostics) for it in diagnosis.findings]
     return [cause, *diagnosis.findings]
 
 
-def _with_testimony(finding: Finding, diagnosis: Diagnosis, testimony: Testimony) -> Finding:
-    if finding.code not in DARKNESS:
+def _with_diagnostics(finding: Finding, diagnosis: Diagnosis, diagnostics: Diagnostics) -> Finding:
+    if finding.code not in NO_METRICS_CODES:
         return finding
-    node, engine, clue = diagnosis.node, testimony.engine, testimony.clue
-    if engine.gpus is None:
+    node, hostengine, log_match = diagnosis.node, diagnostics.hostengine, diagnostics.log_match
+    if hostengine.gpus is None:
         if finding.code is not Code.EXPORTER_EMPTY:
             return finding
-        said = f"cannot tell whether the hostengine is blind: {engine.detail}"
-        if clue:
-            said = f"the exporter started without GPUs and keeps that list ({clue.quote}); {said}"
+        said = f"cannot tell whether the hostengine is blind: {hostengine.detail}"
+        if log_match:
+            said = (
+                f"the exporter started without GPUs and keeps that list ({log_match.quote}); {said}"
+            )
         return replace(finding, evidence=f"{finding.evidence}; {said}")
 
-    said = f"the hostengine lists {counted(engine.gpus, 'GPU')}"
+    said = f"the hostengine lists {counted(hostengine.gpus, 'GPU')}"
     remedy = finding.remedy
-    if engine.gpus < (node.expected or 0) and not diagnosis.may_be_hung:
-        remedy = remedies.careful_cure(node.runbook)
+    if hostengine.gpus < (node.expected or 0) and not diagnosis.may_be_hung:
+        remedy = remedies.careful_restart(node.runbook)
     elif finding.code is Code.EXPORTER_EMPTY:
         said += ", so the exporter has kept an empty list from its start"
         remedy = remedies.restart(node.runbook, "Leave the hostengine alone at first.")

@@ -10,19 +10,19 @@ DEFAULT_COLLECT_INTERVAL = 30.0
 STILL_INTERVALS = 3
 
 
-class Patience(Struct, frozen=True):
+class FailureThreshold(Struct, frozen=True):
     """A symptom becomes a finding once it was seen this often in a row, over this long."""
 
     tries: int
     seconds: float
 
 
-class Policy(Struct, frozen=True):
+class DetectionConfig(Struct, frozen=True):
     collect_interval: float | None = None
     """The user's word, which beats each exporter's own setting."""
     timeout: float = 10.0
     quick: bool = False
-    settle: float = 5.0
+    settle_time: float = 5.0
     """How long a hiccup may last. A reload empties the page for up to 3 s."""
 
     def interval(self, node: Node) -> float:
@@ -40,14 +40,14 @@ class Policy(Struct, frozen=True):
         """Whether the node is followed over time, as freshness needs."""
         return isinstance(node.source, Exporter) and not self.quick
 
-    def patience(self, code: Code, node: Node) -> Patience:
+    def threshold(self, code: Code, node: Node) -> FailureThreshold:
         if not isinstance(node.source, Exporter):
-            return Patience(1, 0)
+            return FailureThreshold(1, 0)
         if code.kind is Kind.SIGHT and code is not Code.COUNT_SUSPECT:
-            return Patience(2, 0)
+            return FailureThreshold(2, 0)
         if code is Code.VALUE_WRONG and not self.quick:
-            return Patience(3, self.frozen_after(node))
+            return FailureThreshold(3, self.frozen_after(node))
         if self.quick or code in (Code.EXPORTER_DOWN, Code.EXPORTER_HUNG, Code.PAGE_REJECTED):
-            return Patience(3, self.settle)
+            return FailureThreshold(3, self.settle_time)
         # A new exporter can lack GPUs or fields until it has collected once.
-        return Patience(3, max(self.settle, self.interval(node)))
+        return FailureThreshold(3, max(self.settle_time, self.interval(node)))

@@ -10,8 +10,8 @@ from gpuvigil.core.model.findings import ABOUT_THE_AGENT, Code, Finding, Kind
 from gpuvigil.core.model.inventory import Node, SavedPage
 from gpuvigil.core.model.scrape import ENERGY, LAST_XID
 from gpuvigil.core.monitoring import agent_findings, remedies, symptoms, value_ranges
-from gpuvigil.core.monitoring.detection import Policy
-from gpuvigil.core.monitoring.scrape_state import History, Streak, Track
+from gpuvigil.core.monitoring.detection import DetectionConfig
+from gpuvigil.core.monitoring.scrape_state import ConsecutiveFailures, GpuSeries, ScrapeState
 from gpuvigil.core.text import counted, listed, natural_order, span
 
 TRIES_BEFORE_GIVING_UP = 12
@@ -52,81 +52,89 @@ class Diagnosis(Struct, frozen=True):
         return replace(self, findings=(*self.findings, *findings))
 
 
-def diagnose(node: Node, history: History, policy: Policy) -> Diagnosis:
+def diagnose(node: Node, scrapes: ScrapeState, detection: DetectionConfig) -> Diagnosis:
     """All that is known so far. An open question is the finding `undecided`, never a pass."""
-    node = history.informed(node)
-    if node.absence and not node.source:
-        history = History(tracks=history.tracks, word=history.word)
-    findings = [*node.findings, *_faults_on_the_page(history)]
-    dark = history.dark
-    dark = dark if dark and _is_proven(dark, node, history, policy) else None
-    if dark:
-        findings.append(_finding_of(dark))
-    elif history.page:
-        findings += _page_findings(node, history, policy)
-    if doubts := _open_questions(node, history, policy):
-        findings.append(_undecided(doubts, history))
-    if history.by_agent and (witness := history.witness):
-        findings = [agent_findings.as_agents_symptom(it, witness.report, node) for it in findings]
+    node = scrapes.informed(node)
+    if node.unavailable and not node.source:
+        scrapes = ScrapeState(gpu_series=scrapes.gpu_series, agent_answer=scrapes.agent_answer)
+    findings = [*node.findings, *_faults_on_the_page(scrapes)]
+    no_metrics = scrapes.no_metrics
+    no_metrics = (
+        no_metrics if no_metrics and _is_proven(no_metrics, node, scrapes, detection) else None
+    )
+    if no_metrics:
+        findings.append(_finding_of(no_metrics))
+    elif scrapes.page:
+        findings += _page_findings(node, scrapes, detection)
+    if doubts := _open_questions(node, scrapes, detection):
+        findings.append(_undecided(doubts, scrapes))
+    if scrapes.by_agent and (received := scrapes.received):
+        findings = [agent_findings.as_agents_symptom(it, received.report, node) for it in findings]
 
-    if dark or not history.page:
+    if no_metrics or not scrapes.page:
         seen = not doubts and all(
             it.kind is not Kind.SIGHT or it.code in ABOUT_THE_AGENT for it in findings
         )
-        exported: Mapping[str, Track] = {}
+        exported: Mapping[str, GpuSeries] = {}
     else:
-        seen, exported = True, _exported(history)
-    devices = _devices(node, history, policy, exported, seen)
-    watched = not policy.quick and not isinstance(node.source, SavedPage)
-    if history.word:
-        findings += agent_findings.notes(history.word)
-    may_be_hung = bool(history.xid_only)
+        seen, exported = True, _exported(scrapes)
+    devices = _devices(node, scrapes, detection, exported, seen)
+    watched = not detection.quick and not isinstance(node.source, SavedPage)
+    if scrapes.agent_answer:
+        findings += agent_findings.notes(scrapes.agent_answer)
+    may_be_hung = bool(scrapes.xid_only)
     return Diagnosis(node, devices, tuple(findings), seen, watched, may_be_hung=may_be_hung)
 
 
-def next_look(node: Node, history: History, policy: Policy, now: float) -> float | None:
+def next_scrape_time(
+    node: Node, scrapes: ScrapeState, detection: DetectionConfig, now: float
+) -> float | None:
     """When to scrape the node again; None once it is decided, or plainly never will be."""
-    node = history.informed(node)
-    if not _open_questions(node, history, policy):
+    node = scrapes.informed(node)
+    if not _open_questions(node, scrapes, detection):
         return None
-    if not history.tries:
+    if not scrapes.tries:
         return now
-    elapsed = now - history.began
-    longest_wait = max(policy.frozen_after(node), policy.settle)
-    if history.tries >= TRIES_BEFORE_GIVING_UP and elapsed > 2 * longest_wait:
+    elapsed = now - scrapes.began
+    longest_wait = max(detection.frozen_after(node), detection.settle_time)
+    if scrapes.tries >= TRIES_BEFORE_GIVING_UP and elapsed > 2 * longest_wait:
         return None
 
     # Soon at first, in case the exporter collects more often than we were told; then sparingly.
-    pause = min(max(elapsed, 1.0), policy.interval(node) / 4)
-    due = [track.still_since + policy.frozen_after(node) for track in history.tracks.values()]
-    for streak in filter(None, (history.dark, *history.streaks)):
-        due.append(streak.since + policy.patience(streak.symptom.code, node).seconds)
+    pause = min(max(elapsed, 1.0), detection.interval(node) / 4)
+    due = [
+        series.still_since + detection.frozen_after(node) for series in scrapes.gpu_series.values()
+    ]
+    for failures in filter(None, (scrapes.no_metrics, *scrapes.gpu_failures)):
+        due.append(failures.since + detection.threshold(failures.symptom.code, node).seconds)
     return min([now + max(pause, 0.1), *(time for time in due if time > now)])
 
 
-def _open_questions(node: Node, history: History, policy: Policy) -> list[str]:
+def _open_questions(node: Node, scrapes: ScrapeState, detection: DetectionConfig) -> list[str]:
     if node.source is None:
         return []
-    if not history.tries:
+    if not scrapes.tries:
         return ["no answer yet"]
-    if history.dark:
-        is_proven = _is_proven(history.dark, node, history, policy)
-        return [] if is_proven else [history.dark.symptom.evidence]
-    if history.changed_hands:
+    if scrapes.no_metrics:
+        is_proven = _is_proven(scrapes.no_metrics, node, scrapes, detection)
+        return [] if is_proven else [scrapes.no_metrics.symptom.evidence]
+    if scrapes.changed_hands:
         return []
-    doubts = [s.symptom.evidence for s in history.streaks if not _stands(s, node, history, policy)]
-    if policy.watches(node):
+    doubts = [
+        s.symptom.evidence for s in scrapes.gpu_failures if not _stands(s, node, scrapes, detection)
+    ]
+    if detection.watches(node):
         waiting = sum(
-            not track.has_moved and track.still_for < policy.frozen_after(node)
-            for track in _exported(history).values()
+            not series.has_moved and series.still_for < detection.frozen_after(node)
+            for series in _exported(scrapes).values()
         )
         if waiting:
             doubts.append(f"no change yet on {counted(waiting, 'GPU')}")
     return sorted(doubts)
 
 
-def _undecided(doubts: list[str], history: History) -> Finding:
-    after = f" after {counted(history.tries, 'look')}" if history.tries else ""
+def _undecided(doubts: list[str], scrapes: ScrapeState) -> Finding:
+    after = f" after {counted(scrapes.tries, 'look')}" if scrapes.tries else ""
     return Finding(
         Code.UNDECIDED,
         f"still open{after}: {listed(doubts, 2)}",
@@ -135,144 +143,161 @@ def _undecided(doubts: list[str], history: History) -> Finding:
     )
 
 
-def _is_proven(streak: Streak, node: Node, history: History, policy: Policy) -> bool:
-    absent = streak.symptom.code in (Code.EXPORTER_EMPTY, Code.GPU_MISSING)
-    witness = history.witness if history.by_agent and absent else None
-    if witness and agent_findings.explains_absence(witness.report):
+def _is_proven(
+    failures: ConsecutiveFailures, node: Node, scrapes: ScrapeState, detection: DetectionConfig
+) -> bool:
+    absent = failures.symptom.code in (Code.EXPORTER_EMPTY, Code.GPU_MISSING)
+    received = scrapes.received if scrapes.by_agent and absent else None
+    if received and agent_findings.explains_absence(received.report):
         return True
-    return streak.outlasts(policy.patience(streak.symptom.code, node))
+    return failures.outlasts(detection.threshold(failures.symptom.code, node))
 
 
-def _stands(streak: Streak, node: Node, history: History, policy: Policy) -> bool:
+def _stands(
+    failures: ConsecutiveFailures, node: Node, scrapes: ScrapeState, detection: DetectionConfig
+) -> bool:
     """A GPU that dies loses fields too. So we wait to see whether it has moved since."""
-    if streak.symptom.code is Code.FIELD_MISSING and policy.watches(node):
-        track = history.tracks[streak.symptom.gpu or ""]
-        if track.still_since <= streak.first_ended and track.still_for < policy.frozen_after(node):
+    if failures.symptom.code is Code.FIELD_MISSING and detection.watches(node):
+        series = scrapes.gpu_series[failures.symptom.gpu or ""]
+        if series.still_since <= failures.first_ended and series.still_for < detection.frozen_after(
+            node
+        ):
             return False
-    return _is_proven(streak, node, history, policy)
+    return _is_proven(failures, node, scrapes, detection)
 
 
-def _finding_of(streak: Streak) -> Finding:
-    if streak.tries == 1:
-        return streak.symptom
-    return replace(streak.symptom, evidence=f"{streak.symptom.evidence} (on repeated tries)")
+def _finding_of(failures: ConsecutiveFailures) -> Finding:
+    if failures.tries == 1:
+        return failures.symptom
+    return replace(failures.symptom, evidence=f"{failures.symptom.evidence} (on repeated tries)")
 
 
-def _exported(history: History) -> dict[str, Track]:
-    gpus = history.page.gpus if history.page else {}
-    return {uuid: history.tracks[uuid] for uuid, gpu in gpus.items() if gpu.values}
+def _exported(scrapes: ScrapeState) -> dict[str, GpuSeries]:
+    gpus = scrapes.page.gpus if scrapes.page else {}
+    return {uuid: scrapes.gpu_series[uuid] for uuid, gpu in gpus.items() if gpu.values}
 
 
-def _freshness(track: Track, node: Node, policy: Policy) -> bool | None:
-    if not policy.watches(node):
+def _freshness(series: GpuSeries, node: Node, detection: DetectionConfig) -> bool | None:
+    if not detection.watches(node):
         return None
-    if track.still_for >= policy.frozen_after(node):
-        return False if track.gpu.has_heartbeat else None
-    return track.has_moved or None
+    if series.still_for >= detection.frozen_after(node):
+        return False if series.gpu.has_heartbeat else None
+    return series.has_moved or None
 
 
 def _devices(
-    node: Node, history: History, policy: Policy, exported: Mapping[str, Track], seen: bool
+    node: Node,
+    scrapes: ScrapeState,
+    detection: DetectionConfig,
+    exported: Mapping[str, GpuSeries],
+    seen: bool,
 ) -> tuple[Device, ...]:
     names = {known.uuid: (known.model, "") for known in node.known_gpus if known.uuid}
-    names |= {uuid: (track.gpu.model, track.gpu.index) for uuid, track in history.tracks.items()}
-    names |= {uuid: (gpu.model, gpu.index) for uuid, gpu in history.xid_only.items()}
+    names |= {
+        uuid: (series.gpu.model, series.gpu.index) for uuid, series in scrapes.gpu_series.items()
+    }
+    names |= {uuid: (gpu.model, gpu.index) for uuid, gpu in scrapes.xid_only.items()}
     devices = []
     for uuid, (model, index) in names.items():
-        if track := exported.get(uuid):
-            links: tuple[bool | None, bool | None] = True, _freshness(track, node, policy)
+        if series := exported.get(uuid):
+            links: tuple[bool | None, bool | None] = True, _freshness(series, node, detection)
         else:
             links = (False, False) if seen else (None, None)
         devices.append(Device(uuid, model or None, index or None, *links))
     return tuple(sorted(devices, key=lambda it: (natural_order(it.index or "~"), it.uuid)))
 
 
-def _faults_on_the_page(history: History) -> Iterator[Finding]:
-    for uuid, track in history.tracks.items():
-        if track.memory_failed:
+def _faults_on_the_page(scrapes: ScrapeState) -> Iterator[Finding]:
+    for uuid, series in scrapes.gpu_series.items():
+        if series.memory_failed:
             yield Finding(
                 Code.MEMORY_FAILED,
-                f"{track.gpu.title} reports that row remapping has failed",
+                f"{series.gpu.title} reports that row remapping has failed",
                 "No restart helps. Keep work off this GPU, confirm on the node with "
                 "`nvidia-smi -q -d ROW_REMAPPER`, and ask your vendor to replace it.",
                 uuid,
             )
         # An agent reports this itself, and names the XID.
-        if track.needs_reset and not history.by_agent:
-            action = RECOVERY_ACTIONS[track.recovery or 0]
+        if series.needs_reset and not scrapes.by_agent:
+            action = RECOVERY_ACTIONS[series.recovery or 0]
             yield Finding(
                 Code.XID,
-                f"the driver asks for {action} for {track.gpu.title}",
+                f"the driver asks for {action} for {series.gpu.title}",
                 "No restart helps. Keep work off this GPU, let its jobs end, and do what the "
                 "driver asks. To see why, on the node: `sudo dmesg | gpuvigil xid -`",
                 uuid,
             )
 
 
-def _page_findings(node: Node, history: History, policy: Policy) -> Iterator[Finding]:
-    exported = _exported(history)
+def _page_findings(
+    node: Node, scrapes: ScrapeState, detection: DetectionConfig
+) -> Iterator[Finding]:
+    exported = _exported(scrapes)
     frozen = [
-        track
-        for track in exported.values()
-        if _freshness(track, node, policy) is False
-        and not value_ranges.has_only_zeros(track.gpu.values)
+        series
+        for series in exported.values()
+        if _freshness(series, node, detection) is False
+        and not value_ranges.has_only_zeros(series.gpu.values)
     ]
-    yield from _frozen(frozen, len(exported), node, policy)
+    yield from _frozen(frozen, len(exported), node, detection)
 
-    stale = {track.gpu.uuid for track in frozen}
-    for streak in history.streaks:
+    stale = {series.gpu.uuid for series in frozen}
+    for failures in scrapes.gpu_failures:
         # Two frozen values that disagree say nothing more than that they are frozen.
-        explained = streak.symptom.code is Code.VALUE_WRONG and streak.symptom.gpu in stale
-        if _stands(streak, node, history, policy) and not explained:
-            yield _finding_of(streak)
+        explained = failures.symptom.code is Code.VALUE_WRONG and failures.symptom.gpu in stale
+        if _stands(failures, node, scrapes, detection) and not explained:
+            yield _finding_of(failures)
 
-    if history.changed_hands:
+    if scrapes.changed_hands:
         yield Finding(
             Code.SAMPLED_ONLY,
             "each answer came from other GPUs: this address is a Service or a load balancer",
             "Give each exporter's own address. One answer proves nothing about the others.",
         )
-    yield from _notes(exported, node, history, policy)
-    yield from _notes_on_values(exported, history)
+    yield from _notes(exported, node, scrapes, detection)
+    yield from _notes_on_values(exported, scrapes)
 
 
-def _frozen(frozen: list[Track], exported: int, node: Node, policy: Policy) -> Iterator[Finding]:
+def _frozen(
+    frozen: list[GpuSeries], exported: int, node: Node, detection: DetectionConfig
+) -> Iterator[Finding]:
     if not frozen:
         return
-    window = f"{span(policy.frozen_after(node))} (three collect intervals)"
+    window = f"{span(detection.frozen_after(node))} (three collect intervals)"
     if len(frozen) == exported:
         yield Finding(
             Code.EXPORTER_FROZEN,
             f"every energy counter on the page has stood still for {window}",
             remedies.restart(
                 node.runbook,
-                f"If the exporter collects less often than every {span(policy.interval(node))}, "
+                f"If the exporter collects less often than every {span(detection.interval(node))}, "
                 "say so with `--collect-interval`. Otherwise restart it.",
             ),
             frozen[0].gpu.uuid if exported == 1 else None,
         )
         return
-    for track in frozen:
+    for series in frozen:
         yield Finding(
             Code.EXPORTER_FROZEN,
-            f"the energy counter of {track.gpu.title} has stood still for {window}, "
+            f"the energy counter of {series.gpu.title} has stood still for {window}, "
             "unlike others on the page",
-            remedies.careful_cure(node.runbook),
-            track.gpu.uuid,
+            remedies.careful_restart(node.runbook),
+            series.gpu.uuid,
         )
 
 
 def _notes(
-    exported: Mapping[str, Track], node: Node, history: History, policy: Policy
+    exported: Mapping[str, GpuSeries], node: Node, scrapes: ScrapeState, detection: DetectionConfig
 ) -> Iterator[Finding]:
     silent = [
-        track
-        for track in exported.values()
-        if not (track.gpu.has_heartbeat or ENERGY in track.lost_fields)
-        and not _freshness(track, node, policy)
+        series
+        for series in exported.values()
+        if not (series.gpu.has_heartbeat or ENERGY in series.lost_fields)
+        and not _freshness(series, node, detection)
     ]
     if silent and (
-        not policy.watches(node) or all(t.still_for >= policy.frozen_after(node) for t in silent)
+        not detection.watches(node)
+        or all(t.still_for >= detection.frozen_after(node) for t in silent)
     ):
         yield Finding(
             Code.FRESHNESS_UNKNOWN,
@@ -281,32 +306,32 @@ def _notes(
             f"Add {ENERGY} to the exporter's counters file. A vGPU or a card older than Volta "
             "has none: audit it while it is busy.",
         )
-    if history.observed_interval:
+    if scrapes.observed_interval:
         yield Finding(
             Code.EXPORTER_SLOW,
-            f"it collects about every {span(history.observed_interval)}, and not every "
-            f"{span(policy.stated_interval(node))}",
+            f"it collects about every {span(scrapes.observed_interval)}, and not every "
+            f"{span(detection.stated_interval(node))}",
             "If that is meant, say so with `--collect-interval`. If not, read the exporter's log.",
         )
-    if ".x" in history.lapses.lstrip("."):
-        failed, looks = history.lapses.count("x"), len(history.lapses)
+    if ".x" in scrapes.recent_scrapes.lstrip("."):
+        failed, looks = scrapes.recent_scrapes.count("x"), len(scrapes.recent_scrapes)
         yield Finding(
             Code.EXPORTER_FLAKY,
             f"{failed} of the last {looks} answers failed or lacked a GPU, in separate spells",
             f"Expect gaps in Prometheus. Read the exporter's log: `{node.runbook.exporter_log}`",
         )
-    if history.page_took > policy.timeout / 2:
+    if scrapes.page_took > detection.timeout / 2:
         yield Finding(
             Code.EXPORTER_SLOW,
-            f"the page took {span(history.page_took)} of the {span(policy.timeout)} allowed",
+            f"the page took {span(scrapes.page_took)} of the {span(detection.timeout)} allowed",
             "Check that Prometheus's scrape timeout and the liveness probe leave it enough time.",
         )
 
 
-def _notes_on_values(exported: Mapping[str, Track], history: History) -> Iterator[Finding]:
-    for uuid, track in exported.items():
-        title = track.gpu.title
-        if (xid := track.gpu.values.get(LAST_XID)) and not history.by_agent:
+def _notes_on_values(exported: Mapping[str, GpuSeries], scrapes: ScrapeState) -> Iterator[Finding]:
+    for uuid, series in exported.items():
+        title = series.gpu.title
+        if (xid := series.gpu.values.get(LAST_XID)) and not scrapes.by_agent:
             yield Finding(
                 Code.XID_SEEN,
                 f"the last XID on {title} was {xid:.0f}; the gauge never clears, so it may be "
@@ -314,16 +339,16 @@ def _notes_on_values(exported: Mapping[str, Track], history: History) -> Iterato
                 "See when it happened, on the node: `sudo dmesg -T | grep Xid`.",
                 uuid,
             )
-        if track.recovery and not track.needs_reset:
-            action = RECOVERY_ACTIONS.get(track.recovery, f"recovery action {track.recovery}")
+        if series.recovery and not series.needs_reset:
+            action = RECOVERY_ACTIONS.get(series.recovery, f"recovery action {series.recovery}")
             remedy = "It needs no reset. To see why, on the node: `sudo dmesg | gpuvigil xid -`"
             yield Finding(Code.XID_SEEN, f"the driver asks for {action} for {title}", remedy, uuid)
-        if uuid in history.impossible:
+        if uuid in scrapes.impossible:
             yield Finding(
                 Code.VALUE_IMPOSSIBLE,
-                f"{title} gave {history.impossible[uuid][0]}, which no GPU can have",
+                f"{title} gave {scrapes.impossible[uuid][0]}, which no GPU can have",
                 "Leave that value out of dashboards and alerts. If it lasts, restart the exporter.",
                 uuid,
             )
-    if history.page:
-        yield from symptoms.mig_memory_note(history.page)
+    if scrapes.page:
+        yield from symptoms.mig_memory_note(scrapes.page)

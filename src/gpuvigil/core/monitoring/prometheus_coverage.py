@@ -26,7 +26,7 @@ class Target(Struct, frozen=True):
     dropped: bool = False
 
 
-class Stored(Struct, frozen=True):
+class PrometheusCoverage(Struct, frozen=True):
     """What Prometheus holds. The sets are of UUIDs."""
 
     max_age: float
@@ -53,20 +53,20 @@ def index_targets(targets: Iterable[Target]) -> dict[object, list[Target]]:
     return index
 
 
-def join(diagnosis: Diagnosis, stored: Stored) -> Diagnosis:
-    if not stored.asked.issuperset(it.uuid for it in diagnosis.devices if it.exported):
+def join(diagnosis: Diagnosis, coverage: PrometheusCoverage) -> Diagnosis:
+    if not coverage.asked.issuperset(it.uuid for it in diagnosis.devices if it.exported):
         return diagnosis
     devices = tuple(
-        replace(device, scraped=device.exported and device.uuid in stored.recent)
+        replace(device, scraped=device.exported and device.uuid in coverage.recent)
         for device in diagnosis.devices
     )
     diagnosis = replace(diagnosis, devices=devices, asked_prometheus=True)
     absent = [device.uuid for device in devices if device.exported and not device.scraped]
     if not absent:
         return diagnosis
-    origins = [stored.origins.get(device.uuid) for device in devices]
-    targets = _targets_of(diagnosis.node, origins, stored.targets)
-    finding = _why(targets, stored.alive.issuperset(absent), stored.max_age)
+    origins = [coverage.origins.get(device.uuid) for device in devices]
+    targets = _targets_of(diagnosis.node, origins, coverage.targets)
+    finding = _why(targets, coverage.alive.issuperset(absent), coverage.max_age)
     if finding.code is Code.UNDECIDED:
         diagnosis = replace(diagnosis, devices=tuple(replace(it, scraped=None) for it in devices))
     elif len(absent) < sum(bool(device.exported) for device in devices):

@@ -10,7 +10,7 @@ def numbered(lead: str, runbook: Runbook, *steps: str) -> str:
     return " ".join(filter(None, (lead, runbook.where, *numbered_steps)))
 
 
-def cure(runbook: Runbook, lead: str = "The order matters.") -> str:
+def ordered_restart(runbook: Runbook, lead: str = "The order matters.") -> str:
     """The whole ordered restart. An exporter keeps the list of GPUs that it first got."""
     steps = [f"Check that the driver lists the GPUs: `{runbook.ask_driver}`"]
     if runbook.restart_hostengine:
@@ -21,9 +21,9 @@ def cure(runbook: Runbook, lead: str = "The order matters.") -> str:
     return numbered(lead, runbook, *steps, f"Restart the exporter: `{runbook.restart_exporter}`")
 
 
-def careful_cure(runbook: Runbook) -> str:
+def careful_restart(runbook: Runbook) -> str:
     """For a node where only some GPUs are dark."""
-    return cure(
+    return ordered_restart(
         runbook,
         "A GPU may be dead, and then a new exporter may not start at all. If step 1 does not list "
         "every GPU, stop there: drain the node and look for Xid lines in its kernel log.",
@@ -31,7 +31,7 @@ def careful_cure(runbook: Runbook) -> str:
 
 
 def after_xid(runbook: Runbook) -> str:
-    return cure(
+    return ordered_restart(
         runbook,
         "After an XID 119, DCGM stops asking the driver until it is restarted. A GPU may be hung: "
         "if step 1 hangs or lacks a GPU, restart nothing, but drain the node and reboot it.",

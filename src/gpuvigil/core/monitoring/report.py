@@ -21,7 +21,7 @@ class Verdict(StrEnum):
     UNKNOWN = "unknown"
 
 
-class Demands(Struct, frozen=True):
+class AuditRequirements(Struct, frozen=True):
     """What the user asks of the fleet as a whole."""
 
     expect_total: int | None = None
@@ -59,17 +59,20 @@ class Report(Struct, frozen=True):
 
 
 def conclude(
-    inventory: Inventory, diagnoses: Iterable[Diagnosis], demands: Demands, time: datetime
+    inventory: Inventory,
+    diagnoses: Iterable[Diagnosis],
+    requirements: AuditRequirements,
+    time: datetime,
 ) -> Report:
     ordered = _count_once(sorted(diagnoses, key=lambda each: natural_order(each.node.name)))
-    nodes = tuple(_node_report(diagnosis, demands) for diagnosis in ordered)
+    nodes = tuple(_node_report(diagnosis, requirements) for diagnosis in ordered)
     included = [node for node in nodes if node.state is not State.EXCLUDED]
-    gpus = _fleet_counts(included, demands)
-    findings = (*inventory.findings, *_fleet_findings(inventory, included, gpus, demands))
+    gpus = _fleet_counts(included, requirements)
+    findings = (*inventory.findings, *_fleet_findings(inventory, included, gpus, requirements))
     not_checked = tuple(_not_checked(included, gpus))
     return Report(
         time,
-        _verdict(included, findings, gpus, not_checked, demands),
+        _verdict(included, findings, gpus, not_checked, requirements),
         inventory.platform,
         inventory.detected_by,
         not_checked,
@@ -107,11 +110,11 @@ def _count_once(diagnoses: Sequence[Diagnosis]) -> Iterator[Diagnosis]:
         ).with_findings(Finding(Code.GPU_MISSING if short else Code.SAMPLED_ONLY, evidence, remedy))
 
 
-def _node_report(diagnosis: Diagnosis, demands: Demands) -> NodeReport:
+def _node_report(diagnosis: Diagnosis, requirements: AuditRequirements) -> NodeReport:
     node = diagnosis.node
     gpus = _node_counts(diagnosis)
     findings = list(diagnosis.findings)
-    if node.expected is None and gpus.exported and demands.expect_total is None:
+    if node.expected is None and gpus.exported and requirements.expect_total is None:
         findings.append(
             Finding(
                 Code.COUNT_UNKNOWN,
@@ -123,7 +126,7 @@ def _node_report(diagnosis: Diagnosis, demands: Demands) -> NodeReport:
     return NodeReport(
         node.name,
         _state(diagnosis),
-        node.absence.reason if node.absence else None,
+        node.unavailable.reason if node.unavailable else None,
         node.expected_from,
         gpus,
         diagnosis.devices,
@@ -150,8 +153,8 @@ def _node_counts(diagnosis: Diagnosis) -> Counts:
 def _state(diagnosis: Diagnosis) -> State:
     by_kind = {Kind.GPU: State.FAULTY, Kind.MONITORING: State.BLIND, Kind.SIGHT: State.UNKNOWN}
     states = {by_kind.get(finding.kind, State.OK) for finding in diagnosis.findings}
-    if diagnosis.node.absence:
-        states.add(diagnosis.node.absence.state)
+    if diagnosis.node.unavailable:
+        states.add(diagnosis.node.unavailable.state)
     return next((state for state in State if state in states), State.OK)
 
 
@@ -160,10 +163,10 @@ def _known_sum(counts: Iterable[int | None]) -> int | None:
     return sum(known) if known else None
 
 
-def _fleet_counts(nodes: Sequence[NodeReport], demands: Demands) -> Counts:
+def _fleet_counts(nodes: Sequence[NodeReport], requirements: AuditRequirements) -> Counts:
     expected = _known_sum(node.gpus.expected for node in nodes)
-    if demands.expect_total is not None:
-        expected = max(expected or 0, demands.expect_total)
+    if requirements.expect_total is not None:
+        expected = max(expected or 0, requirements.expect_total)
     elif any(node.gpus.expected is None for node in nodes):
         expected = None
     return Counts(
@@ -175,7 +178,7 @@ def _fleet_counts(nodes: Sequence[NodeReport], demands: Demands) -> Counts:
 
 
 def _fleet_findings(
-    inventory: Inventory, nodes: Sequence[NodeReport], gpus: Counts, demands: Demands
+    inventory: Inventory, nodes: Sequence[NodeReport], gpus: Counts, requirements: AuditRequirements
 ) -> Iterator[Finding]:
     if not nodes and not inventory.findings:
         yield Finding(
@@ -183,10 +186,11 @@ def _fleet_findings(
             f"there is no GPU to audit (looked at: {inventory.detected_by})",
             "Name the exporters, as in `gpuvigil audit HOST:9400`, or choose a `--platform`.",
         )
-    if not inventory.findings and _most_exported(nodes) < (demands.expect_total or 0):
+    if not inventory.findings and _most_exported(nodes) < (requirements.expect_total or 0):
         yield Finding(
             Code.GPU_MISSING,
-            f"{counted(gpus.exported or 0, 'GPU')} exported, {demands.expect_total:,} expected",
+            f"{counted(gpus.exported or 0, 'GPU')} exported, "
+            f"{requirements.expect_total:,} expected",
             "Mend the findings on single nodes first. If GPUs are still short, look for a node "
             "that this report lacks, or give `--expect-gpus` to learn which one has too few.",
         )
@@ -216,7 +220,7 @@ def _verdict(
     findings: Sequence[Finding],
     gpus: Counts,
     not_checked: Sequence[str],
-    demands: Demands,
+    requirements: AuditRequirements,
 ) -> Verdict:
     states = {node.state for node in nodes}
     kinds = {finding.kind for finding in findings}
@@ -228,6 +232,6 @@ def _verdict(
         or not gpus.exported
     ):
         return Verdict.UNKNOWN
-    if demands.strict and not_checked:
+    if requirements.strict and not_checked:
         return Verdict.UNKNOWN
     return Verdict.OK

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core.model.agent_report import RESET_OR_REBOOT, Silence, Witness
+from gpuvigil.core.model.agent_report import RESET_OR_REBOOT, AgentUnreachable, ReceivedReport
 from gpuvigil.core.model.findings import Code, Finding
 from gpuvigil.core.model.inventory import Agent, Exporter, Node
 from gpuvigil.core.model.scrape import (
@@ -22,14 +22,14 @@ from gpuvigil.core.model.scrape import (
     Values,
 )
 from gpuvigil.core.monitoring import agent_findings, symptoms
-from gpuvigil.core.monitoring.detection import STILL_INTERVALS, Patience, Policy
+from gpuvigil.core.monitoring.detection import STILL_INTERVALS, DetectionConfig, FailureThreshold
 
-REMEMBERED_LOOKS = 16
+REMEMBERED_SCRAPES = 16
 _LONGEST_INTERVAL = 900.0
 _NOTHING = frozenset[str]()
 
 
-class Streak(Struct, frozen=True):
+class ConsecutiveFailures(Struct, frozen=True):
     """A symptom, as last seen, and for how long it has shown."""
 
     symptom: Finding
@@ -38,11 +38,11 @@ class Streak(Struct, frozen=True):
     tries: int
     first_ended: float
 
-    def outlasts(self, patience: Patience) -> bool:
-        return self.tries >= patience.tries and self.until - self.since >= patience.seconds
+    def outlasts(self, threshold: FailureThreshold) -> bool:
+        return self.tries >= threshold.tries and self.until - self.since >= threshold.seconds
 
 
-class Track(Struct, frozen=True):
+class GpuSeries(Struct, frozen=True):
     """One GPU, as last seen."""
 
     gpu: Gpu
@@ -71,25 +71,25 @@ class Track(Struct, frozen=True):
         return self.memory_failed or self.needs_reset
 
 
-class History(Struct, frozen=True):
+class ScrapeState(Struct, frozen=True):
     began: float = 0.0
     tries: int = 0
-    dark: Streak | None = None
+    no_metrics: ConsecutiveFailures | None = None
     """Set while the latest scrape shows no GPU."""
-    spell: Mapping[Code, Streak] = {}
+    current_outage: Mapping[Code, ConsecutiveFailures] = {}
     """Each symptom since the last page with a GPU. One adds nothing to the case for another."""
-    lapses: str = ""
+    recent_scrapes: str = ""
     """The latest looks, oldest first: "x" where a GPU was lacking, else "."."""
     page: Page | None = None
     """The latest page that showed a GPU. The fields below change only with such a page."""
     page_took: float = 0.0
-    tracks: Mapping[str, Track] = {}
-    streaks: tuple[Streak, ...] = ()
+    gpu_series: Mapping[str, GpuSeries] = {}
+    gpu_failures: tuple[ConsecutiveFailures, ...] = ()
     changed_hands_at: int | None = None
     """The last try whose page had no GPU in common with the one before."""
     by_agent: bool = False
     """The exporter is our agent."""
-    word: Witness | Silence | None = None
+    agent_answer: ReceivedReport | AgentUnreachable | None = None
     """The latest from the node's agent, if it has one."""
     agent_rows: AgentRows | None = None
     """This and the next are of the latest scrape, also if it was dark."""
@@ -99,15 +99,15 @@ class History(Struct, frozen=True):
     observed_interval: float = 0.0
 
     @property
-    def witness(self) -> Witness | None:
-        return self.word if isinstance(self.word, Witness) else None
+    def received(self) -> ReceivedReport | None:
+        return self.agent_answer if isinstance(self.agent_answer, ReceivedReport) else None
 
     def informed(self, node: Node) -> Node:
         if self.observed_interval and isinstance(node.source, Exporter):
             source = replace(node.source, observed_interval=self.observed_interval)
             node = replace(node, source=source)
-        if self.witness:
-            return agent_findings.informed(node, self.witness, self.by_agent)
+        if self.received:
+            return agent_findings.informed(node, self.received, self.by_agent)
         return (
             agent_findings.with_count(node, self.agent_rows.expected) if self.agent_rows else node
         )
@@ -115,33 +115,35 @@ class History(Struct, frozen=True):
     @property
     def changed_hands(self) -> bool:
         """More than one exporter answers at this address."""
-        return self.tries - (self.changed_hands_at or -REMEMBERED_LOOKS) < REMEMBERED_LOOKS
+        return self.tries - (self.changed_hands_at or -REMEMBERED_SCRAPES) < REMEMBERED_SCRAPES
 
 
-def after_restart(history: History, new_version: bool = False) -> History:
+def after_restart(scrapes: ScrapeState, new_version: bool = False) -> ScrapeState:
     """A new exporter must prove itself afresh, and bring back what the old one had lost.
 
     After a new version or counters file, what was lost is no longer owed. A fault stays.
     """
-    return History(
-        tracks={
+    return ScrapeState(
+        gpu_series={
             uuid: replace(
-                track, from_before=True, lost_fields=_NOTHING if new_version else track.lost_fields
+                series,
+                from_before=True,
+                lost_fields=_NOTHING if new_version else series.lost_fields,
             )
-            for uuid, track in history.tracks.items()
-            if track.is_faulty or not new_version
+            for uuid, series in scrapes.gpu_series.items()
+            if series.is_faulty or not new_version
         },
-        word=history.word,
-        observed_interval=0.0 if new_version else history.observed_interval,
+        agent_answer=scrapes.agent_answer,
+        observed_interval=0.0 if new_version else scrapes.observed_interval,
     )
 
 
 def recalled(
     failed_memory: Collection[str], lost_fields: Mapping[str, Collection[str]]
-) -> dict[str, Track]:
+) -> dict[str, GpuSeries]:
     """Tracks for what an earlier process knew, by UUID."""
     return {
-        uuid: Track(
+        uuid: GpuSeries(
             Gpu(uuid, "", "", "", {}, {}),
             still_since=0,
             seen_at=0,
@@ -154,177 +156,194 @@ def recalled(
     }
 
 
-def agent_of(node: Node, history: History, latest: Page | Failure | None = None) -> Agent | None:
-    if node.agent or not isinstance(node.source, Exporter) or not _is_agents(history, latest):
+def agent_of(
+    node: Node, scrapes: ScrapeState, latest: Page | Failure | None = None
+) -> Agent | None:
+    if node.agent or not isinstance(node.source, Exporter) or not _is_agents(scrapes, latest):
         return node.agent
     url = urlsplit(node.source.url)
     prefix = url.path.rstrip("/").removesuffix("/metrics")
     return Agent(f"{url.scheme}://{url.netloc}{prefix}", url.hostname or "")
 
 
-def heard(history: History, word: Witness | Silence, node: Node, now: float) -> History:
+def with_agent_answer(
+    scrapes: ScrapeState, agent_answer: ReceivedReport | AgentUnreachable, node: Node, now: float
+) -> ScrapeState:
     """An agent is believed only about the node that it runs on."""
-    if isinstance(word, Witness):
+    if isinstance(agent_answer, ReceivedReport):
         own = {gpu.uuid for gpu in node.known_gpus} | set(
-            () if history.by_agent else history.tracks
+            () if scrapes.by_agent else scrapes.gpu_series
         )
-        told = {gpu.uuid for gpu in word.report.gpus} - {""}
-        word = replace(word, heard_at=now)
+        told = {gpu.uuid for gpu in agent_answer.report.gpus} - {""}
+        agent_answer = replace(agent_answer, received_at=now)
         if told and own - {""} and own.isdisjoint(told):
-            word = Silence("the agent's report is about the GPUs of another node")
-    return replace(history, word=word)
+            agent_answer = AgentUnreachable("the agent's report is about the GPUs of another node")
+    return replace(scrapes, agent_answer=agent_answer)
 
 
-def observe(history: History, scrape: Scrape, node: Node, policy: Policy) -> History:
+def observe(
+    scrapes: ScrapeState, scrape: Scrape, node: Node, detection: DetectionConfig
+) -> ScrapeState:
     page = scrape.result if isinstance(scrape.result, Page) else None
-    history = replace(
-        history,
+    scrapes = replace(
+        scrapes,
         agent_rows=page.agent if page else None,
-        xid_only=page.xid_only if page else history.xid_only,
-        began=history.began if history.tries else scrape.started,
-        tries=history.tries + 1,
-        by_agent=_is_agents(history, scrape.result),
+        xid_only=page.xid_only if page else scrapes.xid_only,
+        began=scrapes.began if scrapes.tries else scrape.started,
+        tries=scrapes.tries + 1,
+        by_agent=_is_agents(scrapes, scrape.result),
     )
-    node = history.informed(node)
-    if dark := symptoms.darkness(node, scrape.result):
-        streak = _extend(history.spell.get(dark.code), dark, scrape)
-        spell = {**history.spell, dark.code: streak}
-        return replace(history, dark=streak, spell=spell, lapses=_mark(history, lapse=True))
+    node = scrapes.informed(node)
+    if no_metrics := symptoms.no_metrics(node, scrape.result):
+        failures = _extend(scrapes.current_outage.get(no_metrics.code), no_metrics, scrape)
+        current_outage = {**scrapes.current_outage, no_metrics.code: failures}
+        return replace(
+            scrapes,
+            no_metrics=failures,
+            current_outage=current_outage,
+            recent_scrapes=_mark(scrapes, lapse=True),
+        )
 
     assert page
-    if history.page and history.page.gpus.keys().isdisjoint(page.gpus):
-        history = replace(history, changed_hands_at=history.tries)
-    remembered = history.tracks
-    if len(page.gpus) >= max(len(remembered), node.expected or 0) or history.changed_hands:
+    if scrapes.page and scrapes.page.gpus.keys().isdisjoint(page.gpus):
+        scrapes = replace(scrapes, changed_hands_at=scrapes.tries)
+    remembered = scrapes.gpu_series
+    if len(page.gpus) >= max(len(remembered), node.expected or 0) or scrapes.changed_hands:
         # As many as before: an absent GPU was swapped for another, not lost.
-        remembered = {uuid: track for uuid, track in remembered.items() if uuid in page.gpus}
+        remembered = {uuid: series for uuid, series in remembered.items() if uuid in page.gpus}
     # An exporter's page is empty while it loads a new counters file.
-    reloaded = Code.EXPORTER_EMPTY in history.spell
-    tracks = {
+    reloaded = Code.EXPORTER_EMPTY in scrapes.current_outage
+    gpu_series = {
         uuid: _follow(remembered.get(uuid), gpu, scrape, reloaded)
         for uuid, gpu in page.gpus.items()
     }
-    if history.witness and _is_current(page, scrape, history.witness):
-        tracks = {uuid: _vouched_for(track, scrape) for uuid, track in tracks.items()}
-    lost = {uuid: track.lost_fields for uuid, track in tracks.items() if track.lost_fields}
+    if scrapes.received and _is_current(page, scrape, scrapes.received):
+        gpu_series = {uuid: _confirmed_fresh(series, scrape) for uuid, series in gpu_series.items()}
+    lost = {uuid: series.lost_fields for uuid, series in gpu_series.items() if series.lost_fields}
     found = [
-        *symptoms.missing_gpus(node, page, (track.gpu for track in remembered.values())),
+        *symptoms.missing_gpus(node, page, (series.gpu for series in remembered.values())),
         # A value that is no number gets the page rejected, and looks like a missing field too.
         *(
             symptoms.rejected_page(page)
             if page.rejected
             else symptoms.missing_fields(node, page, lost)
         ),
-        *symptoms.wrong_values(node, page, over_time=policy.watches(node)),
+        *symptoms.wrong_values(node, page, over_time=detection.watches(node)),
     ]
-    earlier = {_identity(streak.symptom): streak for streak in history.streaks}
+    earlier = {_identity(failures.symptom): failures for failures in scrapes.gpu_failures}
     return replace(
-        history,
-        dark=None,
-        spell={},
-        lapses=_mark(history, lapse=any(each.code is Code.GPU_MISSING for each in found)),
+        scrapes,
+        no_metrics=None,
+        current_outage={},
+        recent_scrapes=_mark(scrapes, lapse=any(each.code is Code.GPU_MISSING for each in found)),
         page=page,
         page_took=scrape.ended - scrape.started,
-        tracks={**remembered, **tracks},
-        impossible=_impossible(history, page, found if policy.watches(node) else None),
-        observed_interval=_observed_interval(history, tracks, policy.stated_interval(node)),
-        streaks=tuple(_extend(earlier.get(_identity(each)), each, scrape) for each in found),
+        gpu_series={**remembered, **gpu_series},
+        impossible=_impossible(scrapes, page, found if detection.watches(node) else None),
+        observed_interval=_observed_interval(scrapes, gpu_series, detection.stated_interval(node)),
+        gpu_failures=tuple(_extend(earlier.get(_identity(each)), each, scrape) for each in found),
     )
 
 
 def _impossible(
-    history: History, page: Page, found: Iterable[Finding] | None
+    scrapes: ScrapeState, page: Page, found: Iterable[Finding] | None
 ) -> dict[str, tuple[str, int]]:
     """`found` spares a second search, where the symptoms cover this."""
-    oldest = history.tries - REMEMBERED_LOOKS
-    recent = {uuid: it for uuid, it in history.impossible.items() if it[1] > oldest}
+    oldest = scrapes.tries - REMEMBERED_SCRAPES
+    recent = {uuid: it for uuid, it in scrapes.impossible.items() if it[1] > oldest}
     wrong = page.gpus if found is None else [it.gpu for it in found if it.code is Code.VALUE_WRONG]
     for uuid in filter(None, wrong):
         if values := symptoms.impossible_values(page.gpus[uuid]):
-            recent[uuid] = values, history.tries
+            recent[uuid] = values, scrapes.tries
     return recent
 
 
-def _observed_interval(history: History, tracks: Mapping[str, Track], stated: float) -> float:
+def _observed_interval(
+    scrapes: ScrapeState, gpu_series: Mapping[str, GpuSeries], stated: float
+) -> float:
     """A page that looked frozen and then moves by itself is collected that rarely. If it was only
     stuck once, its next move comes soon and corrects this."""
-    known, spans = history.observed_interval, []
-    for uuid, track in tracks.items():
-        before = history.tracks.get(uuid)
-        if not track.gpu.has_heartbeat:
+    known, spans = scrapes.observed_interval, []
+    for uuid, series in gpu_series.items():
+        before = scrapes.gpu_series.get(uuid)
+        if not series.gpu.has_heartbeat:
             continue
-        if not before or before.from_before or before.still_since == track.still_since:
+        if not before or before.from_before or before.still_since == series.still_since:
             return known
         # The first span is seen only in part.
-        whole = track.still_since - before.still_since if before.has_moved else known
+        whole = series.still_since - before.still_since if before.has_moved else known
         spans.append((before.still_for, whole))
     at_least, at_most = min(spans, default=(0.0, known))
-    if at_least >= STILL_INTERVALS * stated and not history.by_agent:
+    if at_least >= STILL_INTERVALS * stated and not scrapes.by_agent:
         return min(max(at_least, known if at_most >= known else 0), _LONGEST_INTERVAL)
     return 0.0 if at_most < known / STILL_INTERVALS else known
 
 
-def _is_agents(history: History, result: Page | Failure | None) -> bool:
-    return result.agent is not None if isinstance(result, Page) else history.by_agent
+def _is_agents(scrapes: ScrapeState, result: Page | Failure | None) -> bool:
+    return result.agent is not None if isinstance(result, Page) else scrapes.by_agent
 
 
-def _is_current(page: Page, scrape: Scrape, witness: Witness) -> bool:
+def _is_current(page: Page, scrape: Scrape, received: ReceivedReport) -> bool:
     """The agent withholds old values, and its report dates the page: no cache has kept it."""
-    agents_time = witness.report.time + scrape.started - witness.heard_at
-    return page.agent is not None and agents_time - page.agent.sampled_at <= witness.report.max_age
+    agents_time = received.report.time + scrape.started - received.received_at
+    return page.agent is not None and agents_time - page.agent.sampled_at <= received.report.max_age
 
 
-def _vouched_for(track: Track, scrape: Scrape) -> Track:
+def _confirmed_fresh(series: GpuSeries, scrape: Scrape) -> GpuSeries:
     # An energy counter must still move in the end: the driver itself can freeze.
-    still_since = track.still_since if track.gpu.has_heartbeat else scrape.ended
-    return replace(track, has_moved=True, still_since=still_since)
+    still_since = series.still_since if series.gpu.has_heartbeat else scrape.ended
+    return replace(series, has_moved=True, still_since=still_since)
 
 
-def _mark(history: History, lapse: bool) -> str:
-    return (history.lapses + ("x" if lapse else "."))[-REMEMBERED_LOOKS:]
+def _mark(scrapes: ScrapeState, lapse: bool) -> str:
+    return (scrapes.recent_scrapes + ("x" if lapse else "."))[-REMEMBERED_SCRAPES:]
 
 
 def _identity(symptom: Finding) -> tuple[Code, str | None]:
     return symptom.code, symptom.gpu
 
 
-def _extend(streak: Streak | None, symptom: Finding, scrape: Scrape) -> Streak:
-    if streak is None:
-        return Streak(symptom, scrape.started, scrape.ended, 1, scrape.ended)
-    return Streak(symptom, streak.since, scrape.ended, streak.tries + 1, streak.first_ended)
+def _extend(
+    failures: ConsecutiveFailures | None, symptom: Finding, scrape: Scrape
+) -> ConsecutiveFailures:
+    if failures is None:
+        return ConsecutiveFailures(symptom, scrape.started, scrape.ended, 1, scrape.ended)
+    return ConsecutiveFailures(
+        symptom, failures.since, scrape.ended, failures.tries + 1, failures.first_ended
+    )
 
 
-def _follow(track: Track | None, gpu: Gpu, scrape: Scrape, reloaded: bool) -> Track:
+def _follow(series: GpuSeries | None, gpu: Gpu, scrape: Scrape, reloaded: bool) -> GpuSeries:
     # A blank field is no recovery.
-    failed = gpu.values.get(ROW_REMAP_FAILURE, track is not None and track.memory_failed) > 0
-    asked = gpu.values.get(RECOVERY_ACTION, track.recovery if track else None)
+    failed = gpu.values.get(ROW_REMAP_FAILURE, series is not None and series.memory_failed) > 0
+    asked = gpu.values.get(RECOVERY_ACTION, series.recovery if series else None)
     recovery = None if asked is None else int(asked)
-    was_recovered = track is not None and (track.was_recovered or track.recovery == 0)
-    lost = _lost_fields(track, gpu, reloaded or track.from_before) if track else _NOTHING
+    was_recovered = series is not None and (series.was_recovered or series.recovery == 0)
+    lost = _lost_fields(series, gpu, reloaded or series.from_before) if series else _NOTHING
     # Stillness runs from the end of one scrape to the start of another: slowness adds none.
-    if track is None or track.from_before:
+    if series is None or series.from_before:
         since, has_moved = scrape.ended, False
-    elif _moved(track.gpu, gpu):
+    elif _moved(series.gpu, gpu):
         since, has_moved = scrape.ended, True
     else:
-        counter_is_new = ENERGY in gpu.values and ENERGY not in track.gpu.values
-        since, has_moved = scrape.ended if counter_is_new else track.still_since, track.has_moved
-    return Track(
+        counter_is_new = ENERGY in gpu.values and ENERGY not in series.gpu.values
+        since, has_moved = scrape.ended if counter_is_new else series.still_since, series.has_moved
+    return GpuSeries(
         gpu, since, scrape.started, has_moved, failed, lost, False, recovery, was_recovered
     )
 
 
-def _lost_fields(track: Track, gpu: Gpu, reloaded: bool) -> frozenset[str]:
-    before, now = track.gpu.values.keys(), gpu.values.keys()
+def _lost_fields(series: GpuSeries, gpu: Gpu, reloaded: bool) -> frozenset[str]:
+    before, now = series.gpu.values.keys(), gpu.values.keys()
     # Both come in the page's order, so lists compare without hashing.
-    if not track.lost_fields and [*before] == [*now]:
+    if not series.lost_fields and [*before] == [*now]:
         return _NOTHING
-    if before and bool(track.gpu.instances) != bool(gpu.instances):
+    if before and bool(series.gpu.instances) != bool(gpu.instances):
         return _NOTHING  # MIG changes what a GPU can report.
     # Fields that go as others come are a new counters file too. The XID gauge comes by itself.
-    relearn = reloaded or bool(now - before - track.lost_fields - {LAST_XID})
+    relearn = reloaded or bool(now - before - series.lost_fields - {LAST_XID})
     # Forgiving the energy counter would let a frozen page pass as one that need not move.
-    return track.lost_fields.union(before & {ENERGY} if relearn else before).difference(now)
+    return series.lost_fields.union(before & {ENERGY} if relearn else before).difference(now)
 
 
 def _moved(before: Gpu, after: Gpu) -> bool:

@@ -23,7 +23,7 @@ NOT_ON_MIG = frozenset(f"DCGM_FI_DEV_{unit}_UTIL" for unit in ("GPU", "MEM_COPY"
 _NEED_AN_INSTANCE = NOT_ON_MIG | {ENGINE_ACTIVE}
 
 
-def darkness(node: Node, result: Page | Failure) -> Finding | None:
+def no_metrics(node: Node, result: Page | Failure) -> Finding | None:
     """The symptom of a scrape that shows no GPU at all."""
     if isinstance(result, Failure):
         remedy = result.remedy or remedies.for_failure(result.code, node.runbook)
@@ -36,7 +36,7 @@ def darkness(node: Node, result: Page | Failure) -> Finding | None:
         xids = sorted({f"{it.values[LAST_XID]:.0f}" for it in result.xid_only.values()} - {"0"})
         evidence = f"the page has nothing but the last XID of {lone}: {listed(xids) or 'none'}"
         return Finding(Code.GPU_MISSING, evidence, remedies.after_xid(node.runbook))
-    remedy = remedies.cure(node.runbook)
+    remedy = remedies.ordered_restart(node.runbook)
     if result.gpus:
         evidence = f"the page lists {counted(len(result.gpus), 'GPU')}, but every value is blank"
     elif result.other_dcgm_rows:
@@ -45,7 +45,9 @@ def darkness(node: Node, result: Page | Failure) -> Finding | None:
     elif result.foreign_rows:
         rows = counted(result.foreign_rows, "row")
         evidence = f"the page has no GPU on it, only {rows} not from DCGM"
-        remedy = remedies.cure(node.runbook, "First check that this is dcgm-exporter's port.")
+        remedy = remedies.ordered_restart(
+            node.runbook, "First check that this is dcgm-exporter's port."
+        )
     else:
         evidence = "the page has no GPU on it"
     return Finding(Code.EXPORTER_EMPTY, evidence, remedy)
@@ -69,7 +71,7 @@ def missing_gpus(node: Node, page: Page, seen_before: Iterable[Gpu]) -> Iterator
     if not named and len(exported) >= expected:
         return
 
-    remedy = (remedies.after_xid if page.xid_only else remedies.careful_cure)(node.runbook)
+    remedy = (remedies.after_xid if page.xid_only else remedies.careful_restart)(node.runbook)
     tally = f"{counted(len(exported), 'GPU')} exported"
     if len(exported) < expected:
         tally += f", {expected} expected ({node.expected_from})"
@@ -80,7 +82,7 @@ def missing_gpus(node: Node, page: Page, seen_before: Iterable[Gpu]) -> Iterator
 
 
 def _doubtful_count(node: Node, exported: int) -> Finding | None:
-    expected, claim = node.expected or 0, node.higher_claim
+    expected, claim = node.expected or 0, node.higher_count
     if node.expected_may_be_shares and exported < expected and expected % exported == 0:
         doubt = f"{node.expected_from} is {expected}, which could be time-slicing or a loss"
     elif claim and expected <= exported < claim.count:

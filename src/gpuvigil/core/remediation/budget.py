@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 from msgspec import Struct
 
 from gpuvigil.core.model.ledger import DAY, HOUR, Actor, Ledger, Outcome
-from gpuvigil.core.model.restart_targets import Refusal, Why
+from gpuvigil.core.model.restart_targets import Refusal, SkipReason
 from gpuvigil.core.text import counted, natural_order
 
 
@@ -20,19 +20,19 @@ class Budget(Struct, frozen=True):
         return max(1, math.ceil(nodes * self.concurrent_percent / 100))
 
 
-class Census(Struct, frozen=True):
+class FleetCounts(Struct, frozen=True):
     nodes: int
     failing: Set[str]
     """With a standing finding that restarts can cure."""
-    left_dark: Set[str] = frozenset()
+    repair_failed: Set[str] = frozenset()
     """By a repair that failed, in whatever way they are dark now."""
 
     def is_outage(self, budget: Budget) -> bool:
-        failing = len(self.failing | self.left_dark)
+        failing = len(self.failing | self.repair_failed)
         return failing > 1 and 100 * failing >= budget.outage_percent * self.nodes
 
 
-def lined_up(queue: Sequence[str], waiting: Set[str], ledger: Ledger) -> list[str]:
+def queued(queue: Sequence[str], waiting: Set[str], ledger: Ledger) -> list[str]:
     """First come, first served. Those who come together go by name, from after the last repair:
     a new watch has lost the queue, and must not favour the same nodes each time."""
     last = natural_order(ledger.attempts[-1].node if ledger.attempts else "")
@@ -42,40 +42,48 @@ def lined_up(queue: Sequence[str], waiting: Set[str], ledger: Ledger) -> list[st
 
 
 def over_budget(
-    node: str, ledger: Ledger, census: Census, budget: Budget, now: float
+    node: str, ledger: Ledger, counts: FleetCounts, budget: Budget, now: float
 ) -> Refusal | None:
     running = ledger.open_attempts
     if len(ledger.attempts_on(node, now)) >= budget.per_node_per_day:
         spent = f"it has had {counted(budget.per_node_per_day, 'attempt')} in a day"
-        return Refusal(Why.NODE_BUDGET, f"{spent}, and needs a person")
+        return Refusal(SkipReason.NODE_BUDGET, f"{spent}, and needs a person")
     if any(attempt.by is Actor.PERSON or attempt.node == node for attempt in running):
-        return Refusal(Why.BUSY, "another repair is under way")
-    if census.is_outage(budget) and (refusal := _during_outage(node, ledger, census, now)):
+        return Refusal(SkipReason.BUSY, "another repair is under way")
+    if counts.is_outage(budget) and (refusal := _during_outage(node, ledger, counts, now)):
         return refusal
     if sum(attempt.started > now - HOUR for attempt in ledger.attempts) >= budget.per_hour:
-        return Refusal(Why.HOURLY_BUDGET, f"{counted(budget.per_hour, 'repair')} began this hour")
-    at_a_time = budget.at_a_time(census.nodes)
+        return Refusal(
+            SkipReason.HOURLY_BUDGET, f"{counted(budget.per_hour, 'repair')} began this hour"
+        )
+    at_a_time = budget.at_a_time(counts.nodes)
     if len(running) >= at_a_time:
-        return Refusal(Why.BUSY, f"only {counted(at_a_time, 'node')} may be repaired at a time")
+        return Refusal(
+            SkipReason.BUSY, f"only {counted(at_a_time, 'node')} may be repaired at a time"
+        )
     return None
 
 
-def _during_outage(node: str, ledger: Ledger, census: Census, now: float) -> Refusal | None:
+def _during_outage(node: str, ledger: Ledger, counts: FleetCounts, now: float) -> Refusal | None:
     """The cause is likely shared, and restarts may not touch it. One node shows whether they do."""
     telling = [
         attempt
         for attempt in ledger.attempts
         if attempt.in_outage
-        and attempt.outcome in (Outcome.CURED, Outcome.FAILED)
+        and attempt.outcome in (Outcome.REPAIRED, Outcome.FAILED)
         and attempt.started > now - DAY
         and not ledger.is_released(attempt)
     ]
     last = max(telling, key=lambda attempt: attempt.ended or 0, default=None)
     many = "much of the fleet is failing"
-    if last and last.outcome is Outcome.CURED and (last.ended or 0) > now - HOUR:
+    if last and last.outcome is Outcome.REPAIRED and (last.ended or 0) > now - HOUR:
         return None
-    if last and last.failure_stands and last.node in (census.failing | census.left_dark) - {node}:
-        return Refusal(Why.OUTAGE, f"{many}, and a repair of {last.node} did not help")
+    if (
+        last
+        and last.failure_stands
+        and last.node in (counts.failing | counts.repair_failed) - {node}
+    ):
+        return Refusal(SkipReason.OUTAGE, f"{many}, and a repair of {last.node} did not help")
     if ledger.open_attempts:
-        return Refusal(Why.BUSY, f"{many}, so one node is tried first")
+        return Refusal(SkipReason.BUSY, f"{many}, so one node is tried first")
     return None

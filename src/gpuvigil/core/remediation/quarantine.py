@@ -6,34 +6,34 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core.health.fault_tracking import Case, Cases
+from gpuvigil.core.health.fault_tracking import TrackedFault, TrackedFaults
 from gpuvigil.core.model.agent_report import Fault
 from gpuvigil.core.model.ledger import WEEK, Ledger, Quarantine, with_closed, with_closed_ids
-from gpuvigil.core.model.restart_targets import Refusal, Why
+from gpuvigil.core.model.restart_targets import Refusal, SkipReason
 from gpuvigil.core.text import counted
 
 NO_ID = "drain"
 """For the fault of a mark that has no room for its id. It is closed only while that mark lasts."""
 
-_STRIKES = 3
+_RECURRING_AT = 3
 _UNTRUSTED = Refusal(
-    Why.NO_WITNESS,
+    SkipReason.UNCONFIRMED,
     "we act only on an agent pod in --namespace, or on a report over verified TLS or signed with "
     "--key-file",
 )
 
 
-class Terms(Struct, frozen=True):
+class QuarantineConfig(Struct, frozen=True):
     hold: float = 300.0
     percent: float = 10.0
 
 
-class Survey(Struct, frozen=True):
+class IsolationState(Struct, frozen=True):
     """The platform's side of things."""
 
     machines: Mapping[str, str]
     """Every node that exists."""
-    vetoes: Mapping[str, Refusal] = {}
+    blockers: Mapping[str, Refusal] = {}
     """Where no mark may be placed or lifted just now."""
     marked: Mapping[str, tuple[Fault, ...]] = {}
     """The nodes that carry marks of ours, and the faults that those marks name."""
@@ -50,7 +50,7 @@ class Survey(Struct, frozen=True):
         return {name: it for name, it in self.marked.items() if it and name in self.machines}
 
 
-class Change(Struct, frozen=True):
+class MarkChange(Struct, frozen=True):
     action: str
     """Such as taint, cordon or drain, and with "un" before it, their undoing."""
     mark: str
@@ -58,87 +58,109 @@ class Change(Struct, frozen=True):
     fault: Fault | None
 
     @property
-    def is_lift(self) -> bool:
+    def is_removal(self) -> bool:
         return self.action.startswith("un")
 
 
-class Ruling(Struct, frozen=True):
+class QuarantinePlan(Struct, frozen=True):
     ledger: Ledger
     refusals: Mapping[str, Refusal]
 
 
-def rule(
-    ledger: Ledger, cases: Mapping[str, Cases], survey: Survey, nodes: int, terms: Terms, now: float
-) -> Ruling:
+def plan_quarantine(
+    ledger: Ledger,
+    tracked_faults: Mapping[str, TrackedFaults],
+    isolation: IsolationState,
+    nodes: int,
+    config: QuarantineConfig,
+    now: float,
+) -> QuarantinePlan:
     """`nodes` is the size of the fleet. Marks are then made to match the ledger."""
-    ledger = before = _with_takeovers(_without_departed(ledger, survey), survey)
-    present = {name: it.values() for name, it in cases.items() if name in survey.machines}
-    for name, its_cases in present.items():
-        for case in its_cases:
-            if case.waived or (name not in survey.vetoes and _is_due(ledger, name, case, terms)):
-                ledger = with_closed(ledger, name, [case.fault])
-    ledger = with_marks_closed(before, ledger, survey)
+    ledger = before = _with_takeovers(_without_departed(ledger, isolation), isolation)
+    present = {
+        name: it.values() for name, it in tracked_faults.items() if name in isolation.machines
+    }
+    for name, of_node in present.items():
+        for tracked in of_node:
+            if tracked.acknowledged or (
+                name not in isolation.blockers and _is_due(ledger, name, tracked, config)
+            ):
+                ledger = with_closed(ledger, name, [tracked.fault])
+    ledger = with_marks_closed(before, ledger, isolation)
 
-    most = max(1, math.floor(nodes * terms.percent / 100))
-    full = Refusal(Why.QUARANTINE_BUDGET, f"only {counted(most, 'node')} may be held at a time")
+    most = max(1, math.floor(nodes * config.percent / 100))
+    full = Refusal(
+        SkipReason.QUARANTINE_BUDGET, f"only {counted(most, 'node')} may be held at a time"
+    )
     # A place is free once its mark is gone, which is later than the ledger lets go of it.
-    marked = survey.held
+    marked = isolation.held
     refusals = {}
-    for name, case in sorted(_standing(ledger, present), key=lambda each: each[1].heard_at):
-        veto = survey.vetoes.get(name)
-        if not case.trusted:
+    for name, tracked in sorted(_standing(ledger, present), key=lambda each: each[1].received_at):
+        blocker = isolation.blockers.get(name)
+        if not tracked.trusted:
             refusals[name] = _UNTRUSTED
-        elif veto and veto.why is not Why.PAUSED:
-            refusals[name] = veto
+        elif blocker and blocker.why is not SkipReason.PAUSED:
+            refusals[name] = blocker
         elif name not in (held := {*ledger.quarantines, *marked}) and len(held) >= most:
             refusals[name] = full
         else:
-            ledger = _with_fault(ledger, name, survey.machines[name], case.fault, now)
+            ledger = _with_fault(ledger, name, isolation.machines[name], tracked.fault, now)
     # A fault in a driver upgrade is recorded at once, and marked when the upgrade is over.
-    waiting = {name: it for name, it in survey.vetoes.items() if name in ledger.quarantines}
-    return Ruling(ledger, refusals | waiting)
+    waiting = {name: it for name, it in isolation.blockers.items() if name in ledger.quarantines}
+    return QuarantinePlan(ledger, refusals | waiting)
 
 
-def with_strays(ledger: Ledger, survey: Survey, now: float) -> Ledger:
+def with_orphan_marks(ledger: Ledger, isolation: IsolationState, now: float) -> Ledger:
     """Our marks for faults that the ledger neither holds nor has closed. It may have been lost, or
     replaced by an older copy, and that is no proof of anything."""
     quarantines = dict(ledger.quarantines)
-    for name, marked in survey.held.items():
+    for name, marked in isolation.held.items():
         held = quarantines.get(name)
-        if not held or held.machine != survey.machines[name]:
-            held = Quarantine(survey.machines[name], now, ())
+        if not held or held.machine != isolation.machines[name]:
+            held = Quarantine(isolation.machines[name], now, ())
         known = {*ledger.closed.get(name, ()), *(fault.id for fault in held.faults)}
-        by_place = {fault.place: fault for fault in held.faults}
+        by_device = {fault.device_key: fault for fault in held.faults}
         for fault in marked:
-            if fault.id not in known and _may_be_later(fault, by_place.get(fault.place)):
+            if fault.id not in known and _may_be_later(fault, by_device.get(fault.device_key)):
                 held = quarantines[name] = _holding(held, fault)
     return replace(ledger, quarantines=quarantines)
 
 
-def to_mark(name: str, ledger: Ledger, cases: Cases, survey: Survey) -> tuple[Fault, ...]:
+def to_mark(
+    name: str, ledger: Ledger, tracked_faults: TrackedFaults, isolation: IsolationState
+) -> tuple[Fault, ...]:
     """What the ledger holds. A fault that may be over keeps its mark, but gets no new one."""
-    held, marked = ledger.quarantines.get(name), {it.place for it in survey.held.get(name, ())}
-    if not held or (marked and survey.names_one_fault):
+    held, marked = (
+        ledger.quarantines.get(name),
+        {it.device_key for it in isolation.held.get(name, ())},
+    )
+    if not held or (marked and isolation.names_one_fault):
         return ledger.held(name)
-    current = {place for place, case in cases.items() if not case.may_be_over}
-    return tuple(it for it in held.faults if it.place in marked | current or held.is_chronic(it))
+    current = {
+        device_key for device_key, tracked in tracked_faults.items() if not tracked.may_be_recovered
+    }
+    return tuple(
+        it for it in held.faults if it.device_key in marked | current or held.is_recurring(it)
+    )
 
 
-def to_restore(ledger: Ledger, survey: Survey) -> list[str]:
+def to_restore(ledger: Ledger, isolation: IsolationState) -> list[str]:
     """The nodes on which the scheduler has overwritten our mark, and not someone else's."""
-    held = {name: it for name, it in ledger.quarantines.items() if name in survey.overwritten}
+    held = {name: it for name, it in ledger.quarantines.items() if name in isolation.overwritten}
     return [
         name
         for name, it in held.items()
-        if it.machine == survey.machines[name] and not it.is_taken_over
+        if it.machine == isolation.machines[name] and not it.is_taken_over
     ]
 
 
-def with_marks_closed(before: Ledger, after: Ledger, survey: Survey) -> Ledger:
+def with_marks_closed(before: Ledger, after: Ledger, isolation: IsolationState) -> Ledger:
     """A mark may name an earlier fault of its GPU than the ledger does. Both end together."""
-    for name, marked in survey.held.items():
-        ended = {it.place for it in before.held(name)} - {it.place for it in after.held(name)}
-        after = with_closed_ids(after, name, (it.id for it in marked if it.place in ended))
+    for name, marked in isolation.held.items():
+        ended = {it.device_key for it in before.held(name)} - {
+            it.device_key for it in after.held(name)
+        }
+        after = with_closed_ids(after, name, (it.id for it in marked if it.device_key in ended))
     return after
 
 
@@ -151,27 +173,27 @@ def _may_be_later(marked: Fault, held: Fault | None) -> bool:
     return marked.boot not in ("", held.boot) or marked.load not in ("", held.load)
 
 
-def _without_departed(ledger: Ledger, survey: Survey) -> Ledger:
+def _without_departed(ledger: Ledger, isolation: IsolationState) -> Ledger:
     """A node that comes back with its fault is marked anew, so nothing is closed for it."""
-    here = survey.machines
+    here = isolation.machines
     return replace(
         ledger,
         quarantines={
             name: it for name, it in ledger.quarantines.items() if here.get(name) == it.machine
         },
         closed={
-            name: tuple(it for it in ids if it != NO_ID or name in survey.marked)
+            name: tuple(it for it in ids if it != NO_ID or name in isolation.marked)
             for name, ids in ledger.closed.items()
             if name in here
         },
     )
 
 
-def _with_takeovers(ledger: Ledger, survey: Survey) -> Ledger:
+def _with_takeovers(ledger: Ledger, isolation: IsolationState) -> Ledger:
     def is_taken_over(name: str, held: Quarantine) -> bool:
-        veto = survey.vetoes.get(name)
-        is_theirs = veto is not None and veto.why is Why.MANAGED
-        return held.is_taken_over if name in survey.overwritten else is_theirs
+        blocker = isolation.blockers.get(name)
+        is_theirs = blocker is not None and blocker.why is SkipReason.MANAGED
+        return held.is_taken_over if name in isolation.overwritten else is_theirs
 
     quarantines = {
         name: replace(held, is_taken_over=is_taken_over(name, held))
@@ -180,34 +202,40 @@ def _with_takeovers(ledger: Ledger, survey: Survey) -> Ledger:
     return replace(ledger, quarantines=quarantines)
 
 
-def _is_due(ledger: Ledger, name: str, case: Case, terms: Terms) -> bool:
+def _is_due(ledger: Ledger, name: str, tracked: TrackedFault, config: QuarantineConfig) -> bool:
     held = ledger.quarantines.get(name)
-    if not held or not held.holds(case.fault.place):
+    if not held or not held.holds(tracked.fault.device_key):
         return False
-    return case.trusted and case.is_over(terms.hold) and not held.is_chronic(case.fault)
+    return (
+        tracked.trusted
+        and tracked.hold_has_passed(config.hold)
+        and not held.is_recurring(tracked.fault)
+    )
 
 
-def _standing(ledger: Ledger, cases: Mapping[str, Iterable[Case]]) -> Iterator[tuple[str, Case]]:
-    for name, its_cases in cases.items():
-        for case in its_cases:
-            if not case.sound_until and case.fault.id not in ledger.closed.get(name, ()):
-                yield name, case
+def _standing(
+    ledger: Ledger, tracked_faults: Mapping[str, Iterable[TrackedFault]]
+) -> Iterator[tuple[str, TrackedFault]]:
+    for name, of_node in tracked_faults.items():
+        for tracked in of_node:
+            if not tracked.healthy_until and tracked.fault.id not in ledger.closed.get(name, ()):
+                yield name, tracked
 
 
 def _with_fault(ledger: Ledger, name: str, machine: str, fault: Fault, now: float) -> Ledger:
     held = ledger.quarantines.get(name) or Quarantine(machine, now, ())
     if fault in held.faults:
         return ledger
-    strikes = ledger.strikes
-    if fault.gpu and not held.holds(fault.place):
-        times = (*(it for it in strikes.get(fault.gpu, ()) if it > now - WEEK), now)
-        strikes = strikes | {fault.gpu: times[-_STRIKES:]}
-        if len(times) >= _STRIKES:
-            held = replace(held, chronic=(*held.chronic, fault.gpu))
+    quarantine_times = ledger.quarantine_times
+    if fault.gpu and not held.holds(fault.device_key):
+        times = (*(it for it in quarantine_times.get(fault.gpu, ()) if it > now - WEEK), now)
+        quarantine_times = quarantine_times | {fault.gpu: times[-_RECURRING_AT:]}
+        if len(times) >= _RECURRING_AT:
+            held = replace(held, recurring=(*held.recurring, fault.gpu))
     quarantines = ledger.quarantines | {name: _holding(held, fault)}
-    return replace(ledger, quarantines=quarantines, strikes=strikes)
+    return replace(ledger, quarantines=quarantines, quarantine_times=quarantine_times)
 
 
 def _holding(held: Quarantine, fault: Fault) -> Quarantine:
-    others = (it for it in held.faults if it.place != fault.place)
-    return replace(held, faults=tuple(sorted((*others, fault), key=lambda it: it.place)))
+    others = (it for it in held.faults if it.device_key != fault.device_key)
+    return replace(held, faults=tuple(sorted((*others, fault), key=lambda it: it.device_key)))

@@ -4,9 +4,14 @@ from msgspec import Struct
 
 from gpuvigil.core.model.findings import Code, Kind
 from gpuvigil.core.model.ledger import Attempt, Outcome
-from gpuvigil.core.model.restart_targets import Role, Unit, Why
+from gpuvigil.core.model.restart_targets import Component, Role, SkipReason
 from gpuvigil.core.monitoring.diagnosis import Diagnosis
-from gpuvigil.core.remediation.repair import Situation, curable_finding, is_well, obstacle
+from gpuvigil.core.remediation.repair import (
+    RepairContext,
+    exporter_works,
+    repairable_finding,
+    restart_blocker,
+)
 from gpuvigil.core.text import listed, span
 
 # A hostengine that cannot be asked is taken to be up after this long.
@@ -14,7 +19,7 @@ _UNASKED_START = 30.0
 
 
 class Restart(Struct, frozen=True):
-    unit: Unit
+    component: Component
 
 
 class Restarted(Struct, frozen=True):
@@ -25,7 +30,7 @@ class Wait(Struct, frozen=True):
     awaited: str
 
 
-class NextStep(Struct, frozen=True):
+class Advance(Struct, frozen=True):
     seen: str
 
 
@@ -34,80 +39,90 @@ class End(Struct, frozen=True):
     result: str
 
 
-Move = Restart | Restarted | Wait | NextStep | End
+RepairStep = Restart | Restarted | Wait | Advance | End
 
 
-class Pace(Struct, frozen=True):
+class RepairTimeouts(Struct, frozen=True):
     step_timeout: float = 300.0
     grace: float = 120.0
 
 
-def next_move(
-    attempt: Attempt, situation: Situation, waited: float, pace: Pace, force: bool = False
-) -> Move:
+def next_step(
+    attempt: Attempt,
+    context: RepairContext,
+    waited: float,
+    timeouts: RepairTimeouts,
+    force: bool = False,
+) -> RepairStep:
     """`waited` is how long the current step has taken."""
-    if absence := situation.diagnosis.node.absence:
-        return End(Outcome.STOPPED, str(absence))
-    unit = attempt.steps[attempt.step]
-    current = situation.diagnosis.node.controls.unit(unit.role)
-    replaced = unit.identity is None or current is None or current.identity != unit.identity
+    if unavailable := context.diagnosis.node.unavailable:
+        return End(Outcome.STOPPED, str(unavailable))
+    component = attempt.steps[attempt.step]
+    current = context.diagnosis.node.restart_targets.component(component.role)
+    replaced = (
+        component.identity is None or current is None or current.identity != component.identity
+    )
     if not attempt.issued:
-        move = Restarted() if unit.identity and replaced else _before(attempt, situation, force)
+        step = Restarted() if component.identity and replaced else _before(attempt, context, force)
     elif not replaced:
-        move = Wait(f"the old {unit.role} to stop")
-    elif situation.by_agent:
-        move = Wait("the new exporter, for which the agent stands in")
-    elif unit.role is Role.HOSTENGINE:
-        move = _after_hostengine(attempt, situation, waited, pace)
+        step = Wait(f"the old {component.role} to stop")
+    elif context.by_agent:
+        step = Wait("the new exporter, for which the agent stands in")
+    elif component.role is Role.HOSTENGINE:
+        step = _after_hostengine(attempt, context, waited, timeouts)
     else:
-        move = _after_exporter(situation.diagnosis, waited, pace)
-    return overdue(move, waited, pace)
+        step = _after_exporter(context.diagnosis, waited, timeouts)
+    return overdue(step, waited, timeouts)
 
 
-def overdue(move: Move, waited: float, pace: Pace) -> Move:
-    if isinstance(move, Wait) and waited > pace.step_timeout:
-        return End(Outcome.FAILED, f"waited {span(pace.step_timeout)} in vain for {move.awaited}")
-    return move
+def overdue(step: RepairStep, waited: float, timeouts: RepairTimeouts) -> RepairStep:
+    if isinstance(step, Wait) and waited > timeouts.step_timeout:
+        return End(
+            Outcome.FAILED, f"waited {span(timeouts.step_timeout)} in vain for {step.awaited}"
+        )
+    return step
 
 
-def _before(attempt: Attempt, situation: Situation, force: bool) -> Move:
-    diagnosis = situation.diagnosis
-    refusal = obstacle(situation, force)
-    if refusal and refusal.why is Why.DRIVER:
+def _before(attempt: Attempt, context: RepairContext, force: bool) -> RepairStep:
+    diagnosis = context.diagnosis
+    refusal = restart_blocker(context, force)
+    if refusal and refusal.why is SkipReason.DRIVER:
         return Wait(f"the driver ({refusal.detail})")
     if refusal:
         return End(Outcome.STOPPED, refusal.detail)
     if Code.UNDECIDED in diagnosis.problems:
         return Wait("a clear look at the exporter")
     # A leak is gone from a process that has only just begun to watch, but not from the exporter.
-    if is_well(diagnosis) and attempt.code != Code.EXPORTER_LEAKING:
-        return End(Outcome.CURED, "it is well without a restart of the exporter")
+    if exporter_works(diagnosis) and attempt.code != Code.EXPORTER_LEAKING:
+        return End(Outcome.REPAIRED, "it is well without a restart of the exporter")
     if any(code.kind is Kind.SIGHT for code in diagnosis.exporter_problems) and not force:
         return Wait("access to the exporter")
-    if attempt.step and situation.engine_gpus == 0:
+    if attempt.step and context.hostengine_gpus == 0:
         return Wait("the hostengine to list its GPUs")
     return Restart(attempt.steps[attempt.step])
 
 
-def _after_hostengine(attempt: Attempt, situation: Situation, waited: float, pace: Pace) -> Move:
-    diagnosis = situation.diagnosis
-    if Role.HOSTENGINE not in diagnosis.node.controls.running:
+def _after_hostengine(
+    attempt: Attempt, context: RepairContext, waited: float, timeouts: RepairTimeouts
+) -> RepairStep:
+    diagnosis = context.diagnosis
+    if Role.HOSTENGINE not in diagnosis.node.restart_targets.running:
         return Wait("the new hostengine to start")
-    if situation.engine and situation.engine.gpus:
-        return NextStep(situation.engine.detail)
-    unaskable = situation.engine_gpus is None and not attempt.engine_answers
-    started = waited >= min(_UNASKED_START, pace.step_timeout / 2)
+    if context.hostengine and context.hostengine.gpus:
+        return Advance(context.hostengine.detail)
+    unaskable = context.hostengine_gpus is None and not attempt.hostengine_answers
+    started = waited >= min(_UNASKED_START, timeouts.step_timeout / 2)
     if unaskable and started and Code.HOSTENGINE_BLIND not in diagnosis.problems:
-        return NextStep("the hostengine runs again, though it cannot be asked from here")
-    said = f" ({situation.engine.detail})" if situation.engine else ""
+        return Advance("the hostengine runs again, though it cannot be asked from here")
+    said = f" ({context.hostengine.detail})" if context.hostengine else ""
     return Wait(f"the hostengine to list its GPUs{said}")
 
 
-def _after_exporter(diagnosis: Diagnosis, waited: float, pace: Pace) -> Move:
-    if is_well(diagnosis):
+def _after_exporter(diagnosis: Diagnosis, waited: float, timeouts: RepairTimeouts) -> RepairStep:
+    if exporter_works(diagnosis):
         fresh = sum(bool(device.fresh) for device in diagnosis.devices)
-        return End(Outcome.CURED, f"{fresh} of {len(diagnosis.devices)} GPUs are proven fresh")
-    finding = curable_finding(diagnosis)
-    if finding and waited >= pace.grace and not diagnosis.node.starting:
+        return End(Outcome.REPAIRED, f"{fresh} of {len(diagnosis.devices)} GPUs are proven fresh")
+    finding = repairable_finding(diagnosis)
+    if finding and waited >= timeouts.grace and not diagnosis.node.starting:
         return End(Outcome.FAILED, f"it is still {finding.code}: {finding.evidence}")
     return Wait(f"fresh, complete data ({listed(sorted(diagnosis.problems)) or 'none yet'})")

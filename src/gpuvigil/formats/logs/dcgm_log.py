@@ -2,7 +2,7 @@
 
 import re
 
-from gpuvigil.core.monitoring.causes import Clue, Hint
+from gpuvigil.core.monitoring.causes import LogMatch, LogPattern
 from gpuvigil.core.text import clipped
 
 _MISMATCH = r"Driver/library version mismatch"
@@ -17,25 +17,25 @@ _STOPPED = r"XID \d+ detected[^\n]{0,80}?Hostengine restart required"
 _STARTED_EMPTY = r"Not collecting GPU metrics|Registry built successfully.*collector_count=1\b"
 
 
-def engine_clue(log: str, whose: str) -> Clue | None:
+def hostengine_log_match(log: str, whose: str) -> LogMatch | None:
     """From the process that holds the hostengine."""
     patterns = {
-        Hint.STOPPED_AFTER_XID: _STOPPED,
-        Hint.VERSION_MISMATCH: _MISMATCH,
-        Hint.NO_NVML: f"{_OWN_NVML}|{_ENGINE_NVML}",
-        Hint.STARTED_EMPTY: _STARTED_EMPTY,
+        LogPattern.STOPPED_AFTER_XID: _STOPPED,
+        LogPattern.VERSION_MISMATCH: _MISMATCH,
+        LogPattern.NO_NVML: f"{_OWN_NVML}|{_ENGINE_NVML}",
+        LogPattern.STARTED_EMPTY: _STARTED_EMPTY,
     }
-    return _first_clue(log, whose, patterns)
+    return _first_match(log, whose, patterns)
 
 
-def exporter_clue(log: str, whose: str, same_engine: bool) -> Clue | None:
+def exporter_log_match(log: str, whose: str, same_engine: bool) -> LogMatch | None:
     """`same_engine`: the hostengine has not restarted since the exporter asked it."""
-    patterns = {Hint.NO_NVML: _ENGINE_NVML} if same_engine else {}
-    return _first_clue(log, whose, patterns | {Hint.STARTED_EMPTY: _STARTED_EMPTY})
+    patterns = {LogPattern.NO_NVML: _ENGINE_NVML} if same_engine else {}
+    return _first_match(log, whose, patterns | {LogPattern.STARTED_EMPTY: _STARTED_EMPTY})
 
 
-def _first_clue(log: str, whose: str, patterns: dict[Hint, str]) -> Clue | None:
-    for hint, pattern in patterns.items():
-        if match := re.search(f'(?:{pattern})[^"\\n]*', log):
-            return Clue(hint, f'the log of {whose} says "{clipped(match[0].strip(), 120)}"')
+def _first_match(log: str, whose: str, patterns: dict[LogPattern, str]) -> LogMatch | None:
+    for pattern, regex in patterns.items():
+        if match := re.search(f'(?:{regex})[^"\\n]*', log):
+            return LogMatch(pattern, f'the log of {whose} says "{clipped(match[0].strip(), 120)}"')
     return None

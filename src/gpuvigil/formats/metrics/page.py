@@ -206,7 +206,7 @@ class _Reader:
         places = []
         for prefix in prefixes:
             labels = rows.plain_labels(prefix[:-2])
-            if not labels or (place := self._place_of(labels)) is None:
+            if not labels or (place := self._device_key_of(labels)) is None:
                 return False
             places.append(place)
 
@@ -230,7 +230,7 @@ class _Reader:
         if self._lines > MAX_LINES:
             raise UnreadableError(f"it is past the limit of {MAX_LINES:,} lines")
 
-    def _place_of(self, labels: rows.Labels) -> _Values | None:
+    def _device_key_of(self, labels: rows.Labels) -> _Values | None:
         """Where a row with these labels belongs, or None if it is not about a GPU."""
         uuid = (labels.get("UUID") or labels.get("uuid") or "")[:128]
         # A row starts with what it is about. Further on, a pod's label can have any name.
@@ -278,7 +278,7 @@ class _Reader:
 
     def _record(self, metric: str, labels: rows.Labels, text: str) -> bool:
         field = field_of(metric)
-        values = self._place_of(labels) if field else None
+        values = self._device_key_of(labels) if field else None
         if not field or values is None:
             return False
         if (value := value_of(text)) is not None:

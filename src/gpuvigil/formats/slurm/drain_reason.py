@@ -15,7 +15,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from gpuvigil.core.health.gpu_count import NO_DRIVER
-from gpuvigil.core.health.recovery import gravity
+from gpuvigil.core.health.recovery import priority
 from gpuvigil.core.model.agent_report import Fault
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.remediation.quarantine import NO_ID
@@ -69,7 +69,7 @@ class Drain(Struct, frozen=True):
 
 
 def write_reason(author: Author, faults: Sequence[Fault]) -> str:
-    fault = max(faults, key=gravity)
+    fault = max(faults, key=priority)
     pci = fault.pci if re.fullmatch(_PCI, fault.pci) else ""
     more = f" and {len(faults) - 1} more" if len(faults) > 1 else ""
     kept = "".join(

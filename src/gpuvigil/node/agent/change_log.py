@@ -13,7 +13,7 @@ def log_changes(old: AgentReport, new: AgentReport) -> None:
     driver = new.driver
     if (driver.state, driver.detail) != (old.driver.state, old.driver.detail):
         if driver.state is DriverState.READY and not driver.detail:
-            well = sum(gpu.health is Health.WELL for gpu in new.gpus)
+            well = sum(gpu.health is Health.RESPONDING for gpu in new.gpus)
             log.info("driver %s: sampling %s", driver.version, counted(well, "GPU"))
         elif driver.state is not DriverState.STARTING:
             log.warning("no GPU is served (%s): %s", driver.state, driver.detail)
@@ -23,18 +23,20 @@ def log_changes(old: AgentReport, new: AgentReport) -> None:
     _log_faults(old, new)
     for unknown in set(new.unknowns) - set(old.unknowns):
         log.warning("a fault may be unseen (%s): %s", unknown.cause, printable(unknown.detail))
-    for sighting in set(new.sightings) - set(old.sightings):
-        log.info("%s", printable(sighting.detail))
+    for gpu_event in set(new.gpu_events) - set(old.gpu_events):
+        log.info("%s", printable(gpu_event.detail))
 
 
 def _log_faults(old: AgentReport, new: AgentReport) -> None:
-    known = {(fault.place, fault.detail, fault.over) for fault in old.faults}
-    known_xids = {(it.place, it.xid) for it in old.faults}
-    known_xids |= {(it.place, other.xid) for it in old.faults for other in it.other_xids}
+    known = {(fault.device_key, fault.detail, fault.recovered) for fault in old.faults}
+    known_xids = {(it.device_key, it.xid) for it in old.faults}
+    known_xids |= {(it.device_key, other.xid) for it in old.faults for other in it.other_xids}
     for fault in new.faults:
-        if (fault.place, fault.detail, fault.over) not in known:
-            told = f"over, since {fault.proof}" if fault.over else fault.detail
-            log.warning("%s at %s: %s", fault.code, fault.place or "this node", printable(told))
+        if (fault.device_key, fault.detail, fault.recovered) not in known:
+            told = f"over, since {fault.recovery_evidence}" if fault.recovered else fault.detail
+            log.warning(
+                "%s at %s: %s", fault.code, fault.device_key or "this node", printable(told)
+            )
         for other in fault.other_xids:
-            if (fault.place, other.xid) not in known_xids:
-                log.warning("also at %s: %s", fault.place, printable(other.detail))
+            if (fault.device_key, other.xid) not in known_xids:
+                log.warning("also at %s: %s", fault.device_key, printable(other.detail))

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 VERSION = 1
 
 
-class Memory(Struct, frozen=True, omit_defaults=True):
+class AgentCheckpoint(Struct, frozen=True, omit_defaults=True):
     version: int
     cursor: Cursor | None = None
     uuids: dict[str, str] = {}
@@ -28,17 +28,17 @@ class Memory(Struct, frozen=True, omit_defaults=True):
     """The GPUs that the driver has failed to start since they last answered."""
 
 
-class Notebook:
+class CheckpointFile:
     def __init__(self, state: StateFolder, name: str = "agent.json") -> None:
         self.state = state
-        self.saved = Memory(VERSION)
+        self.saved = AgentCheckpoint(VERSION)
         self.loss: str | None = None
         """Why what an earlier agent knew may be missing."""
         self.trouble: str | None = None
         """Why the last write failed."""
         self._name = name
 
-    def recall(self) -> Memory:
+    def load(self) -> AgentCheckpoint:
         """What cannot be read is set aside and not overwritten."""
         try:
             data = self.state.read(self._name)
@@ -55,11 +55,11 @@ class Notebook:
             self.loss = self.loss or (self.trouble if data is None else None)
         return self.saved
 
-    def needs(self, memory: Memory) -> bool:
+    def needs(self, memory: AgentCheckpoint) -> bool:
         is_there = os.path.exists(self.state.folder / self._name)  # noqa: PTH110 - it never raises
         return memory != self.saved or self.trouble is not None or not is_there
 
-    def keep(self, memory: Memory) -> None:
+    def save(self, memory: AgentCheckpoint) -> None:
         try:
             self.state.write(self._name, msgspec.json.encode(memory))
             self.saved, self.trouble = memory, None
@@ -68,7 +68,7 @@ class Notebook:
 
     def _decode(self, data: bytes) -> None:
         try:
-            memory = msgspec.json.decode(data, type=Memory)
+            memory = msgspec.json.decode(data, type=AgentCheckpoint)
             if memory.version == VERSION:
                 self.saved = memory
                 return

@@ -17,14 +17,14 @@ _READY_FILE = "run/nvidia/validations/.driver-ctr-ready"
 _STEP_ASIDE = 120.0
 
 
-class Permit(Struct, frozen=True):
+class NvmlPermission(Struct, frozen=True):
     module: Module | None
     bar: tuple[DriverState, str] | None = None
     briefly: bool = False
     """The driver may be about to go, so no session is to be kept."""
 
 
-class Permits:
+class NvmlAccess:
     def __init__(
         self, host_root: Path, state: StateFolder, clock: Callable[[], float] = time.monotonic
     ) -> None:
@@ -42,25 +42,25 @@ class Permits:
         if f"/{OPERATOR_ROOT}/" in library:
             self._signs.add(Path(library))
 
-    def now(self) -> Permit:
+    def now(self) -> NvmlPermission:
         module = loaded_module(self._host_root)
         if module != self._module:
             self._module, self._signs, self._stopped_at = module, set(), None
         if self._is_paused():
-            return Permit(module, (DriverState.PAUSED, "`gpuvigil pause` is in force"))
+            return NvmlPermission(module, (DriverState.PAUSED, "`gpuvigil pause` is in force"))
         if module is None:
-            return Permit(None, (DriverState.ABSENT, "the nvidia module is not loaded"))
+            return NvmlPermission(None, (DriverState.ABSENT, "the nvidia module is not loaded"))
 
         ready = set(filter(os.path.exists, self._ready_files))
         self._signs |= ready
         if all(map(os.path.exists, self._signs)):
             self._stopped_at = None
             expects_one = self._signs and any(it.parent.is_dir() for it in self._ready_files)
-            return Permit(module, briefly=bool(expects_one) and not ready)
+            return NvmlPermission(module, briefly=bool(expects_one) and not ready)
         self._stopped_at = self._clock() if self._stopped_at is None else self._stopped_at
         if self._clock() - self._stopped_at < _STEP_ASIDE:
-            return Permit(module, (DriverState.PAUSED, "the driver container is stopping"))
-        return Permit(module, briefly=True)
+            return NvmlPermission(module, (DriverState.PAUSED, "the driver container is stopping"))
+        return NvmlPermission(module, briefly=True)
 
     def _is_paused(self) -> bool:
         try:

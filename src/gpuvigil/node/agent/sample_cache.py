@@ -15,7 +15,7 @@ _GPU_RESET = 1
 _SILENT = "its PCI configuration reads as all ones, so it has left the bus"
 
 
-class Board:
+class SampleCache:
     """All its times are on the monotonic clock."""
 
     def __init__(self, max_age: float, now: float) -> None:
@@ -64,7 +64,7 @@ class Board:
         self._readings[reading.index] = reading, now
         if reading.identity:
             self._identities[reading.index] = reading.identity
-        if reading.health is Health.WELL:
+        if reading.health is Health.RESPONDING:
             self.last_sample = now, reading.began
             if reading.identity:
                 self.last_well[reading.identity.uuid] = reading
@@ -79,7 +79,7 @@ class Board:
 
     def readings(self, now: float) -> list[Reading]:
         """Those that may be served."""
-        return [it for it in self._new(now).values() if it.health is Health.WELL]
+        return [it for it in self._new(now).values() if it.health is Health.RESPONDING]
 
     def driver(self, now: float) -> Driver:
         driver = self._driver
@@ -92,12 +92,12 @@ class Board:
 
     def statuses(self, now: float, uuids: Mapping[str, str], sees_log: bool) -> list[GpuStatus]:
         """`uuids` are those remembered, by PCI address, for a GPU that cannot be asked."""
-        new, places = self._new(now), self._places()
+        new, device_keys = self._new(now), self._device_keys()
         found = [
-            self._status(index, new.get(index), places.get(index, ""))
+            self._status(index, new.get(index), device_keys.get(index, ""))
             for index in range(self._count)
         ]
-        unlisted = sorted(set(self.on_bus or ()) - set(places.values()))
+        unlisted = sorted(set(self.on_bus or ()) - set(device_keys.values()))
         is_ready = self._driver.state is DriverState.READY
         detail = "it is on the PCI bus, but NVML does not list it" if is_ready else ""
         found += [GpuStatus("", pci, Health.UNSEEN, detail=detail) for pci in unlisted]
@@ -112,21 +112,23 @@ class Board:
         ]
 
     def _has_left(self, gpu: GpuStatus) -> bool:
-        return gpu.pci in self.silent_on_bus and gpu.health not in (Health.WELL, Health.LOST)
+        return gpu.pci in self.silent_on_bus and gpu.health not in (Health.RESPONDING, Health.LOST)
 
     def _new(self, now: float) -> dict[int, Reading]:
         in_order = sorted(self._readings.items())
         return {index: it for index, (it, at) in in_order if now - at <= self.max_age}
 
-    def _places(self) -> dict[int, str]:
+    def _device_keys(self) -> dict[int, str]:
         """A lost GPU does not tell its address, nor do some others.
 
         NVML numbers GPUs in the order of the bus.
         """
-        places = {index: slot_of(it.bus_id) for index, it in self._identities.items() if it.bus_id}
-        nameless = [index for index in range(self._count) if index not in places]
-        free = sorted(set(self.on_bus or ()) - set(places.values()))
-        return places | (
+        device_keys = {
+            index: slot_of(it.bus_id) for index, it in self._identities.items() if it.bus_id
+        }
+        nameless = [index for index in range(self._count) if index not in device_keys]
+        free = sorted(set(self.on_bus or ()) - set(device_keys.values()))
+        return device_keys | (
             dict(zip(nameless, free, strict=True)) if len(nameless) == len(free) else {}
         )
 

@@ -15,17 +15,17 @@ from typing import Protocol
 from gpuvigil.core.model.agent_report import DriverState, Health
 from gpuvigil.core.text import span
 from gpuvigil.node import driver
-from gpuvigil.node.agent.nvml_access import Permit, Permits
-from gpuvigil.node.agent.sample_cache import Board
-from gpuvigil.node.agent.workers import MOST_STUCK, Crew, Worker
+from gpuvigil.node.agent.nvml_access import NvmlAccess, NvmlPermission
+from gpuvigil.node.agent.sample_cache import SampleCache
+from gpuvigil.node.agent.workers import MOST_STUCK, Worker, WorkerPool
 from gpuvigil.node.nvml.messages import (
-    Alarm,
     Counted,
     Done,
     Ended,
-    Reaching,
+    GpuReadStarted,
+    NvmlEvent,
     Reading,
-    Round,
+    SampleRequest,
     Setup,
     Source,
 )
@@ -40,7 +40,7 @@ _WRONG_LIBRARY = (DriverState.NO_LIBRARY, DriverState.MISMATCH)
 
 
 @dataclass(frozen=True)
-class Plan:
+class SamplingConfig:
     sources: tuple[Source, ...]
     interval: float
     deadline: float
@@ -70,15 +70,20 @@ class Listener(Protocol):
 
     def on_reading(self, reading: Reading) -> None: ...
 
-    def on_alarm(self, alarm: Alarm) -> None: ...
+    def on_nvml_event(self, nvml_event: NvmlEvent) -> None: ...
 
 
 class Sampler:
     def __init__(
-        self, plan: Plan, board: Board, crew: Crew, permits: Permits, listener: Listener
+        self,
+        plan: SamplingConfig,
+        sample_cache: SampleCache,
+        pool: WorkerPool,
+        nvml_access: NvmlAccess,
+        listener: Listener,
     ) -> None:
-        self._plan, self._board, self._crew = plan, board, crew
-        self._permits, self._listener = permits, listener
+        self._plan, self._sample_cache, self._pool = plan, sample_cache, pool
+        self._nvml_access, self._listener = nvml_access, listener
         self._now = asyncio.get_running_loop().time
         self._nudge = asyncio.Event()
         self._nudged_at = self._due = self._retry = 0.0
@@ -86,58 +91,60 @@ class Sampler:
 
     def nudge(self, urgently: bool = False) -> None:
         """Sample now. Where that takes a new session, which could block a reset, only if urgent."""
-        if urgently or not self._board.is_brief:
+        if urgently or not self._sample_cache.is_brief:
             self._nudge.set()
 
     async def run(self) -> None:
         while True:
-            permit = self._permits.now()
-            self._board.note_module(permit.module)
-            self._darken(*permit.bar or (DriverState.STARTING, ""))
+            permission = self._nvml_access.now()
+            self._sample_cache.note_module(permission.module)
+            self._darken(*permission.bar or (DriverState.STARTING, ""))
             self._library, self._retry = None, 0.0
             async with asyncio.TaskGroup() as tasks:
-                lanes = () if permit.bar else (self._sample_all, self._try_suspects)
-                running = [tasks.create_task(lane(permit)) for lane in lanes]
-                while self._permits.now() == permit:  # noqa: ASYNC110 (files send no event)
+                lanes = () if permission.bar else (self._sample_all, self._try_suspects)
+                running = [tasks.create_task(lane(permission)) for lane in lanes]
+                while self._nvml_access.now() == permission:  # noqa: ASYNC110 (files send no event)
                     await asyncio.sleep(_TICK)
                 for task in running:
                     task.cancel()
 
-    async def _sample_all(self, permit: Permit) -> None:
+    async def _sample_all(self, permission: NvmlPermission) -> None:
         while True:
-            if len(self._crew.leaving) >= MOST_STUCK:
+            if len(self._pool.leaving) >= MOST_STUCK:
                 await asyncio.sleep(_TICK)
-            elif ended := await self._with_any_library(permit):
+            elif ended := await self._with_any_library(permission):
                 self._darken(ended.state, ended.detail)
                 longest = min(_LONGEST_RETRY, max(self._plan.interval, _FIRST_RETRY))
                 self._retry = min(max(2 * self._retry, _FIRST_RETRY), longest)
                 await asyncio.sleep(self._retry)
 
-    async def _with_any_library(self, permit: Permit) -> Ended | None:
+    async def _with_any_library(self, permission: NvmlPermission) -> Ended | None:
         plan = self._plan
-        found = driver.libraries(plan.host_root, plan.driver_root, permit.module or driver.Module())
+        found = driver.libraries(
+            plan.host_root, plan.driver_root, permission.module or driver.Module()
+        )
         told = Ended(DriverState.NO_LIBRARY, f"there is no {driver.LIBRARY} in {plan.driver_root}")
         for library in sorted(found, key=lambda it: it != self._library):
-            ended = await self._session(library, permit)
+            ended = await self._session(library, permission)
             if not ended or ended.state not in _WRONG_LIBRARY:
                 return ended
             told = told if told.state is DriverState.MISMATCH else ended
         return told
 
-    async def _session(self, library: str, permit: Permit) -> Ended | None:
+    async def _session(self, library: str, permission: NvmlPermission) -> Ended | None:
         """None if the next one may start at once."""
-        async with self._worker(library, permit, self._plan.events) as worker:
+        async with self._worker(library, permission, self._plan.events) as worker:
             if not isinstance(worker, Worker):
                 await asyncio.sleep(_TICK)
                 return worker
             for rounds in count(1):
                 self._due = self._now() + self._plan.interval
                 self._nudge.clear()
-                order, first = Round(skip=self._board.suspects), rounds == 1
+                order, first = SampleRequest(skip=self._sample_cache.suspects), rounds == 1
                 if ended := await self._round(worker, order, first):
                     return self._after_trouble(worker, ended, first)
-                self._after_round(library, permit)
-                if self._board.is_brief:
+                self._after_round(library, permission)
+                if self._sample_cache.is_brief:
                     break
                 await self._rest()
                 if rounds >= _ROUNDS_BEFORE_RENEWAL and self._listener.wants_a_new_session:
@@ -145,13 +152,13 @@ class Sampler:
         await self._rest()
         return None
 
-    def _after_round(self, library: str, permit: Permit) -> None:
+    def _after_round(self, library: str, permission: NvmlPermission) -> None:
         plan, self._library, self._retry = self._plan, library, 0.0
-        self._permits.note_library(library)
-        self._board.note_round(self._now())
+        self._nvml_access.note_library(library)
+        self._sample_cache.note_round(self._now())
         self._listener.on_change()
-        is_brief = plan.briefly or permit.briefly or self._listener.wants_brief_sessions
-        self._board.note_sessions(is_brief, plan.max_age(is_brief))
+        is_brief = plan.briefly or permission.briefly or self._listener.wants_brief_sessions
+        self._sample_cache.note_sessions(is_brief, plan.max_age(is_brief))
         self._listener.on_change()
 
     def _after_trouble(self, worker: Worker, ended: Ended, first: bool) -> Ended | None:
@@ -161,32 +168,32 @@ class Sampler:
         # One death is no reason to withhold values that are still new.
         return None if ended.state is DriverState.FAILED and not first else ended
 
-    async def _try_suspects(self, permit: Permit) -> None:
+    async def _try_suspects(self, permission: NvmlPermission) -> None:
         while True:
             await asyncio.sleep(min(self._plan.interval, _LONGEST_RETRY))
-            for index in self._board.suspects:
-                held = [leaver.worker.reaching for leaver in self._crew.leaving]
+            for index in self._sample_cache.suspects:
+                held = [terminating.worker.reaching for terminating in self._pool.leaving]
                 # The last place is kept for the worker that samples all the others.
                 if not self._library or index in held or len(held) >= MOST_STUCK - 2:
                     continue
-                async with self._worker(self._library, permit, events=False) as worker:
+                async with self._worker(self._library, permission, events=False) as worker:
                     if not isinstance(worker, Worker):
                         break
-                    ended = await self._round(worker, Round(only=index), first=True)
+                    ended = await self._round(worker, SampleRequest(only=index), first=True)
                     if ended and worker.reaching is not None:
                         self._blame(index, ended)
 
     @asynccontextmanager
     async def _worker(
-        self, library: str, permit: Permit, events: bool
+        self, library: str, permission: NvmlPermission, events: bool
     ) -> AsyncIterator[Worker | Ended | None]:
         """None if a pause is just beginning."""
         plan = self._plan
         setup = Setup(library, plan.sources, events, str(plan.host_root) if plan.shares else None)
         worker: Worker | Ended | None
         try:
-            worker = self._crew.hire(
-                setup, self._listener.on_alarm, lambda: self._permits.now() == permit
+            worker = self._pool.hire(
+                setup, self._listener.on_nvml_event, lambda: self._nvml_access.now() == permission
             )
         except OSError as error:
             worker = Ended(DriverState.FAILED, f"no worker can be started: {error.strerror}")
@@ -194,9 +201,9 @@ class Sampler:
             yield worker
         finally:
             if isinstance(worker, Worker):
-                self._crew.dismiss(worker)
+                self._pool.dismiss(worker)
 
-    async def _round(self, worker: Worker, order: Round, first: bool) -> Ended | None:
+    async def _round(self, worker: Worker, order: SampleRequest, first: bool) -> Ended | None:
         deadline = self._plan.first_deadline if first else self._plan.deadline
         worker.send(order)
         while True:
@@ -204,25 +211,25 @@ class Sampler:
                 async with asyncio.timeout(deadline):
                     answer = await worker.answer()
             except TimeoutError:
-                self._board.restarts["hung"] += 1
+                self._sample_cache.restarts["hung"] += 1
                 return Ended(DriverState.HUNG, f"NVML did not answer within {span(deadline)}")
             match answer:
                 case Counted():
-                    self._board.note_count(answer)
-                case Reaching():
+                    self._sample_cache.note_count(answer)
+                case GpuReadStarted():
                     worker.reaching = answer.index
                 case Reading():
                     worker.reaching = None
-                    self._board.note_reading(answer, self._now())
+                    self._sample_cache.note_reading(answer, self._now())
                     self._listener.on_reading(answer)
                 case Done():
                     return None
                 case Ended():
                     worker.reaching = None
-                    self._board.restarts["nvml-error"] += 1
+                    self._sample_cache.restarts["nvml-error"] += 1
                     return answer
                 case None:
-                    self._board.restarts["crashed"] += 1
+                    self._sample_cache.restarts["crashed"] += 1
                     return Ended(DriverState.FAILED, "the worker died inside NVML")
 
     async def _rest(self) -> None:
@@ -234,9 +241,9 @@ class Sampler:
 
     def _blame(self, index: int, ended: Ended) -> None:
         health = Health.HUNG if ended.state is DriverState.HUNG else Health.FAILED
-        self._board.note_suspect(index, health, ended.detail)
+        self._sample_cache.note_suspect(index, health, ended.detail)
         self._listener.on_change()
 
     def _darken(self, state: DriverState, detail: str) -> None:
-        self._board.darken(state, detail, self._now())
+        self._sample_cache.darken(state, detail, self._now())
         self._listener.on_change()

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuvigil.core.health.fault_tracker import FaultBook, Slot
+from gpuvigil.core.health.fault_tracker import FaultTracker, PciDevice
 from gpuvigil.core.health.xid_policy import XidPolicy
 from gpuvigil.core.model.agent_report import (
     LONGEST_DETAIL,
     SCHEMA,
     AgentReport,
-    Cause,
     DriverState,
     GpuStatus,
     Health,
     Unknown,
+    UnknownCause,
 )
 from gpuvigil.core.model.log_record import Record, Topic
 from gpuvigil.core.text import clipped, slot_of, span
@@ -26,13 +26,13 @@ from gpuvigil.node import host
 from gpuvigil.node.agent import checkpoint
 from gpuvigil.node.agent.change_log import log_changes
 from gpuvigil.node.agent.kernel_log import KernelLog
-from gpuvigil.node.agent.metrics.derived import Counts
-from gpuvigil.node.agent.nvml_access import Permits
-from gpuvigil.node.agent.sample_cache import Board
-from gpuvigil.node.agent.sampler import Plan, Sampler
-from gpuvigil.node.agent.workers import Crew
+from gpuvigil.node.agent.metrics.derived import DerivedFields
+from gpuvigil.node.agent.nvml_access import NvmlAccess
+from gpuvigil.node.agent.sample_cache import SampleCache
+from gpuvigil.node.agent.sampler import Sampler, SamplingConfig
+from gpuvigil.node.agent.workers import WorkerPool
 from gpuvigil.node.driver import boot_id
-from gpuvigil.node.nvml.messages import Alarm, Reading
+from gpuvigil.node.nvml.messages import NvmlEvent, Reading
 
 _TICK = 0.25
 _BUS_INTERVAL = 5.0
@@ -43,7 +43,7 @@ _SILENT_DEADLINES = 3
 
 
 @dataclass(frozen=True)
-class Faults:
+class FaultDetection:
     """How they are looked for."""
 
     policy: XidPolicy
@@ -51,54 +51,63 @@ class Faults:
     hung_after: float
 
 
-class Station:
+class AgentService:
     def __init__(
         self,
         node: str,
-        plan: Plan,
-        faults: Faults | None,
-        counts: Counts,
-        notebook: checkpoint.Notebook,
+        plan: SamplingConfig,
+        faults: FaultDetection | None,
+        counts: DerivedFields,
+        checkpoint_file: checkpoint.CheckpointFile,
         counts_gpus: bool,
     ) -> None:
         """Without `counts_gpus` some are left off the page on purpose, so none is expected."""
         self._now = asyncio.get_running_loop().time
-        self.board = Board(plan.max_age(plan.briefly), self._now())
-        self.crew = Crew(notebook.state)
+        self.sample_cache = SampleCache(plan.max_age(plan.briefly), self._now())
+        self.pool = WorkerPool(checkpoint_file.state)
         self.counts = counts
         self.revision = 0
         """Changes with anything that is served."""
         self.news = asyncio.Event()
         """Set, and replaced, when the report changes."""
-        self._node, self._plan, self._faults, self._notebook = node, plan, faults, notebook
+        self._node, self._plan, self._faults, self._checkpoint_file = (
+            node,
+            plan,
+            faults,
+            checkpoint_file,
+        )
         self._counts_gpus = counts_gpus
         self._sampler = Sampler(
-            plan, self.board, self.crew, Permits(plan.host_root, notebook.state), self
+            plan,
+            self.sample_cache,
+            self.pool,
+            NvmlAccess(plan.host_root, checkpoint_file.state),
+            self,
         )
-        saved = notebook.recall() if faults else notebook.saved
+        saved = checkpoint_file.load() if faults else checkpoint_file.saved
         policy = faults.policy if faults else XidPolicy({})
-        self._book = book = FaultBook(policy, plan.deadline, saved.faults, saved.unknowns)
-        book.note_driver(boot_id(plan.host_root), "")
-        book.slots = {pci: Slot(uuid) for pci, uuid in saved.uuids.items()}
+        self._tracker = tracker = FaultTracker(policy, plan.deadline, saved.faults, saved.unknowns)
+        tracker.note_driver(boot_id(plan.host_root), "")
+        tracker.devices = {pci: PciDevice(uuid) for pci, uuid in saved.uuids.items()}
         self._follow_the_date()
         self._log = faults and KernelLog(
             faults.kernel_log,
-            book.boot,
+            tracker.boot,
             saved.cursor,
-            notebook.loss is not None,
+            checkpoint_file.loss is not None,
             self._on_records,
             self.on_change,
         )
         self._note_bus(host.read_host(plan.host_root))
-        if saved.cursor and saved.cursor.boot != book.boot:
-            book.forget_the_replaced(self.board.on_bus or (), len(saved.uuids))
+        if saved.cursor and saved.cursor.boot != tracker.boot:
+            tracker.forget_the_replaced(self.sample_cache.on_bus or (), len(saved.uuids))
         else:
-            book.failed_starts = set(saved.failed_starts)
+            tracker.failed_starts = set(saved.failed_starts)
         # A restarted agent must not repeat a number that a listener waits to see change.
         self.report = self._report(int(time.time() * 1000))
 
     async def run(self) -> None:
-        loops = (self._sampler.run, self.crew.run, self._tick, self._watch_bus)
+        loops = (self._sampler.run, self.pool.run, self._tick, self._watch_bus)
         try:
             async with asyncio.TaskGroup() as tasks:
                 for loop in loops:
@@ -107,9 +116,9 @@ class Station:
                     tasks.create_task(self._follow(self._log))
                     tasks.create_task(self._save(self._log))
         finally:
-            if self._log and self._notebook.needs(current := self._memory(self._log)):
-                self._notebook.keep(current)
-            await self.crew.close()
+            if self._log and self._checkpoint_file.needs(current := self._memory(self._log)):
+                self._checkpoint_file.save(current)
+            await self.pool.close()
 
     def dated_report(self, nonce: str) -> AgentReport:
         """The report with times of day, as it is served."""
@@ -118,19 +127,23 @@ class Station:
 
     def time_of_day(self, moment: float) -> float:
         self._follow_the_date()
-        return self._book.epoch + moment
+        return self._tracker.epoch + moment
 
     @property
     def is_settled(self) -> bool:
         """Whether the log has been read, and each of its records judged."""
         is_reading = self._log and not (self._log.is_followed or self._log.trouble)
-        return not is_reading and not self._book.has_questions
+        return not is_reading and not self._tracker.has_questions
 
     @property
     def wants_brief_sessions(self) -> bool:
         """A reset needs us gone, and so does the removal of a lost GPU."""
         healths = {gpu.health for gpu in self.report.gpus}
-        return self._book.awaits_a_reset or Health.LOST in healths or Health.WELL not in healths
+        return (
+            self._tracker.awaits_a_reset
+            or Health.LOST in healths
+            or Health.RESPONDING not in healths
+        )
 
     @property
     def wants_a_new_session(self) -> bool:
@@ -145,24 +158,24 @@ class Station:
         gpu = next((it for it in self._statuses() if it.index == reading.index), None)
         if gpu and reading.identity:
             instances = {it.id: it.uuids for it in reading.instances}
-            self._book.slots[gpu.place] = Slot(reading.identity.uuid, instances)
-            self.counts.note_reading(gpu.place, reading, self._now())
+            self._tracker.devices[gpu.device_key] = PciDevice(reading.identity.uuid, instances)
+            self.counts.note_reading(gpu.device_key, reading, self._now())
         if gpu and self._faults:
-            self._book.note_poll(gpu, reading.began, self._now())
+            self._tracker.note_poll(gpu, reading.began, self._now())
         self.on_change()
 
-    def on_alarm(self, alarm: Alarm) -> None:
+    def on_nvml_event(self, nvml_event: NvmlEvent) -> None:
         self._sampler.nudge()
-        if alarm.xid is None or not alarm.gpu or not self._faults:
+        if nvml_event.xid is None or not nvml_event.gpu or not self._faults:
             return
-        uuid = alarm.gpu.uuid
-        known = (gpu.place for gpu in self.report.gpus if gpu.uuid == uuid)
-        place = slot_of(alarm.gpu.bus_id) or next(known, uuid)
-        self._book.slots.setdefault(place, Slot(uuid))
-        record = Record(Topic.XID, place, alarm.xid, instance=alarm.instance)
+        uuid = nvml_event.gpu.uuid
+        known = (gpu.device_key for gpu in self.report.gpus if gpu.uuid == uuid)
+        device_key = slot_of(nvml_event.gpu.bus_id) or next(known, uuid)
+        self._tracker.devices.setdefault(device_key, PciDevice(uuid))
+        record = Record(Topic.XID, device_key, nvml_event.xid, instance=nvml_event.instance)
         self.counts.note_xid(record, "events", self._now())
-        if not (self._sees_log and self._faults.policy.needs_its_text(alarm.xid)):
-            self._book.note_record(record, self._now())
+        if not (self._sees_log and self._faults.policy.needs_its_text(nvml_event.xid)):
+            self._tracker.note_record(record, self._now())
         self._after_news()
 
     @property
@@ -172,54 +185,56 @@ class Station:
     def _on_records(self, records: Sequence[Record], are_old: bool) -> None:
         for record in records:
             if are_old:
-                self._book.note_old_record(record, self._now())
+                self._tracker.note_old_record(record, self._now())
                 continue
             # Anyone can write to syslog. While we watch, sysfs tells of a reload.
-            if not (record.topic is Topic.LOADED and self._sees_log and self._book.load):
-                self._book.note_record(record, self._now())
-            if record.topic is Topic.XID and record.pci in self._book.slots:
+            if not (record.topic is Topic.LOADED and self._sees_log and self._tracker.load):
+                self._tracker.note_record(record, self._now())
+            if record.topic is Topic.XID and record.pci in self._tracker.devices:
                 self.counts.note_xid(record, "log", self._now())
         if records:
             self._after_news()
 
     def _follow_the_date(self) -> None:
-        if abs((epoch := time.time() - self._now()) - self._book.epoch) > _CLOCK_STEP:
-            self._book.epoch = epoch
+        if abs((epoch := time.time() - self._now()) - self._tracker.epoch) > _CLOCK_STEP:
+            self._tracker.epoch = epoch
 
     async def _follow(self, log: KernelLog) -> None:
         # The sampler has told the book which load of the driver this is about.
-        if loss := self._notebook.loss:
+        if loss := self._checkpoint_file.loss:
             detail = f"{loss}, so a fault from before this start may be forgotten"
-            self._book.unknowns.add(Cause.STATE_LOST, detail, self._now())
+            self._tracker.unknowns.add(UnknownCause.STATE_LOST, detail, self._now())
         await log.run()
 
     def _after_news(self) -> None:
         """The driver's word on an XID is in the next poll."""
-        changed = tuple(self._book.faults.values()) != self.report.faults
-        self._sampler.nudge(urgently=changed or self._book.has_questions)
+        changed = tuple(self._tracker.faults.values()) != self.report.faults
+        self._sampler.nudge(urgently=changed or self._tracker.has_questions)
         self.on_change()
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_TICK)
             self._follow_the_date()
-            self.crew.renew_locks()
+            self.pool.renew_locks()
             if self._faults:
-                self._book.tick(self._now())
+                self._tracker.tick(self._now())
                 stuck = self._stuck(self._faults.hung_after)
-                self._book.note_stuck(stuck, self.report.gpus, self._now())
+                self._tracker.note_stuck(stuck, self.report.gpus, self._now())
             self._publish()
 
     def _stuck(self, after: float) -> dict[str, str]:
-        places = {gpu.index: gpu.place for gpu in self.report.gpus if gpu.health is Health.HUNG}
-        any_answers = any(gpu.health is Health.WELL for gpu in self.report.gpus)
+        device_keys = {
+            gpu.index: gpu.device_key for gpu in self.report.gpus if gpu.health is Health.HUNG
+        }
+        any_answers = any(gpu.health is Health.RESPONDING for gpu in self.report.gpus)
         detail = f"a worker is still blocked in the driver {span(after)} after SIGKILL"
         found = {}
-        for leaver in self.crew.stuck:
+        for terminating in self.pool.stuck:
             # While other GPUs answer, the one that it hung on is to blame. Else it is the node.
-            place = places.get(leaver.worker.reaching) if any_answers else ""
-            if place is not None and self._now() - (leaver.killed_at or 0) > after:
-                found[place] = detail
+            device_key = device_keys.get(terminating.worker.reaching) if any_answers else ""
+            if device_key is not None and self._now() - (terminating.killed_at or 0) > after:
+                found[device_key] = detail
         return found
 
     async def _watch_bus(self) -> None:
@@ -228,12 +243,16 @@ class Station:
             await asyncio.sleep(min(max(self._plan.interval, _TICK), _BUS_INTERVAL))
             paused = self.report.driver.state is DriverState.PAUSED
             unwell = [
-                it.pci for it in self.report.gpus if it.health is not Health.WELL and not paused
+                it.pci
+                for it in self.report.gpus
+                if it.health is not Health.RESPONDING and not paused
             ]
             found, silent = await asyncio.to_thread(self._read_bus, unwell)
             silent_since = {pci: silent_since.get(pci, self._now()) for pci in silent}
             long_ago = self._now() - _SILENT_DEADLINES * self._plan.deadline
-            self.board.silent_on_bus = {pci for pci, it in silent_since.items() if it < long_ago}
+            self.sample_cache.silent_on_bus = {
+                pci for pci, it in silent_since.items() if it < long_ago
+            }
             self._note_bus(found)
             if self._faults:
                 self._note_absent()
@@ -246,70 +265,70 @@ class Station:
         return found, [slot_of(address) for address in asked if host.is_silent(root, address)]
 
     def _note_bus(self, found: host.HostGpus) -> None:
-        self.board.on_bus = tuple(map(slot_of, found.addresses)) if found.countable else None
-        for pci in self.board.on_bus or ():
-            self._book.slots.setdefault(pci, Slot())
+        self.sample_cache.on_bus = tuple(map(slot_of, found.addresses)) if found.countable else None
+        for pci in self.sample_cache.on_bus or ():
+            self._tracker.devices.setdefault(pci, PciDevice())
 
     def _note_absent(self) -> None:
         now, gpus = self._now(), self._statuses()
         for gpu in gpus:
-            if gpu.pci in self.board.silent_on_bus and gpu.health is Health.LOST:
-                self._book.note_poll(gpu, now, now)
-            elif gpu.index is None and any(it.health is Health.WELL for it in gpus):
-                self._book.note_absence(gpu.pci, now)
+            if gpu.pci in self.sample_cache.silent_on_bus and gpu.health is Health.LOST:
+                self._tracker.note_poll(gpu, now, now)
+            elif gpu.index is None and any(it.health is Health.RESPONDING for it in gpus):
+                self._tracker.note_absence(gpu.pci, now)
 
     async def _save(self, log: KernelLog) -> None:
         while True:
             await asyncio.sleep(_SAVE_INTERVAL)
-            if self._notebook.needs(current := self._memory(log)):
-                await asyncio.to_thread(self._notebook.keep, current)
+            if self._checkpoint_file.needs(current := self._memory(log)):
+                await asyncio.to_thread(self._checkpoint_file.save, current)
 
-    def _memory(self, log: KernelLog) -> checkpoint.Memory:
-        book = self._book
+    def _memory(self, log: KernelLog) -> checkpoint.AgentCheckpoint:
+        tracker = self._tracker
         # A record that is not judged yet must be read again after a restart.
-        cursor = self._notebook.saved.cursor if book.has_questions else log.cursor
-        return checkpoint.Memory(
+        cursor = self._checkpoint_file.saved.cursor if tracker.has_questions else log.cursor
+        return checkpoint.AgentCheckpoint(
             checkpoint.VERSION,
             cursor,
-            {pci: slot.uuid for pci, slot in book.slots.items() if slot.uuid},
-            tuple(book.faults.values()),
-            tuple(book.unknowns),
-            frozenset(book.failed_starts),
+            {pci: slot.uuid for pci, slot in tracker.devices.items() if slot.uuid},
+            tuple(tracker.faults.values()),
+            tuple(tracker.unknowns),
+            frozenset(tracker.failed_starts),
         )
 
     def _unknowns(self) -> Iterator[Unknown]:
         if self._log and not self._log.is_followed:
             cause = self._log.trouble or "the kernel log is still being read"
             detail = f"{cause}: XIDs 79, 119 and 120 may go unseen"
-            yield Unknown(Cause.LOG_UNREAD, clipped(detail, LONGEST_DETAIL))
-        if self._notebook.trouble:
-            detail = f"{self._notebook.trouble}, so a restart may forget a fault"
-            yield Unknown(Cause.STATE_UNSAVED, clipped(detail, LONGEST_DETAIL))
-        for unknown in self._book.unknowns:
-            yield replace(unknown, gpu=self._book.slots.get(unknown.pci, Slot()).uuid)
+            yield Unknown(UnknownCause.LOG_UNREAD, clipped(detail, LONGEST_DETAIL))
+        if self._checkpoint_file.trouble:
+            detail = f"{self._checkpoint_file.trouble}, so a restart may forget a fault"
+            yield Unknown(UnknownCause.STATE_UNSAVED, clipped(detail, LONGEST_DETAIL))
+        for unknown in self._tracker.unknowns:
+            yield replace(unknown, gpu=self._tracker.devices.get(unknown.pci, PciDevice()).uuid)
 
     def _statuses(self) -> list[GpuStatus]:
-        uuids = {pci: slot.uuid for pci, slot in self._book.slots.items()}
-        return self.board.statuses(self._now(), uuids, self._sees_log)
+        uuids = {pci: slot.uuid for pci, slot in self._tracker.devices.items()}
+        return self.sample_cache.statuses(self._now(), uuids, self._sees_log)
 
     def _report(self, sequence: int) -> AgentReport:
         """With no nonce and no time, and with the driver's `since` on the monotonic clock."""
-        driver, on_bus = self.board.driver(self._now()), self.board.on_bus
-        self._book.note_driver(self._book.boot, driver.load)
+        driver, on_bus = self.sample_cache.driver(self._now()), self.sample_cache.on_bus
+        self._tracker.note_driver(self._tracker.boot, driver.load)
         return AgentReport(
             SCHEMA,
             self._node,
             "",
             sequence,
             0.0,
-            self._book.boot,
+            self._tracker.boot,
             self._plan.interval,
-            self.board.max_age,
+            self.sample_cache.max_age,
             len(on_bus) if on_bus is not None and self._counts_gpus else None,
             driver,
             tuple(self._statuses()),
-            tuple(self._book.faults.values()),
-            tuple(self._book.sightings),
+            tuple(self._tracker.faults.values()),
+            tuple(self._tracker.gpu_events),
             tuple(self._unknowns()),
         )
 

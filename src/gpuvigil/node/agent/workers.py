@@ -13,24 +13,24 @@ from typing import IO
 import msgspec
 
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.node.nvml.messages import Alarm, Answer, Round, Setup
+from gpuvigil.node.nvml.messages import Answer, NvmlEvent, SampleRequest, Setup
 from gpuvigil.node.state import StateFolder, is_in_place
 
 MOST_STUCK = 4
 # Killing a process in the middle of a call has frozen GPUs, so it gets time to end by itself.
 GRACE = 3.0
 _POLL = 0.05
-_MESSAGES = msgspec.json.Decoder(Answer | Alarm)
+_MESSAGES = msgspec.json.Decoder(Answer | NvmlEvent)
 
 
 class Worker:
     def __init__(
-        self, setup: Setup, lock: IO[str] | None, on_alarm: Callable[[Alarm], None]
+        self, setup: Setup, lock: IO[str] | None, on_nvml_event: Callable[[NvmlEvent], None]
     ) -> None:
         self.reaching: int | None = None
         """The GPU that it is busy with."""
         self.lock = lock
-        self._on_alarm = on_alarm
+        self._on_nvml_event = on_nvml_event
         self._answers = asyncio.Queue[Answer | None]()
         self._rest = b""
         self.process = subprocess.Popen(
@@ -47,7 +47,7 @@ class Worker:
         asyncio.get_running_loop().add_reader(self._out, self._read)
         self.send(setup)
 
-    def send(self, order: Setup | Round) -> None:
+    def send(self, order: Setup | SampleRequest) -> None:
         with suppress(BrokenPipeError):
             self._orders.write(msgspec.json.encode(order) + b"\n")
 
@@ -71,37 +71,40 @@ class Worker:
         data = os.read(self._out.fileno(), 1 << 16)
         *lines, self._rest = (self._rest + data).split(b"\n")
         for message in map(_MESSAGES.decode, lines):
-            if isinstance(message, Alarm):
-                self._on_alarm(message)
+            if isinstance(message, NvmlEvent):
+                self._on_nvml_event(message)
             else:
                 self._answers.put_nowait(message)
         if not data:
             asyncio.get_running_loop().remove_reader(self._out)
             self._answers.put_nowait(None)
-            self._on_alarm(Alarm())
+            self._on_nvml_event(NvmlEvent())
 
 
 @dataclass
-class Leaver:
+class TerminatingWorker:
     worker: Worker
     asked_at: float
     killed_at: float | None = None
 
 
-class Crew:
+class WorkerPool:
     def __init__(self, state: StateFolder) -> None:
         self.working: list[Worker] = []
-        self.leaving: list[Leaver] = []
+        self.leaving: list[TerminatingWorker] = []
         self._state = state
         self._now = asyncio.get_running_loop().time
-        self._has_leavers = asyncio.Event()
+        self._has_terminating = asyncio.Event()
 
     @property
-    def stuck(self) -> list[Leaver]:
-        return [leaver for leaver in self.leaving if leaver.killed_at is not None]
+    def stuck(self) -> list[TerminatingWorker]:
+        return [terminating for terminating in self.leaving if terminating.killed_at is not None]
 
     def hire(
-        self, setup: Setup, on_alarm: Callable[[Alarm], None], may_start: Callable[[], bool]
+        self,
+        setup: Setup,
+        on_nvml_event: Callable[[NvmlEvent], None],
+        may_start: Callable[[], bool],
     ) -> Worker | None:
         """`may_start` is asked under the lock, so that no `pause` can return in between.
 
@@ -112,7 +115,7 @@ class Crew:
             with suppress(PlatformError):
                 lock = self._state.share_nvml_lock()
             if may_start():
-                self.working.append(worker := Worker(setup, lock, on_alarm))
+                self.working.append(worker := Worker(setup, lock, on_nvml_event))
                 lock = None
                 return worker
         except BlockingIOError:
@@ -124,7 +127,7 @@ class Crew:
 
     def renew_locks(self) -> None:
         """If the state folder was deleted, `pause` would find a new lock that nobody holds."""
-        for worker in (*self.working, *(leaver.worker for leaver in self.leaving)):
+        for worker in (*self.working, *(terminating.worker for terminating in self.leaving)):
             if not (worker.lock and is_in_place(worker.lock)):
                 with suppress(PlatformError, BlockingIOError):
                     old, worker.lock = worker.lock, self._state.share_nvml_lock()
@@ -134,12 +137,12 @@ class Crew:
     def dismiss(self, worker: Worker) -> None:
         self.working.remove(worker)
         worker.ask_to_end()
-        self.leaving.append(Leaver(worker, self._now()))
-        self._has_leavers.set()
+        self.leaving.append(TerminatingWorker(worker, self._now()))
+        self._has_terminating.set()
 
     async def run(self) -> None:
         while True:
-            await self._has_leavers.wait()
+            await self._has_terminating.wait()
             await asyncio.sleep(_POLL if len(self.stuck) < len(self.leaving) else 4 * _POLL)
             self._see_off()
 
@@ -150,10 +153,12 @@ class Crew:
             self._see_off()
 
     def _see_off(self) -> None:
-        self.leaving = [leaver for leaver in self.leaving if not leaver.worker.has_ended()]
-        for leaver in self.leaving:
-            if leaver.killed_at is None and self._now() - leaver.asked_at > GRACE:
-                leaver.worker.process.send_signal(signal.SIGKILL)
-                leaver.killed_at = self._now()
+        self.leaving = [
+            terminating for terminating in self.leaving if not terminating.worker.has_ended()
+        ]
+        for terminating in self.leaving:
+            if terminating.killed_at is None and self._now() - terminating.asked_at > GRACE:
+                terminating.worker.process.send_signal(signal.SIGKILL)
+                terminating.killed_at = self._now()
         if not self.leaving:
-            self._has_leavers.clear()
+            self._has_terminating.clear()

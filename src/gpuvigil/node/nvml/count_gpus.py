@@ -13,7 +13,7 @@ import msgspec
 import pynvml
 
 from gpuvigil.core.model.agent_report import DriverState
-from gpuvigil.core.model.driver_probe import NO_MODULE, Tally
+from gpuvigil.core.model.driver_probe import NO_MODULE, DriverProbeResult
 from gpuvigil.core.text import counted, listed
 from gpuvigil.node.driver import loaded_module
 from gpuvigil.node.nvml.session import SessionError, described, session
@@ -34,7 +34,7 @@ def main(host_root: Path, library: str, wanted: int) -> None:
         with session(library):
             _count(pynvml.nvmlDeviceGetCount(), wanted)
     except SessionError as error:
-        _report(Tally(error.state, str(error)))
+        _report(DriverProbeResult(error.state, str(error)))
 
 
 def _count(total: int, wanted: int) -> None:
@@ -69,14 +69,14 @@ def _ask(index: int, answers: _Answers) -> None:
         answers.put((index, None))
 
 
-def _tally(total: int, troubles: dict[int, str]) -> Tally:
+def _tally(total: int, troubles: dict[int, str]) -> DriverProbeResult:
     detail = f"NVML lists {counted(total, 'GPU')}"
     if troubles:
         detail += ", but " + listed([f"GPU {index} {it}" for index, it in troubles.items()], 2)
-    return Tally(DriverState.READY, detail, total - len(troubles))
+    return DriverProbeResult(DriverState.READY, detail, total - len(troubles))
 
 
-def _report(tally: Tally) -> None:
+def _report(tally: DriverProbeResult) -> None:
     os.write(sys.stdout.fileno(), msgspec.json.encode(tally) + b"\n")
 
 

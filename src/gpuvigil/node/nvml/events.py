@@ -8,7 +8,7 @@ from typing import Any
 
 import pynvml
 
-from gpuvigil.node.nvml.messages import Alarm, Identity
+from gpuvigil.node.nvml.messages import Identity, NvmlEvent
 
 _XID = 0x8
 # A MIG change, a failed retirement of memory, a GPU that is unavailable, a new recovery action.
@@ -18,7 +18,7 @@ _WAIT_MS = 250
 
 
 class Events:
-    def __init__(self, tell: Callable[[Alarm], None]) -> None:
+    def __init__(self, tell: Callable[[NvmlEvent], None]) -> None:
         self._tell = tell
         self._set: Any = None
         self._works = True
@@ -56,13 +56,13 @@ class Events:
             except pynvml.NVMLError as error:
                 worked, self._works = self._works, error.value == pynvml.NVML_ERROR_TIMEOUT
                 if worked and not self._works:
-                    self._tell(Alarm())
+                    self._tell(NvmlEvent())
                 self._stopping.wait(0 if self._works else 1)
                 continue
             gpu = self._gpus.get(_address(event.device))
             instance = None if event.gpuInstanceId == _NO_INSTANCE else event.gpuInstanceId
             is_xid = event.eventType == _XID and gpu
-            self._tell(Alarm(gpu, event.eventData if is_xid else None, instance))
+            self._tell(NvmlEvent(gpu, event.eventData if is_xid else None, instance))
 
 
 def _address(handle: Any) -> int | None:

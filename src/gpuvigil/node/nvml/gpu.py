@@ -73,7 +73,7 @@ class GpuReader:
             return self._unwell(code, began)
         return Reading(
             self._index,
-            Health.WELL,
+            Health.RESPONDING,
             began,
             self.identity,
             values=values,

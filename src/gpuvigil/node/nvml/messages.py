@@ -32,7 +32,7 @@ class Setup(Struct, frozen=True, tag=True):
     """The host's root, if each pod's share is wanted."""
 
 
-class Round(Struct, frozen=True, tag=True):
+class SampleRequest(Struct, frozen=True, tag=True):
     skip: tuple[int, ...] = ()
     only: int | None = None
 
@@ -42,7 +42,7 @@ class Counted(Struct, frozen=True, tag=True):
     version: str
 
 
-class Reaching(Struct, frozen=True, tag=True):
+class GpuReadStarted(Struct, frozen=True, tag=True):
     """Whatever goes wrong next is this GPU's doing."""
 
     index: int
@@ -90,7 +90,7 @@ class Ended(Struct, frozen=True, tag=True):
     detail: str
 
 
-class Alarm(Struct, frozen=True, tag=True):
+class NvmlEvent(Struct, frozen=True, tag=True):
     """An event of NVML's. With no XID, it only means that a poll would show something new."""
 
     gpu: Identity | None = None
@@ -98,4 +98,4 @@ class Alarm(Struct, frozen=True, tag=True):
     instance: int | None = None
 
 
-Answer = Counted | Reaching | Reading | Done | Ended
+Answer = Counted | GpuReadStarted | Reading | Done | Ended

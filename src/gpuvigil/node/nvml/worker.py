@@ -15,7 +15,16 @@ from msgspec.structs import replace
 
 from gpuvigil.node.nvml.events import Events
 from gpuvigil.node.nvml.gpu import GpuReader
-from gpuvigil.node.nvml.messages import Alarm, Answer, Counted, Done, Ended, Reaching, Round, Setup
+from gpuvigil.node.nvml.messages import (
+    Answer,
+    Counted,
+    Done,
+    Ended,
+    GpuReadStarted,
+    NvmlEvent,
+    SampleRequest,
+    Setup,
+)
 from gpuvigil.node.nvml.session import SessionError, session
 
 _LAST_SECONDS = 5.0
@@ -37,7 +46,7 @@ class _Line:
     def orders(self) -> Iterator[bytes]:
         return iter(self._orders.get, b"")
 
-    def tell(self, message: Answer | Alarm) -> None:
+    def tell(self, message: Answer | NvmlEvent) -> None:
         with self._lock, suppress(BrokenPipeError):
             self._out.write(msgspec.json.encode(message) + b"\n")
             self._out.flush()
@@ -55,7 +64,7 @@ class _Line:
         os._exit(1)
 
 
-def _serve(setup: Setup, rounds: Iterable[Round], line: _Line, events: Events) -> None:
+def _serve(setup: Setup, rounds: Iterable[SampleRequest], line: _Line, events: Events) -> None:
     readers: dict[int, GpuReader] = {}
     for order in rounds:
         count = pynvml.nvmlDeviceGetCount()
@@ -63,13 +72,13 @@ def _serve(setup: Setup, rounds: Iterable[Round], line: _Line, events: Events) -
         due = [it for it in range(count) if it not in order.skip and order.only in (None, it)]
         for index in due:
             if index not in readers and line.is_open:
-                line.tell(Reaching(index))
+                line.tell(GpuReadStarted(index))
                 readers[index] = GpuReader(index, setup.sources, setup.shares_from)
                 readers[index].prime()
         for index in due:
             if not line.is_open:
                 return
-            line.tell(Reaching(index))
+            line.tell(GpuReadStarted(index))
             reader = readers[index]
             reading = reader.read()
             if setup.events and reader.identity:
@@ -85,7 +94,7 @@ def main() -> None:
     if not (first := next(orders, None)):
         return
     setup = msgspec.json.decode(first, type=Setup)
-    rounds = (msgspec.json.decode(order, type=Round) for order in orders)
+    rounds = (msgspec.json.decode(order, type=SampleRequest) for order in orders)
     try:
         with session(setup.library), closing(Events(line.tell)) as events:
             _serve(setup, rounds, line, events)

@@ -11,13 +11,13 @@ from gpuvigil.clients.hostengine import DEFAULT_PORT, ask_hostengine
 from gpuvigil.clients.restart_command import RestartCommand
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.model.findings import Code, Finding
-from gpuvigil.core.model.inventory import Absence, Inventory, KnownGpu, Node, State
-from gpuvigil.core.model.restart_targets import Controls, Refusal, Role, Unit, Why
-from gpuvigil.core.monitoring.causes import Testimony
+from gpuvigil.core.model.inventory import Inventory, KnownGpu, Node, State, Unavailability
+from gpuvigil.core.model.restart_targets import Component, Refusal, RestartTargets, Role, SkipReason
+from gpuvigil.core.monitoring.causes import Diagnostics
 from gpuvigil.core.text import counted
 from gpuvigil.node import systemd
 from gpuvigil.node.host import HostGpus, read_host
-from gpuvigil.platforms.direct import Direct
+from gpuvigil.platforms.direct import DirectPlatform
 
 _SOURCE = "PCI and /proc/driver/nvidia"
 _NO_DRIVER = Finding(
@@ -40,7 +40,7 @@ class Services:
 
 
 @dataclass
-class LocalPlatform(Direct):
+class LocalPlatform(DirectPlatform):
     target: Node
     """Names the exporter. A count that it gives stands."""
     host_root: Path
@@ -52,16 +52,16 @@ class LocalPlatform(Direct):
         try:
             node = await self.recheck(self.target)
         except PlatformError as error:
-            controls = Controls(veto=Refusal(Why.NOT_OURS, str(error)))
+            restart_targets = RestartTargets(blocker=Refusal(SkipReason.NOT_OURS, str(error)))
             node = self._counted(read_host(self.host_root))
-            node = node and replace(node, controls=controls)
+            node = node and replace(node, restart_targets=restart_targets)
         return Inventory("local", f"this host's {_SOURCE}", (node,) if node else ())
 
-    async def inquire(self, node: Node) -> Testimony | None:
-        if not self.services or not node.controls.engine_is_apart:
+    async def collect_diagnostics(self, node: Node) -> Diagnostics | None:
+        if not self.services or not node.restart_targets.hostengine_is_separate:
             return None
         port = self.services.hostengine_port
-        return Testimony(await ask_hostengine("127.0.0.1", port, self.http.timeout))
+        return Diagnostics(await ask_hostengine("127.0.0.1", port, self.http.timeout))
 
     def remember(self, machines: Mapping[str, str]) -> None:
         self._had_gpus = self.target.name in machines
@@ -83,14 +83,14 @@ class LocalPlatform(Direct):
                 texts[f"{role} log"] = await systemd.journal(service.name, self.http.timeout)
         return texts
 
-    async def restart(self, node: Node, unit: Unit) -> bool:
+    async def restart(self, node: Node, component: Component) -> bool:
         assert self.services
         if self.services.command:
-            await self.services.command.restart(node, unit.role)
+            await self.services.command.restart(node, component.role)
             return True
-        if (await systemd.show(unit.name, self.http.timeout)).invocation != unit.identity:
+        if (await systemd.show(component.name, self.http.timeout)).invocation != component.identity:
             return False
-        await systemd.try_restart(unit.name, self.services.restart_timeout)
+        await systemd.try_restart(component.name, self.services.restart_timeout)
         return True
 
     def _counted(self, host: HostGpus) -> Node | None:
@@ -106,33 +106,43 @@ class LocalPlatform(Direct):
             reason = (
                 f"{counted(host.passed_through, 'GPU')} bound to vfio, which the host cannot see"
             )
-            return Node(node.name, absence=Absence(State.EXCLUDED, reason))
+            return Node(node.name, unavailable=Unavailability(State.EXCLUDED, reason))
         return None if host.countable and not self._had_gpus else node
 
     async def _with_services(self, node: Node, services: Services) -> Node:
         if services.command:
             return replace(
-                node, controls=replace(services.command.controls(), version=self._version())
+                node,
+                restart_targets=replace(
+                    services.command.restart_targets(), version=self._version()
+                ),
             )
         names = {Role.HOSTENGINE: services.hostengine, Role.EXPORTER: services.exporter}
         self._seen = {role: await systemd.show(it, self.http.timeout) for role, it in names.items()}
         active = {role: service for role, service in self._seen.items() if service.is_active}
         own = self._seen[Role.EXPORTER]
-        stopped = Refusal(Why.NOT_OURS, f"{own.name} is {own.state}, and we start no stopped unit")
+        stopped = Refusal(
+            SkipReason.NOT_OURS, f"{own.name} is {own.state}, and we start no stopped unit"
+        )
         young = [
             it.name for it in active.values() if it.age is not None and it.age < services.grace
         ]
-        controls = Controls(
-            tuple(Unit(role, service.name, service.invocation) for role, service in active.items()),
+        restart_targets = RestartTargets(
+            tuple(
+                Component(role, service.name, service.invocation)
+                for role, service in active.items()
+            ),
             frozenset(active),
-            engine_is_apart=Role.HOSTENGINE in active,
-            veto=None if own.is_active else stopped,
+            hostengine_is_separate=Role.HOSTENGINE in active,
+            blocker=None if own.is_active else stopped,
             run=own.invocation,
             version=self._version(),
             memory_limit=own.memory_limit,
         )
         return replace(
-            node, controls=controls, starting=f"{young[0]} is starting" if young else None
+            node,
+            restart_targets=restart_targets,
+            starting=f"{young[0]} is starting" if young else None,
         )
 
     def _version(self) -> str:

@@ -9,23 +9,23 @@ from msgspec.structs import replace
 
 from gpuvigil.clients.restart_command import RestartCommand
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.interfaces import News, Restarter
-from gpuvigil.core.model.agent_report import Silence, Witness
+from gpuvigil.core.interfaces import LongPoll, Restarter
+from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
 from gpuvigil.core.model.findings import Code, Finding
 from gpuvigil.core.model.inventory import Agent, Exporter, Inventory, Node
-from gpuvigil.core.model.restart_targets import Refusal, Unit, Why
+from gpuvigil.core.model.restart_targets import Component, Refusal, SkipReason
 from gpuvigil.core.model.scrape import Failure, Page
-from gpuvigil.core.monitoring.causes import Testimony
+from gpuvigil.core.monitoring.causes import Diagnostics
 from gpuvigil.core.text import counted
 from gpuvigil.formats.slurm.nodes import SlurmNode
-from gpuvigil.platforms.direct import Direct
-from gpuvigil.platforms.slurm.exporter_discovery import Search
-from gpuvigil.platforms.slurm.exporter_match import roster
-from gpuvigil.platforms.slurm.node_names import Names, by_host_name
-from gpuvigil.platforms.slurm.nodes import Settings, gpu_nodes, node_of, on_its_host
+from gpuvigil.platforms.direct import DirectPlatform
+from gpuvigil.platforms.slurm.exporter_discovery import ExporterDiscovery
+from gpuvigil.platforms.slurm.exporter_match import match_exporters
+from gpuvigil.platforms.slurm.node_names import NodeNameResolver, by_host_name
+from gpuvigil.platforms.slurm.nodes import NodeDefaults, gpu_nodes, node_of, on_its_host
 from gpuvigil.platforms.slurm.service import Service
 
-_ALSO_FOR_DRAINS = (Why.HANDS_OFF, Why.PAUSED)
+_ALSO_FOR_DRAINS = (SkipReason.HANDS_OFF, SkipReason.PAUSED)
 _ASK_SLURM = (
     "Run `scontrol ping` and `scontrol show node` as this user. Give a busy controller more time "
     "with `--timeout`. To leave Slurm out, choose another `--platform` or name the exporters."
@@ -39,12 +39,12 @@ class Records(Protocol):
 
 
 @dataclass
-class SlurmCluster(Direct):
+class SlurmCluster(DirectPlatform):
     slurm: Records
-    settings: Settings
-    search: Search | None = None
+    settings: NodeDefaults
+    discovery: ExporterDiscovery | None = None
     """None on metal, where each exporter is at its node's own address."""
-    beneath: Restarter | None = None
+    kubernetes: Restarter | None = None
     """The Kubernetes cluster that Slurm runs on, if we may ask it."""
     command: RestartCommand | None = None
     _records: Mapping[str, SlurmNode] = field(default_factory=dict)
@@ -58,23 +58,25 @@ class SlurmCluster(Direct):
         except PlatformError as error:
             # A watch goes on with the nodes that it knew.
             findings = (Finding(Code.NO_ACCESS, str(error), _ASK_SLURM),)
-        names = Names(self._records.values())
-        ways = await self._find_hosts(self.beneath, names) if self.beneath else []
+        names = NodeNameResolver(self._records.values())
+        ways = await self._find_hosts(self.kubernetes, names) if self.kubernetes else []
         records = gpu_nodes(self._records.values(), {*self._remembered, *self._hosts})
         source = "Slurm's GPU nodes"
-        if self.search and not (self._hosts or gpu_nodes(records)):
+        if self.discovery and not (self._hosts or gpu_nodes(records)):
             records, source = [*self._records.values()], "Slurm's nodes, which list no GPU as GRES"
 
         nodes = [self._node(record, self._hosts.get(record.name)) for record in records]
         urls = {it.name: url for it in nodes if it.name not in self._hosts and (url := _url(it))}
-        if self.search and (urls or not nodes):
-            found = await self.search.find(urls)
+        if self.discovery and (urls or not nodes):
+            found = await self.discovery.find(urls)
             others = [node for node in nodes if node.name not in urls]
-            seen = roster([node for node in nodes if node.name in urls], others, found, names)
+            seen = match_exporters(
+                [node for node in nodes if node.name in urls], others, found, names
+            )
             nodes, findings = [*others, *seen.nodes], (*findings, *seen.findings)
             where = " and ".join(["their own addresses"] * bool(found.direct) + found.ways)
-            where = where or f"the Service {self.search.service.url}"
-            ways.append(f"{seen.tally} seen through {where} ({self.search.why})")
+            where = where or f"the Service {self.discovery.service.url}"
+            ways.append(f"{seen.tally} seen through {where} ({self.discovery.why})")
         elif urls:
             ways.append(f"{counted(len(urls), 'exporter')} asked at the nodes' own addresses")
         return Inventory("slurm", "; ".join((source, *ways)), tuple(nodes), findings)
@@ -86,22 +88,32 @@ class SlurmCluster(Direct):
             return await service.page_of({gpu.uuid for gpu in node.known_gpus})
         return await super().scrape(node)
 
-    async def inquire(self, node: Node) -> Testimony | None:
-        return await hosted[0].inquire(hosted[1]) if (hosted := self._hosted(node)) else None
+    async def collect_diagnostics(self, node: Node) -> Diagnostics | None:
+        return (
+            await hosted[0].collect_diagnostics(hosted[1])
+            if (hosted := self._hosted(node))
+            else None
+        )
 
-    async def hear(self, node: Node, agent: Agent, news: News | None = None) -> Witness | Silence:
+    async def fetch_report(
+        self, node: Node, agent: Agent, long_poll: LongPoll | None = None
+    ) -> ReceivedReport | AgentUnreachable:
         if hosted := self._hosted(node):
-            return await hosted[0].hear(hosted[1], agent, news)
+            return await hosted[0].fetch_report(hosted[1], agent, long_poll)
         if self._service_before(node):
-            return Silence("its agent cannot be asked through a Service, where any node may answer")
+            return AgentUnreachable(
+                "its agent cannot be asked through a Service, where any node may answer"
+            )
         record = self._records.get(node.name)
-        return await super().hear(node, by_host_name(agent, record) if record else agent, news)
+        return await super().fetch_report(
+            node, by_host_name(agent, record) if record else agent, long_poll
+        )
 
     def remember(self, machines: Mapping[str, str]) -> None:
         self._remembered = set(machines)
 
     async def memory(self) -> Mapping[str, float]:
-        used = await self.beneath.memory() if self.beneath and self._hosts else {}
+        used = await self.kubernetes.memory() if self.kubernetes and self._hosts else {}
         return {name: used[host.name] for name, host in self._hosts.items() if host.name in used}
 
     async def recheck(self, node: Node) -> Node | None:
@@ -113,27 +125,27 @@ class SlurmCluster(Direct):
             host = await hosted[0].recheck(hosted[1])
             return host and self._node(record, host)
         fresh = self._node(record, None)
-        is_elsewhere = self.search and _url(fresh) not in (None, _url(node))
+        is_elsewhere = self.discovery and _url(fresh) not in (None, _url(node))
         return node if is_elsewhere else fresh
 
     async def evidence(self, node: Node) -> dict[str, str]:
         hosted = self._hosted(node)
         return await (hosted[0].evidence(hosted[1]) if hosted else super().evidence(node))
 
-    async def restart(self, node: Node, unit: Unit) -> bool:
+    async def restart(self, node: Node, component: Component) -> bool:
         if hosted := self._hosted(node):
-            return await hosted[0].restart(hosted[1], unit)
+            return await hosted[0].restart(hosted[1], component)
         assert self.command
-        await self.command.restart(node, unit.role)
+        await self.command.restart(node, component.role)
         return True
 
-    def vetoes(self) -> dict[str, Refusal]:
+    def blockers(self) -> dict[str, Refusal]:
         """Where Kubernetes forbids a change of marks: hands-off, or a driver upgrade."""
-        vetoes = {name: host.controls.veto for name, host in self._hosts.items()}
-        return {name: it for name, it in vetoes.items() if it and it.why in _ALSO_FOR_DRAINS}
+        blockers = {name: host.restart_targets.blocker for name, host in self._hosts.items()}
+        return {name: it for name, it in blockers.items() if it and it.why in _ALSO_FOR_DRAINS}
 
-    async def _find_hosts(self, beneath: Restarter, names: Names) -> list[str]:
-        inventory = await beneath.inventory()
+    async def _find_hosts(self, kubernetes: Restarter, names: NodeNameResolver) -> list[str]:
+        inventory = await kubernetes.inventory()
         if inventory.findings:
             return [f"Kubernetes is of no help ({inventory.findings[0].evidence})"]
         owners = [(names.node_at(host.name), host) for host in inventory.nodes]
@@ -148,11 +160,13 @@ class SlurmCluster(Direct):
     def _hosted(self, node: Node) -> tuple[Restarter, Node] | None:
         """Kubernetes, and the node by the name that it has there."""
         host = self._hosts.get(node.name)
-        return (self.beneath, replace(node, name=host.name)) if self.beneath and host else None
+        return (
+            (self.kubernetes, replace(node, name=host.name)) if self.kubernetes and host else None
+        )
 
     def _service_before(self, node: Node) -> Service | None:
-        is_behind = self.search and node.known_gpus and _url(node) == self.search.service.url
-        return self.search.service if self.search and is_behind else None
+        is_behind = self.discovery and node.known_gpus and _url(node) == self.discovery.service.url
+        return self.discovery.service if self.discovery and is_behind else None
 
 
 def _url(node: Node) -> str | None:

@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from msgspec.structs import replace
 
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.health.recovery import gravity
+from gpuvigil.core.health.recovery import priority
 from gpuvigil.core.model.agent_report import Fault
-from gpuvigil.core.model.restart_targets import Refusal, Why
-from gpuvigil.core.remediation.quarantine import Change, Survey
+from gpuvigil.core.model.restart_targets import Refusal, SkipReason
+from gpuvigil.core.remediation.quarantine import IsolationState, MarkChange
 from gpuvigil.formats.slurm.drain_reason import Author, Drain, read_reason, write_reason
 from gpuvigil.formats.slurm.nodes import SlurmNode
 from gpuvigil.platforms.slurm.nodes import (
@@ -22,7 +22,7 @@ from gpuvigil.platforms.slurm.nodes import (
     our_drain,
     went_down_by_itself,
 )
-from gpuvigil.platforms.slurm.scontrol import Controller
+from gpuvigil.platforms.slurm.scontrol import Scontrol
 
 # In these states Slurm sets or clears the drain flag itself.
 _NO_CHANGE = frozenset({"REBOOT_ISSUED", "POWERING_DOWN", "INVALID_REG"})
@@ -32,28 +32,31 @@ _NO_UNDRAIN = frozenset({"REBOOT_REQUESTED", "POWER_DOWN"})
 _NO_DRAIN = frozenset({"POWERED_DOWN", "POWERING_UP"})
 
 
-class SlurmMarker:
+class SlurmDrainer:
     def __init__(
         self,
-        controller: Controller,
+        scontrol: Scontrol,
         author: Author | None,
         max_age: float = 0,
-        hosts_vetoes: Callable[[], Mapping[str, Refusal]] = dict,
+        hosts_blockers: Callable[[], Mapping[str, Refusal]] = dict,
     ) -> None:
         """With no `author` it is a person's, who may lift the drains of either."""
-        self._controller = controller
+        self._scontrol = scontrol
         self._author = author
         self._max_age = max_age
-        self._hosts_vetoes = hosts_vetoes
+        self._hosts_blockers = hosts_blockers
         self._records: Mapping[str, SlurmNode] = {}
 
-    async def survey(self) -> Survey:
+    async def isolation_state(self) -> IsolationState:
         records = self._records = await self._list()
-        vetoes = {name: self._veto(record) for name, record in records.items()}
+        blockers = {name: self._blocker(record) for name, record in records.items()}
         drains = {name: self._own(record) for name, record in records.items()}
-        return Survey(
+        return IsolationState(
             {name: machine_of(record) for name, record in records.items()},
-            {**self._hosts_vetoes(), **{name: veto for name, veto in vetoes.items() if veto}},
+            {
+                **self._hosts_blockers(),
+                **{name: blocker for name, blocker in blockers.items() if blocker},
+            },
             {name: (drain.fault,) for name, drain in drains.items() if drain},
             names_one_fault=True,
             overwritten={name for name, it in records.items() if has_reason_from_registration(it)},
@@ -67,14 +70,14 @@ class SlurmMarker:
             if drain
         }
 
-    async def settle(self, name: str, faults: Sequence[Fault]) -> AsyncIterator[Change]:
+    async def reconcile(self, name: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
         if name not in self._records or self._matches(self._records[name], faults):
             return
-        record = await self._controller.node(name)
+        record = await self._scontrol.node(name)
         if not record or self._matches(record, faults):
             return
-        if veto := self._veto(record):
-            raise PlatformError(veto.detail)
+        if blocker := self._blocker(record):
+            raise PlatformError(blocker.detail)
         before = self._own(record)
         if not faults:
             yield await self._undrain(name, before, went_down_by_itself(record))
@@ -88,28 +91,28 @@ class SlurmMarker:
             is_valid = record and "INVALID_REG" not in record.state
             return bool(record and is_valid and has_reason_from_registration(record))
 
-        if not can_restore(self._records.get(name)) or name in self._hosts_vetoes():
+        if not can_restore(self._records.get(name)) or name in self._hosts_blockers():
             return False
-        if can_restore(await self._controller.node(name)):
+        if can_restore(await self._scontrol.node(name)):
             await self._write(name, write_reason(self._author or Author.WATCH, faults))
         return True
 
     async def _list(self) -> Mapping[str, SlurmNode]:
-        return await self._controller.nodes(self._max_age)
+        return await self._scontrol.nodes(self._max_age)
 
-    async def _drain(self, name: str, faults: Sequence[Fault]) -> Change:
+    async def _drain(self, name: str, faults: Sequence[Fault]) -> MarkChange:
         await self._write(name, write_reason(self._author or Author.WATCH, faults))
-        return Change("drain", "drain", "drained the node", max(faults, key=gravity))
+        return MarkChange("drain", "drain", "drained the node", max(faults, key=priority))
 
     async def _write(self, name: str, reason: str) -> None:
-        await self._controller.drain(name, reason)
-        record = await self._controller.node(name)
+        await self._scontrol.drain(name, reason)
+        record = await self._scontrol.node(name)
         if not record or "DRAIN" not in record.state or record.reason != reason:
             raise PlatformError("it was drained, but someone changed that at once")
 
-    async def _undrain(self, name: str, drain: Drain | None, resume: bool) -> Change:
-        await (self._controller.resume if resume else self._controller.undrain)(name)
-        record = await self._controller.node(name)
+    async def _undrain(self, name: str, drain: Drain | None, resume: bool) -> MarkChange:
+        await (self._scontrol.resume if resume else self._scontrol.undrain)(name)
+        record = await self._scontrol.node(name)
         if record and "DRAIN" in record.state:
             raise PlatformError("it was undrained, but someone drained it again at once")
         detail = "resumed the node, which Slurm had set DOWN" if resume else "undrained the node"
@@ -117,7 +120,7 @@ class SlurmMarker:
             detail += f", which is DOWN until `scontrol update NodeName={name} State=RESUME`"
         if drain and drain.author is Author.HEALTHCHECK and not self._author:
             detail += " (its health check heeds only a release that is run on the node itself)"
-        return Change("undrain", "drain", detail, drain.fault if drain else None)
+        return MarkChange("undrain", "drain", detail, drain.fault if drain else None)
 
     def _own(self, record: SlurmNode) -> Drain | None:
         drain = our_drain(record)
@@ -133,11 +136,13 @@ class SlurmMarker:
         same_id = replace(drain.fault, id=wanted.fault.id)
         return (wanted.summary, wanted.fault) == (drain.summary, same_id)
 
-    def _veto(self, record: SlurmNode) -> Refusal | None:
+    def _blocker(self, record: SlurmNode) -> Refusal | None:
         if reason := others_reason(record):
-            return Refusal(Why.MANAGED, f"someone else has taken it out of service: {reason}")
+            return Refusal(
+                SkipReason.MANAGED, f"someone else has taken it out of service: {reason}"
+            )
         if (drain := our_drain(record)) and not self._own(record):
-            return Refusal(Why.MANAGED, f"the {drain.author} has drained it")
+            return Refusal(SkipReason.MANAGED, f"the {drain.author} has drained it")
         if flags := sorted(record.state & (_NO_CHANGE | (_NO_UNDRAIN if drain else _NO_DRAIN))):
-            return Refusal(Why.PAUSED, f"it is {flags[0]} in Slurm")
+            return Refusal(SkipReason.PAUSED, f"it is {flags[0]} in Slurm")
         return None

@@ -14,7 +14,7 @@ from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.scrape import REFUSED, Failure, Page
 from gpuvigil.core.text import span
 from gpuvigil.platforms.slurm import addresses
-from gpuvigil.platforms.slurm.service import Answer, Backend, Round, Service
+from gpuvigil.platforms.slurm.service import Answer, Endpoint, Round, Service
 
 DEFAULT_SERVICE = "http://nvidia-dcgm-exporter.gpu-operator.svc:9400/metrics"
 
@@ -23,16 +23,16 @@ _KEPT_FOR = 60.0
 
 
 @dataclass
-class Found:
-    direct: dict[str, Backend] = field(default_factory=dict)
+class DiscoveredExporters:
+    direct: dict[str, Endpoint] = field(default_factory=dict)
     """By node, the exporters at the nodes' own addresses."""
-    addressed: list[Backend] = field(default_factory=list)
+    addressed: list[Endpoint] = field(default_factory=list)
     ways: list[str] = field(default_factory=list)
     """Where those addresses came from, and whether the Service itself was asked."""
     sampled: Round | None = None
 
     @property
-    def backends(self) -> list[Backend]:
+    def backends(self) -> list[Endpoint]:
         """Each once, and none of the direct ones."""
         taken = {uuid for it in self.direct.values() for uuid in it.uuids}
         distinct = []
@@ -43,26 +43,30 @@ class Found:
         return distinct
 
 
-class Search:
+class ExporterDiscovery:
     def __init__(
         self,
         http: Http,
         access: Access,
         url: str,
         why: str,
-        settle: float,
+        settle_time: float,
         prometheus: Prometheus | None = None,
     ) -> None:
         """`why` tells a reader why this Service is asked."""
-        self.service = Service(url, self._ask, settle)
+        self.service = Service(url, self._ask, settle_time)
         self.why = why
         self._http = http
         self._access = access
         self._prometheus = prometheus
         self._slots = asyncio.Semaphore(_AT_A_TIME)
-        self._last: tuple[Mapping[str, str] | None, float, Found] = None, -math.inf, Found()
+        self._last: tuple[Mapping[str, str] | None, float, DiscoveredExporters] = (
+            None,
+            -math.inf,
+            DiscoveredExporters(),
+        )
 
-    async def find(self, urls: Mapping[str, str]) -> Found:
+    async def find(self, urls: Mapping[str, str]) -> DiscoveredExporters:
         """`urls` are the nodes' own, by name. A watch asks each sweep, and a search is dear."""
         now, (before, at, found) = asyncio.get_running_loop().time, self._last
         if urls != before or now() - at > _KEPT_FOR:
@@ -70,9 +74,11 @@ class Search:
             self._last = urls, now(), found
         return found
 
-    async def _find(self, urls: Mapping[str, str]) -> Found:
+    async def _find(self, urls: Mapping[str, str]) -> DiscoveredExporters:
         there = await self._listening(urls.values())
-        found = Found({name: there[url] for name, url in urls.items() if url in there})
+        found = DiscoveredExporters(
+            {name: there[url] for name, url in urls.items() if url in there}
+        )
         if urls and len(found.direct) == len(urls):
             return found
         url = self.service.url
@@ -98,17 +104,19 @@ class Search:
             return []
         return await addresses.of_headless_service(self.service.url, self._http.timeout)
 
-    async def _add(self, found: Found, urls: Sequence[str], way: str) -> bool:
+    async def _add(self, found: DiscoveredExporters, urls: Sequence[str], way: str) -> bool:
         known = {it.url for it in (*found.direct.values(), *found.addressed)}
         there = await self._listening(urls)
         found.addressed += [backend for url, backend in there.items() if url not in known]
         found.ways += [way] if there else []
         return bool(there)
 
-    async def _listening(self, urls: Iterable[str]) -> dict[str, Backend]:
+    async def _listening(self, urls: Iterable[str]) -> dict[str, Endpoint]:
         urls = list(dict.fromkeys(urls))
         answers = zip(urls, await asyncio.gather(*map(self._ask, urls)), strict=True)
-        return {url: Backend(url, it.host, it.uuids) for url, it in answers if _is_there(it.result)}
+        return {
+            url: Endpoint(url, it.host, it.uuids) for url, it in answers if _is_there(it.result)
+        }
 
     async def _ask(self, url: str) -> Answer:
         async with self._slots:

@@ -10,15 +10,17 @@ from msgspec.structs import replace
 
 from gpuvigil.core.model.findings import Code, Finding, Kind
 from gpuvigil.core.model.inventory import Exporter, KnownGpu, Node, Runbook, State
-from gpuvigil.core.model.restart_targets import Controls, Refusal, Why
+from gpuvigil.core.model.restart_targets import Refusal, RestartTargets, SkipReason
 from gpuvigil.core.text import counted
 from gpuvigil.formats.slurm.host_list import folded
-from gpuvigil.platforms.slurm.exporter_discovery import Found
-from gpuvigil.platforms.slurm.node_names import Names
-from gpuvigil.platforms.slurm.service import SEE_EACH_NODE, Backend
+from gpuvigil.platforms.slurm.exporter_discovery import DiscoveredExporters
+from gpuvigil.platforms.slurm.node_names import NodeNameResolver
+from gpuvigil.platforms.slurm.service import SEE_EACH_NODE, Endpoint
 
 _POD_NAME = re.compile(r"dcgm|exporter|gpuvigil")
-_IN_A_POD = Controls(veto=Refusal(Why.NOT_OURS, "its exporter is a pod: give a --kubeconfig"))
+_IN_A_POD = RestartTargets(
+    blocker=Refusal(SkipReason.NOT_OURS, "its exporter is a pod: give a --kubeconfig")
+)
 _RUNBOOK = Runbook(
     where="With its pod from `kubectl get pods -A -o wide -l app=nvidia-dcgm-exporter`:",
     exporter_log="kubectl logs -n NAMESPACE EXPORTER_POD",
@@ -29,14 +31,16 @@ _RUNBOOK = Runbook(
 )
 
 
-class Roster(Struct, frozen=True):
+class ExporterMatch(Struct, frozen=True):
     nodes: tuple[Node, ...]
     findings: tuple[Finding, ...]
     tally: str
     """Such as "18 of 18 nodes"."""
 
 
-def roster(own: Sequence[Node], others: Sequence[Node], found: Found, names: Names) -> Roster:
+def match_exporters(
+    own: Sequence[Node], others: Sequence[Node], found: DiscoveredExporters, names: NodeNameResolver
+) -> ExporterMatch:
     """`own` were looked for. `others` were not, but their exporters may have answered."""
     named, nameless = _sorted_out(found, names)
     sought = [node for node in own if node.name not in found.direct]
@@ -66,10 +70,14 @@ def roster(own: Sequence[Node], others: Sequence[Node], found: Found, names: Nam
         nodes += _by_count(left, nameless, unseen, {node.name for node in (*nodes, *others)})
     else:
         nodes += (_unseen(node, unseen) for node in left)
-    return Roster(tuple(nodes), tuple(findings), tally if own else counted(len(nameless), "node"))
+    return ExporterMatch(
+        tuple(nodes), tuple(findings), tally if own else counted(len(nameless), "node")
+    )
 
 
-def _sorted_out(found: Found, names: Names) -> tuple[dict[str, Backend], list[Backend]]:
+def _sorted_out(
+    found: DiscoveredExporters, names: NodeNameResolver
+) -> tuple[dict[str, Endpoint], list[Endpoint]]:
     """Where host labels are seen to name nodes, one that fits no node is from outside Slurm."""
     owners = [(names.node_at(it.host), it) for it in found.backends]
     claims = Counter(owner for owner, _ in owners if owner)
@@ -88,10 +96,12 @@ def _may_name_a_node(label: str) -> bool:
 
 
 def _is_excluded(node: Node) -> bool:
-    return bool(node.absence and node.absence.state is State.EXCLUDED)
+    return bool(node.unavailable and node.unavailable.state is State.EXCLUDED)
 
 
-def _whom(left: Sequence[Node], nameless: Sequence[Backend], doubles: int, some_named: bool) -> str:
+def _whom(
+    left: Sequence[Node], nameless: Sequence[Endpoint], doubles: int, some_named: bool
+) -> str:
     names = folded(node.name for node in left)
     if not nameless:
         return f"never seen: {names}"
@@ -102,11 +112,11 @@ def _whom(left: Sequence[Node], nameless: Sequence[Backend], doubles: int, some_
 
 
 def _by_count(
-    left: Sequence[Node], nameless: Sequence[Backend], unseen: Finding, taken: set[str]
+    left: Sequence[Node], nameless: Sequence[Endpoint], unseen: Finding, taken: set[str]
 ) -> Iterator[Node]:
     """With no names to go by, an exporter stands for a node with as many GPUs, or else for any."""
     seats = sorted(left, key=lambda node: node.expected or 0)
-    seated: dict[Backend, Node] = {}
+    seated: dict[Endpoint, Node] = {}
     for backend in nameless:
         if seat := next((it for it in seats if it.expected == len(backend.uuids)), None):
             seats.remove(seated.setdefault(backend, seat))
@@ -118,22 +128,22 @@ def _by_count(
         yield _unseen(replace(seat, name=f"(unseen {number})", machine=""), unseen)
 
 
-def _name(backend: Backend, labels: Mapping[str, int]) -> str:
+def _name(backend: Endpoint, labels: Mapping[str, int]) -> str:
     if labels[backend.host] == 1 and backend.host:
         return backend.host
     return min(backend.uuids, default=urlsplit(backend.url).netloc)
 
 
-def _served(node: Node, backend: Backend) -> Node:
+def _served(node: Node, backend: Endpoint) -> Node:
     return replace(
         node,
         source=Exporter(backend.url),
         known_gpus=tuple(KnownGpu(uuid) for uuid in sorted(backend.uuids)),
         agent=None,
-        controls=_IN_A_POD,
+        restart_targets=_IN_A_POD,
         runbook=_RUNBOOK,
     )
 
 
 def _unseen(node: Node, finding: Finding) -> Node:
-    return replace(node, source=None, agent=None, findings=(finding,), controls=_IN_A_POD)
+    return replace(node, source=None, agent=None, findings=(finding,), restart_targets=_IN_A_POD)

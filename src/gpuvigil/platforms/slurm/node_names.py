@@ -9,7 +9,7 @@ from gpuvigil.core.model.inventory import Agent
 from gpuvigil.formats.slurm.nodes import SlurmNode
 
 
-class Names:
+class NodeNameResolver:
     """A name that fits several nodes stands for none."""
 
     def __init__(self, records: Collection[SlurmNode]) -> None:

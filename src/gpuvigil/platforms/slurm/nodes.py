@@ -9,15 +9,15 @@ from msgspec.structs import replace
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.health.gpu_count import MOST_IN_A_HOST
 from gpuvigil.core.model.findings import Code, Finding
-from gpuvigil.core.model.inventory import Absence, Claim, Exporter, Node, State
-from gpuvigil.core.model.restart_targets import Controls, Refusal, Why
+from gpuvigil.core.model.inventory import Exporter, Node, ReportedCount, State, Unavailability
+from gpuvigil.core.model.restart_targets import Refusal, RestartTargets, SkipReason
 from gpuvigil.core.text import clipped
 from gpuvigil.formats.address import agent_beside, exporter_url
 from gpuvigil.formats.slurm.drain_reason import Drain, read_reason
 from gpuvigil.formats.slurm.nodes import SlurmNode
 from gpuvigil.platforms.direct import NO_COMMAND
 
-_ABSENCES = {
+_UNAVAILABLE = {
     "FUTURE": (State.EXCLUDED, "a future node"),
     "POWERED_DOWN": (State.EXCLUDED, "powered down"),
     "POWERING_DOWN": (State.EXCLUDED, "powering down"),
@@ -32,12 +32,12 @@ _TOO_LITTLE = re.compile(
 )
 
 
-class Settings(Struct, frozen=True):
+class NodeDefaults(Struct, frozen=True):
     scheme: str = "http"
     port: int = 9400
     gpus: int | None = None
     agent_port: int | None = None
-    controls: Controls = NO_COMMAND
+    restart_targets: RestartTargets = NO_COMMAND
 
 
 def gpu_nodes(records: Iterable[SlurmNode], remembered: Collection[str] = ()) -> list[SlurmNode]:
@@ -78,19 +78,19 @@ def has_reason_from_registration(record: SlurmNode) -> bool:
     return "DRAIN" in record.state and bool(_TOO_LITTLE.match(record.reason))
 
 
-def absence_of(record: SlurmNode) -> Absence | None:
-    for flag, (state, words) in _ABSENCES.items():
+def unavailability_of(record: SlurmNode) -> Unavailability | None:
+    for flag, (state, words) in _UNAVAILABLE.items():
         if flag in record.state:
             why = f" ({clipped(record.reason, 120)})" if record.reason else ""
-            return Absence(state, f"{words} in Slurm{why}")
+            return Unavailability(state, f"{words} in Slurm{why}")
     return None
 
 
-def node_of(record: SlurmNode, settings: Settings) -> Node:
+def node_of(record: SlurmNode, settings: NodeDefaults) -> Node:
     """With its exporter at its own address."""
     node = _counted(Node(record.name, machine=machine_of(record)), record, settings.gpus)
-    if absence := absence_of(record):
-        return replace(node, absence=absence)
+    if unavailable := unavailability_of(record):
+        return replace(node, unavailable=unavailable)
     try:
         url = exporter_url(record.address, settings.scheme, settings.port)
     except InputError as error:
@@ -100,16 +100,16 @@ def node_of(record: SlurmNode, settings: Settings) -> Node:
         node,
         source=Exporter(url),
         agent=agent_beside(url, settings.agent_port),
-        controls=_with_veto(settings.controls, record),
+        restart_targets=_with_blocker(settings.restart_targets, record),
     )
 
 
 def on_its_host(own: Node, record: SlurmNode, host: Node) -> Node:
     """The Kubernetes node that a Slurm node runs on, by the Slurm node's name."""
-    if own.absence:
+    if own.unavailable:
         return own
-    controls = _with_veto(host.controls, record)
-    node = replace(host, name=own.name, machine=own.machine, controls=controls)
+    restart_targets = _with_blocker(host.restart_targets, record)
+    node = replace(host, name=own.name, machine=own.machine, restart_targets=restart_targets)
     if own.expected_may_be_shares or (own.expected or 0) <= (host.expected or 0):
         return node
     return replace(node, expected=own.expected, expected_from=own.expected_from)
@@ -120,7 +120,9 @@ def _counted(node: Node, record: SlurmNode, stated: int | None) -> Node:
     if stated:
         return replace(node, expected=stated, expected_from="--expect-gpus", count_is_stated=True)
     if gres.mig_devices:
-        return replace(node, higher_claim=Claim(gres.gpus + 1, "Slurm's GRES takes at least"))
+        return replace(
+            node, higher_count=ReportedCount(gres.gpus + 1, "Slurm's GRES takes at least")
+        )
     if not gres.gpus:
         return node
     doubt = gres.gpus > MOST_IN_A_HOST
@@ -129,10 +131,14 @@ def _counted(node: Node, record: SlurmNode, stated: int | None) -> Node:
     )
 
 
-def _with_veto(controls: Controls, record: SlurmNode) -> Controls:
+def _with_blocker(restart_targets: RestartTargets, record: SlurmNode) -> RestartTargets:
     """Whoever drained a node may be upgrading its driver."""
     if reason := others_reason(record):
-        return replace(controls, veto=Refusal(Why.PAUSED, f"someone has drained it: {reason}"))
+        return replace(
+            restart_targets, blocker=Refusal(SkipReason.PAUSED, f"someone has drained it: {reason}")
+        )
     if "MAINTENANCE" in record.state:
-        return replace(controls, veto=Refusal(Why.PAUSED, "it is reserved for maintenance"))
-    return controls
+        return replace(
+            restart_targets, blocker=Refusal(SkipReason.PAUSED, "it is reserved for maintenance")
+        )
+    return restart_targets

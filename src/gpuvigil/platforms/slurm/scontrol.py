@@ -30,7 +30,7 @@ def is_slurm_host(environment: Mapping[str, str]) -> bool:
     return on_purpose or any(Path(config).is_file() for config in _CONFIGS)
 
 
-class Controller:
+class Scontrol:
     """Methods raise PlatformError."""
 
     def __init__(self, timeout: float, program: str = "scontrol") -> None:

@@ -14,13 +14,13 @@ from contextlib import suppress
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.model.agent_report import Fault
 from gpuvigil.core.model.inventory import State
-from gpuvigil.core.remediation.quarantine import Change
+from gpuvigil.core.remediation.quarantine import MarkChange
 from gpuvigil.core.text import counted
 from gpuvigil.formats.slurm.drain_reason import PREFIX, Author
 from gpuvigil.formats.slurm.nodes import SlurmNode
-from gpuvigil.platforms.slurm.drainer import SlurmMarker
-from gpuvigil.platforms.slurm.nodes import absence_of, gpu_nodes, is_out_of_service
-from gpuvigil.platforms.slurm.scontrol import Controller, one_node
+from gpuvigil.platforms.slurm.drainer import SlurmDrainer
+from gpuvigil.platforms.slurm.nodes import gpu_nodes, is_out_of_service, unavailability_of
+from gpuvigil.platforms.slurm.scontrol import Scontrol, one_node
 
 LOCK = "gpuvigil-turn"
 # Longer than Slurm lets a health check live.
@@ -28,26 +28,26 @@ _LOCK_MINUTES = 2
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 4.0
 
 
-class OwnMarker(SlurmMarker):
+class SelfDrainer(SlurmDrainer):
     """While its node is well, it never asks about the others."""
 
-    def __init__(self, controller: Controller, name: str, percent: float) -> None:
-        super().__init__(controller, Author.HEALTHCHECK)
+    def __init__(self, scontrol: Scontrol, name: str, percent: float) -> None:
+        super().__init__(scontrol, Author.HEALTHCHECK)
         self._name = name
         self._percent = percent
 
     @property
     def is_out_of_service(self) -> bool:
         """As Slurm last said."""
-        record = self._controller.cached(self._name)
+        record = self._scontrol.cached(self._name)
         return record is not None and is_out_of_service(record)
 
     async def _list(self) -> Mapping[str, SlurmNode]:
-        if not (record := await self._controller.node(self._name)):
+        if not (record := await self._scontrol.node(self._name)):
             raise PlatformError(f"Slurm has no node named {self._name}")
         return {self._name: record}
 
-    async def _drain(self, name: str, faults: Sequence[Fault]) -> Change:
+    async def _drain(self, name: str, faults: Sequence[Fault]) -> MarkChange:
         pause = _FIRST_PAUSE
         while not (refusal := await self._refusal()) and not await self._lock():
             await asyncio.sleep(random.uniform(pause / 2, pause))
@@ -63,10 +63,10 @@ class OwnMarker(SlurmMarker):
         return change
 
     async def _refusal(self) -> str | None:
-        records = await self._controller.nodes()
-        if self._name in records and (veto := self._veto(records[self._name])):
-            return veto.detail
-        absences = map(absence_of, gpu_nodes(records.values()) or records.values())
+        records = await self._scontrol.nodes()
+        if self._name in records and (blocker := self._blocker(records[self._name])):
+            return blocker.detail
+        absences = map(unavailability_of, gpu_nodes(records.values()) or records.values())
         fleet = sum(not (it and it.state is State.EXCLUDED) for it in absences)
         most = max(1, math.floor(fleet * self._percent / 100))
         held = sum("DRAIN" in it.state and it.reason.startswith(PREFIX) for it in records.values())
@@ -75,7 +75,7 @@ class OwnMarker(SlurmMarker):
     async def _lock(self) -> bool:
         """It reserves only the node that is about to be drained, and stops no job."""
         try:
-            await self._controller.run(
+            await self._scontrol.run(
                 *("create", "reservation", f"ReservationName={LOCK}"),
                 *(f"Nodes={one_node(self._name)}", "Users=root", "Flags=IGNORE_JOBS,OVERLAP"),
                 *("StartTime=now", f"Duration={_LOCK_MINUTES}"),
@@ -88,4 +88,4 @@ class OwnMarker(SlurmMarker):
 
     async def _unlock(self) -> None:
         with suppress(PlatformError):
-            await self._controller.run("delete", f"ReservationName={LOCK}")
+            await self._scontrol.run("delete", f"ReservationName={LOCK}")

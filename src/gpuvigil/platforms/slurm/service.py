@@ -44,7 +44,7 @@ class Answer(Struct, frozen=True):
         return frozenset(uuid for uuid, gpu in gpus.items() if gpu.values)
 
 
-class Backend(Struct, frozen=True):
+class Endpoint(Struct, frozen=True):
     """One exporter. It is known by its GPUs."""
 
     url: str
@@ -57,8 +57,8 @@ class Round:
     """What a Service has answered."""
 
     url: str
-    backends: list[Backend] = field(default_factory=list)
-    dark: list[Page | Failure] = field(default_factory=list)
+    backends: list[Endpoint] = field(default_factory=list)
+    no_metrics: list[Page | Failure] = field(default_factory=list)
     answers: int = 0
     _since_news: int = 0
     _places: dict[str, int] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class Round:
     @property
     def has_an_exporter(self) -> bool:
         """A page with only other metrics on it is some other program's."""
-        pages = (it for it in self.dark if isinstance(it, Page))
+        pages = (it for it in self.no_metrics if isinstance(it, Page))
         return bool(self.backends) or any(
             it.other_dcgm_rows or it.gpus or it.xid_only or it.agent or not it.foreign_rows
             for it in pages
@@ -80,20 +80,20 @@ class Round:
         self.answers += 1
         self._since_news += 1
         if not (uuids := answer.uuids):
-            self.dark.append(answer.result)
+            self.no_metrics.append(answer.result)
             return
         place = next((self._places[it] for it in uuids if it in self._places), len(self.backends))
         if place == len(self.backends):
-            self.backends.append(Backend(self.url, answer.host, uuids))
+            self.backends.append(Endpoint(self.url, answer.host, uuids))
             self._since_news = 0
         known = self.backends[place]
         self.backends[place] = replace(known, uuids=known.uuids | uuids)
         self._places |= dict.fromkeys(uuids, place)
 
     def trouble(self) -> Finding | None:
-        if not self.dark:
+        if not self.no_metrics:
             return None
-        reasons = Counter(map(_reason, self.dark))
+        reasons = Counter(map(_reason, self.no_metrics))
         if not self.has_an_exporter:
             code, reason = reasons.most_common(1)[0][0]
             is_foreign = code in (Code.EXPORTER_EMPTY, Code.NOT_METRICS)
@@ -108,11 +108,13 @@ class Round:
 
 
 class Service:
-    def __init__(self, url: str, ask: Callable[[str], Awaitable[Answer]], settle: float) -> None:
+    def __init__(
+        self, url: str, ask: Callable[[str], Awaitable[Answer]], settle_time: float
+    ) -> None:
         """`ask` must make a new connection each time."""
         self.url = url
         self._ask = ask
-        self._settle = settle
+        self._reconcile = settle_time
         self._lanes = asyncio.Semaphore(_AT_A_TIME)
         self._waiting: dict[asyncio.Future[Page | Failure], Set[str]] = {}
         self._asked = self._backends = 0
@@ -120,8 +122,8 @@ class Service:
     async def canvass(self) -> Round:
         """Ask until nothing new turns up. Dark answers count only if they outlast a reload."""
         found = await self._round()
-        if found.dark and found.has_an_exporter:
-            await asyncio.sleep(self._settle)
+        if found.no_metrics and found.has_an_exporter:
+            await asyncio.sleep(self._reconcile)
             found = await self._round()
         self._backends = len(found.backends)
         return found

@@ -7,23 +7,25 @@ from msgspec.structs import replace
 
 from gpuvigil.clients.restart_command import RestartCommand
 from gpuvigil.core.model.inventory import Inventory, Node
-from gpuvigil.core.model.restart_targets import Unit
-from gpuvigil.platforms.direct import NO_COMMAND, Direct
+from gpuvigil.core.model.restart_targets import Component
+from gpuvigil.platforms.direct import NO_COMMAND, DirectPlatform
 
 
 @dataclass
-class FixedPlatform(Direct):
+class StaticPlatform(DirectPlatform):
     known: Inventory
     command: RestartCommand | None = None
 
     def __post_init__(self) -> None:
-        controls = self.command.controls() if self.command else NO_COMMAND
-        self._nodes = {node.name: replace(node, controls=controls) for node in self.known.nodes}
+        restart_targets = self.command.restart_targets() if self.command else NO_COMMAND
+        self._nodes = {
+            node.name: replace(node, restart_targets=restart_targets) for node in self.known.nodes
+        }
 
     async def inventory(self) -> Inventory:
         return replace(self.known, nodes=tuple(self._nodes.values()))
 
-    async def inquire(self, node: Node) -> None:
+    async def collect_diagnostics(self, node: Node) -> None:
         return None
 
     def remember(self, machines: Mapping[str, str]) -> None:
@@ -35,7 +37,7 @@ class FixedPlatform(Direct):
     async def recheck(self, node: Node) -> Node | None:
         return self._nodes.get(node.name)
 
-    async def restart(self, node: Node, unit: Unit) -> bool:
+    async def restart(self, node: Node, component: Component) -> bool:
         assert self.command
-        await self.command.restart(node, unit.role)
+        await self.command.restart(node, component.role)
         return True

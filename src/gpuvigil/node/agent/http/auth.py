@@ -11,7 +11,7 @@ _MOST_REMEMBERED = 64
 
 
 @dataclass
-class Door:
+class WebAuth:
     tls: Tls | None = None
     users: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Their bcrypt hashes."""

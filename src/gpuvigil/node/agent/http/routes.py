@@ -17,12 +17,12 @@ from gpuvigil.core.model.agent_report import GpuStatus, Health
 from gpuvigil.core.model.scrape import LAST_XID
 from gpuvigil.formats import agent_report
 from gpuvigil.formats.pod_resources import Allocation
-from gpuvigil.node.agent.http.auth import Door
+from gpuvigil.node.agent.http.auth import WebAuth
 from gpuvigil.node.agent.metrics import own_page
 from gpuvigil.node.agent.metrics.field_selection import CLOCK_EVENT_MASK
-from gpuvigil.node.agent.metrics.gpu_page import Derived, Served, Style, gpu_page
-from gpuvigil.node.agent.service import Station
-from gpuvigil.node.agent.workloads.mapper import Holders
+from gpuvigil.node.agent.metrics.gpu_page import Derived, PageStyle, Served, gpu_page
+from gpuvigil.node.agent.service import AgentService
+from gpuvigil.node.agent.workloads.mapper import WorkloadMapper
 from gpuvigil.node.nvml.messages import Identity, Reading
 from gpuvigil.node.server import Request, Response, refusal
 
@@ -57,26 +57,30 @@ class _Page:
 
 class Routes:
     def __init__(
-        self, station: Station, style: Style, door: Callable[[], Door], key: bytes | None
+        self,
+        service: AgentService,
+        style: PageStyle,
+        auth: Callable[[], WebAuth],
+        key: bytes | None,
     ) -> None:
-        self._station = station
+        self._service = service
         self._style = style
-        self._door = door
+        self._auth = auth
         self._key = key
         self._now = asyncio.get_running_loop().time
-        self._holders = Holders()
+        self._workloads = WorkloadMapper()
         self._page, self._made_of = _Page(""), object()
 
     def note_pods(self, allocations: Sequence[Allocation]) -> None:
-        self._holders = replace(self._holders, allocations=allocations)
+        self._workloads = replace(self._workloads, allocations=allocations)
 
     def note_jobs(self, jobs: Mapping[str, Sequence[str]]) -> None:
-        self._holders = replace(self._holders, jobs=jobs)
+        self._workloads = replace(self._workloads, jobs=jobs)
 
     async def answer(self, request: Request) -> Response:
-        door = self._door()
-        if await door.admits(request.headers.get("authorization", "")):
-            response, extra = await self._route(request), door.headers
+        auth = self._auth()
+        if await auth.admits(request.headers.get("authorization", "")):
+            response, extra = await self._route(request), auth.headers
         else:
             response, extra = refusal(HTTPStatus.UNAUTHORIZED), {"WWW-Authenticate": "Basic"}
         return (
@@ -99,14 +103,14 @@ class Routes:
         return _INDEX if path == "/" else refusal(HTTPStatus.NOT_FOUND)
 
     def _metrics(self, gzipped: bool) -> Response:
-        now, station = self._now(), self._station
-        readings = station.board.readings(now)
-        made_of = station.revision, len(readings), self._holders
+        now, service = self._now(), self._service
+        readings = service.sample_cache.readings(now)
+        made_of = service.revision, len(readings), self._workloads
         if made_of != self._made_of:
             served = [*self._served(readings, now)]
-            text = gpu_page(self._style, served, self._holders)
-            self._page, self._made_of = _Page(text + own_page.steady_part(station, now)), made_of
-        last_lines = own_page.moving_part(station, now).encode()
+            text = gpu_page(self._style, served, self._workloads)
+            self._page, self._made_of = _Page(text + own_page.steady_part(service, now)), made_of
+        last_lines = own_page.moving_part(service, now).encode()
         if gzipped:
             return Response(
                 200, self._page.gzipped(last_lines), _TEXT | {"Content-Encoding": "gzip"}
@@ -115,29 +119,31 @@ class Routes:
 
     def _served(self, readings: Sequence[Reading], now: float) -> Iterator[Served]:
         """A GPU that no longer answers keeps its XID rows, or no alert on them would see 79."""
-        station, by_index = self._station, {it.index: it for it in readings}
-        on_bus = sorted(gpu.pci for gpu in station.report.gpus)
-        for gpu in station.report.gpus:
+        service, by_index = self._service, {it.index: it for it in readings}
+        on_bus = sorted(gpu.pci for gpu in service.report.gpus)
+        for gpu in service.report.gpus:
             if gpu.index is not None and (reading := by_index.get(gpu.index)):
                 yield Served(reading, self._derived(gpu, reading, now))
-            elif gpu.place:
-                place = gpu.index if gpu.index is not None else on_bus.index(gpu.pci)
-                reading = station.board.last_well.get(gpu.uuid) or _without_values(gpu, place)
+            elif gpu.device_key:
+                device_key = gpu.index if gpu.index is not None else on_bus.index(gpu.pci)
+                reading = service.sample_cache.last_well.get(gpu.uuid) or _without_values(
+                    gpu, device_key
+                )
                 derived = self._derived(gpu, reading, now)
                 if any(xid for rows in derived.values() for _, xid in rows.get(LAST_XID, ())):
                     yield Served(reading, derived, has_values=False)
 
     def _derived(self, gpu: GpuStatus, reading: Reading, now: float) -> dict[int | None, Derived]:
-        report, counts = self._station.report, self._station.counts
-        fault = next((it for it in report.faults if it.place == gpu.place), None)
+        report, counts = self._service.report, self._service.counts
+        fault = next((it for it in report.faults if it.device_key == gpu.device_key), None)
         # Where no XID would be seen, a 0 would be made up.
-        sees_xids = gpu.monitored or (fault and not fault.over)
-        has_clocks = gpu.health is Health.WELL and CLOCK_EVENT_MASK in reading.values
-        clocks = counts.of_clocks(gpu.place, now) if has_clocks else {}
+        sees_xids = gpu.monitored or (fault and not fault.recovered)
+        has_clocks = gpu.health is Health.RESPONDING and CLOCK_EVENT_MASK in reading.values
+        clocks = counts.of_clocks(gpu.device_key, now) if has_clocks else {}
         return {
             instance: {
                 **clocks,
-                **(counts.of_xids(gpu.place, instance, fault, now) if sees_xids else {}),
+                **(counts.of_xids(gpu.device_key, instance, fault, now) if sees_xids else {}),
             }
             for instance in (None, *(it.id for it in reading.instances))
         }
@@ -152,11 +158,11 @@ class Routes:
             return Response(
                 400, [b"after and wait are numbers; a nonce is up to 128 letters or digits\n"]
             )
-        if after == self._station.report.sequence:
+        if after == self._service.report.sequence:
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(wait, agent_report.LONGEST_WAIT)):
-                    await self._station.news.wait()
-        body = msgspec.json.encode(self._station.dated_report(nonce))
+                    await self._service.news.wait()
+        body = msgspec.json.encode(self._service.dated_report(nonce))
         signed = (
             {agent_report.SIGNATURE: agent_report.signature(self._key, body)} if self._key else {}
         )

@@ -10,7 +10,7 @@ from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.log_record import Record
 from gpuvigil.core.model.scrape import LAST_XID
 from gpuvigil.node.agent.metrics import field_selection
-from gpuvigil.node.agent.metrics.event_counter import CLOCK_EVENTS, Tally
+from gpuvigil.node.agent.metrics.event_counter import CLOCK_EVENTS, EventCounter
 from gpuvigil.node.agent.metrics.gpu_page import Derived
 from gpuvigil.node.agent.workloads.mapper import Attributes
 from gpuvigil.node.nvml.messages import Reading
@@ -18,14 +18,16 @@ from gpuvigil.node.nvml.messages import Reading
 _Rows = list[tuple[Attributes, int]]
 
 
-class Counts:
+class DerivedFields:
     """By a GPU's place. `now` is on a clock that does not jump."""
 
     def __init__(self, policy: XidPolicy, xid_window: float, clock_window: float) -> None:
         self._policy = policy
         self._xid_window, self._clock_window = xid_window, clock_window
-        self._xids = defaultdict[str, Tally[tuple[int, int | None]]](lambda: Tally(xid_window))
-        self._clock_events = defaultdict[str, Tally[str]](lambda: Tally(clock_window))
+        self._xids = defaultdict[str, EventCounter[tuple[int, int | None]]](
+            lambda: EventCounter(xid_window)
+        )
+        self._clock_events = defaultdict[str, EventCounter[str]](lambda: EventCounter(clock_window))
 
     def note_xid(self, record: Record, source: str, now: float) -> None:
         self._xids[record.pci].add((record.code, record.instance), now, source)
@@ -56,7 +58,7 @@ class Counts:
     def of_xids(self, pci: str, instance: int | None, fault: Fault | None, now: float) -> Derived:
         recent = _of_instance(self._xids[pci].in_window(now), instance)
         standing = None
-        if fault and not fault.over:
+        if fault and not fault.recovered:
             standing = fault.xid or (OFF_THE_BUS if fault.code is Code.GPU_LOST else None)
         code = standing or next(reversed(recent), 0)
         name = self._policy.entry(code).name if code else "No Error"

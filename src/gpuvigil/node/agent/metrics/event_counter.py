@@ -23,7 +23,7 @@ _LULL = 2.0
 _MOST_KEYS = 256
 
 
-class Tally(Generic[Key]):
+class EventCounter(Generic[Key]):
     """Of one GPU. The window moves in steps, so that a flood takes no more room than a trickle."""
 
     def __init__(self, window: float) -> None:

@@ -9,7 +9,7 @@ from gpuvigil.core.monitoring.value_ranges import FB_USED
 from gpuvigil.formats.metrics import exposition
 from gpuvigil.formats.metrics.counters import Counter
 from gpuvigil.formats.metrics.devices import Devices
-from gpuvigil.node.agent.workloads.mapper import Attributes, Holders, Naming, sharing_pod
+from gpuvigil.node.agent.workloads.mapper import Attributes, Naming, WorkloadMapper, sharing_pod
 from gpuvigil.node.nvml.messages import Instance, Reading, Shares, Values
 
 _SHARED_OUT = (GPU_UTIL, FB_USED)
@@ -18,7 +18,7 @@ Derived = Mapping[str, Sequence[tuple[Attributes, int]]]
 """The rows of the fields that are worked out and not read, by field."""
 
 
-class Style(Struct, frozen=True):
+class PageStyle(Struct, frozen=True):
     counters: tuple[Counter, ...]
     per_instance: frozenset[str]
     """A MIG instance repeats its GPU's value of each other field."""
@@ -47,7 +47,7 @@ class _Entity(Struct, frozen=True):
     derived: Derived
 
 
-def gpu_page(style: Style, gpus: Sequence[Served], holders: Holders) -> str:
+def gpu_page(style: PageStyle, gpus: Sequence[Served], holders: WorkloadMapper) -> str:
     entities = [entity for gpu in gpus for entity in _entities(style, gpu, holders)]
     return "".join(
         exposition.family(
@@ -87,7 +87,7 @@ def _shared_rows(entity: _Entity, field: str, whole: float, naming: Naming) -> d
     return rows
 
 
-def _entities(style: Style, served: Served, holders: Holders) -> Iterator[_Entity]:
+def _entities(style: PageStyle, served: Served, holders: WorkloadMapper) -> Iterator[_Entity]:
     devices, gpu = style.devices, served.reading
     whole = [None] if devices.shows_gpu(gpu.index, bool(gpu.instances)) else []
     inherited = {name: it for name, it in gpu.values.items() if name not in style.per_instance}
@@ -104,7 +104,7 @@ def _entities(style: Style, served: Served, holders: Holders) -> Iterator[_Entit
 
 
 def _identity(
-    style: Style, gpu: Reading, instance: Instance | None, values: Values
+    style: PageStyle, gpu: Reading, instance: Instance | None, values: Values
 ) -> Iterator[tuple[str, object]]:
     assert gpu.identity
     model = gpu.identity.model

@@ -8,49 +8,49 @@ from gpuvigil import __version__
 from gpuvigil.core.model.agent_report import DriverState, GpuStatus, Health
 from gpuvigil.core.model.scrape import AGENT_SAMPLED_AT
 from gpuvigil.formats.metrics.exposition import Pairs, family, labels
-from gpuvigil.node.agent.service import Station
+from gpuvigil.node.agent.service import AgentService
 
 _CAUSES = ("hung", "crashed", "nvml-error")
 _PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 
 
-def steady_part(station: Station, now: float) -> str:
+def steady_part(service: AgentService, now: float) -> str:
     """It changes only with the station's revision."""
-    return "".join(_steady_families(station, now))
+    return "".join(_steady_families(service, now))
 
 
-def moving_part(station: Station, now: float) -> str:
-    sample, crew = station.board.last_sample, station.crew
-    workers = sum(_resident(worker.process.pid) for worker in crew.working)
+def moving_part(service: AgentService, now: float) -> str:
+    sample, pool = service.sample_cache.last_sample, service.pool
+    workers = sum(_resident(worker.process.pid) for worker in pool.working)
     memory = [([("process", "server")], _resident(os.getpid())), ([("process", "worker")], workers)]
     age = [((), now - sample[0])] if sample else []
     return (
         _own("sample_age_seconds", "gauge", "Since any GPU last gave a sample.", age)
         + _own(
-            "workers_stuck", "gauge", "Killed workers that have not ended.", [((), len(crew.stuck))]
+            "workers_stuck", "gauge", "Killed workers that have not ended.", [((), len(pool.stuck))]
         )
         + _own("resident_memory_bytes", "gauge", "Resident memory.", memory)
     )
 
 
-def _steady_families(station: Station, now: float) -> Iterator[str]:
-    report, board = station.report, station.board
-    by_pci = {gpu.place: gpu for gpu in report.gpus}
+def _steady_families(service: AgentService, now: float) -> Iterator[str]:
+    report, sample_cache = service.report, service.sample_cache
+    by_pci = {gpu.device_key: gpu for gpu in report.gpus}
     versions = [("version", __version__), ("driver_version", report.driver.version)]
     yield _own("info", "gauge", "The versions in use.", [(versions, 1)])
     states = (([("state", it)], int(it is report.driver.state)) for it in DriverState)
     yield _own("driver_state", "gauge", "1 for how the driver answers.", states)
-    sampled_at = station.time_of_day(board.last_sample[1]) if board.last_sample else 0
+    sampled_at = service.time_of_day(sample_cache.last_sample[1]) if sample_cache.last_sample else 0
     yield family(AGENT_SAMPLED_AT, "gauge", "When any GPU last gave a sample.", [("", sampled_at)])
     expected = [] if report.expected is None else [((), report.expected)]
     yield _own("gpus_expected", "gauge", "GPUs on the PCI bus.", expected)
-    seen = sum(gpu.health is Health.WELL for gpu in report.gpus)
+    seen = sum(gpu.health is Health.RESPONDING for gpu in report.gpus)
     yield _own("gpus_seen", "gauge", "GPUs with a sample that is new.", [((), seen)])
     healths = (([*_about(gpu), ("state", gpu.health)], 1) for gpu in report.gpus)
     yield _own("gpu_state", "gauge", "1 for how each GPU answers.", healths)
     failures = (
         ([*_about(gpu), ("field", field), ("nvml_error", code)], 1)
-        for reading in board.readings(now)
+        for reading in sample_cache.readings(now)
         for gpu in report.gpus
         if gpu.index == reading.index
         for field, code in reading.failed.items()
@@ -59,28 +59,28 @@ def _steady_families(station: Station, now: float) -> Iterator[str]:
     faults = (
         ([("UUID", it.gpu), ("pci", it.pci), ("code", it.code), ("xid", it.xid or "")], 1)
         for it in report.faults
-        if not it.over
+        if not it.recovered
     )
     yield _own("fault", "gauge", "1 for each standing fault.", faults)
     xids = (
         ([*_about(by_pci[pci]), ("xid", code)], count)
-        for pci, code, count in station.counts.xid_totals()
+        for pci, code, count in service.counts.xid_totals()
         if pci in by_pci
     )
     yield _own("xids_total", "counter", "XIDs since the agent started.", xids)
     # A series that starts at 1 shows no increase. The index is left out: a lost GPU may have none.
     totals = (
-        (_about(gpu)[1:], station.counts.all_xids(gpu.place))
+        (_about(gpu)[1:], service.counts.all_xids(gpu.device_key))
         for gpu in report.gpus
-        if gpu.monitored or station.counts.all_xids(gpu.place)
+        if gpu.monitored or service.counts.all_xids(gpu.device_key)
     )
     yield _own("xid_events_total", "counter", "XIDs of any code, from 0.", totals)
     unknowns = (
         ([("UUID", it.gpu), ("pci", it.pci), ("cause", it.cause)], 1) for it in report.unknowns
     )
     yield _own("unknown", "gauge", "1 for each reason why a fault could be unseen.", unknowns)
-    yield _own("samples_total", "counter", "Rounds over all GPUs.", [((), board.samples)])
-    restarts = (([("cause", cause)], board.restarts[cause]) for cause in _CAUSES)
+    yield _own("samples_total", "counter", "Rounds over all GPUs.", [((), sample_cache.samples)])
+    restarts = (([("cause", cause)], sample_cache.restarts[cause]) for cause in _CAUSES)
     yield _own("worker_restarts_total", "counter", "Workers that had to be replaced.", restarts)
 
 

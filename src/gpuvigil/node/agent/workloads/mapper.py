@@ -28,7 +28,7 @@ class Naming(Struct, frozen=True):
         return "pod", "namespace", "container"
 
 
-class Holders(Struct, frozen=True):
+class WorkloadMapper(Struct, frozen=True):
     allocations: Sequence[Allocation] = ()
     jobs: Mapping[str, Sequence[str]] = {}
     """By the name of their file: a GPU's index, or that, a dot and a GPU instance."""

@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from gpuvigil.core.model.injection import Toleration, untolerated
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
-from gpuvigil.platforms.kubernetes.client.objects import Metadata, Wire
+from gpuvigil.platforms.kubernetes.client.objects import ApiObject, Metadata
 from gpuvigil.platforms.kubernetes.discovery.listing import DRA, slice_collection
 from gpuvigil.platforms.kubernetes.discovery.nodes import DEPLOY, NodeFacts
 from gpuvigil.platforms.kubernetes.discovery.pods import meant_for
@@ -17,7 +17,7 @@ _OPERANDS = ("dcgm-dra", "dcgm-exporter-dra", "dra-validator")
 _PODS = "app in (nvidia-dcgm-dra,nvidia-dcgm-exporter-dra,nvidia-operator-validator)"
 
 
-class _Request(Wire, frozen=True):
+class _Request(ApiObject, frozen=True):
     allocation_mode: str = ""
     admin_access: bool = False
     tolerations: tuple[Toleration, ...] = ()
@@ -32,33 +32,33 @@ class _Request(Wire, frozen=True):
         return takes_all and bool(untolerated(self.tolerations))
 
 
-class _Devices(Wire, frozen=True):
+class _Devices(ApiObject, frozen=True):
     requests: tuple[_Request, ...] = ()
 
 
-class _ClaimSpec(Wire, frozen=True):
+class _ClaimSpec(ApiObject, frozen=True):
     devices: _Devices = _Devices()
 
 
-class _Claim(Wire, frozen=True):
+class _Claim(ApiObject, frozen=True):
     spec: _ClaimSpec
 
 
-class _ClaimName(Wire, frozen=True):
+class _ClaimName(ApiObject, frozen=True):
     resource_claim_name: str = ""
 
 
-class _PodStatus(Wire, frozen=True):
+class _PodStatus(ApiObject, frozen=True):
     resource_claim_statuses: tuple[_ClaimName, ...] = ()
 
 
-class _PodSpec(Wire, frozen=True):
+class _PodSpec(ApiObject, frozen=True):
     resource_claims: tuple[_ClaimName, ...] = ()
     node_name: str = ""
     affinity: Raw = Raw(b"{}")
 
 
-class _Pod(Wire, frozen=True):
+class _Pod(ApiObject, frozen=True):
     metadata: Metadata
     spec: _PodSpec
     status: _PodStatus = _PodStatus()

@@ -8,15 +8,15 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.health.node_condition import Outlook
-from gpuvigil.core.model.restart_targets import Why
+from gpuvigil.core.health.node_condition import NodeCondition
+from gpuvigil.core.model.restart_targets import SkipReason
 from gpuvigil.platforms.kubernetes.actions import conditions, taints
-from gpuvigil.platforms.kubernetes.actions.device_snapshot import Layout
+from gpuvigil.platforms.kubernetes.actions.device_snapshot import DeviceSnapshot
 from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
 from gpuvigil.platforms.kubernetes.actions.taints import Rule
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError
 from gpuvigil.platforms.kubernetes.discovery.nodes import NodeFacts
-from gpuvigil.platforms.kubernetes.discovery.restart_targets import marking_veto
+from gpuvigil.platforms.kubernetes.discovery.restart_targets import marking_blocker
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +24,16 @@ MOST_INFORMING = 100
 _LONGEST_PAUSE = 5.0
 _ASK_AGAIN_AFTER = 3600.0
 
-Outlooks = Mapping[str, Outlook | None]
+NodeConditions = Mapping[str, NodeCondition | None]
 """For each watched node. With None, what is published of it stays as it is."""
 
 
-class Notices:
+class ConditionPublisher:
     def __init__(
         self,
         api: Api,
         rules: RulesApi,
-        look: Callable[[], Awaitable[Layout]],
+        look: Callable[[], Awaitable[DeviceSnapshot]],
         whole_cluster: bool = True,
     ) -> None:
         self._whole_cluster = whole_cluster
@@ -44,43 +44,53 @@ class Notices:
         self._troubles: dict[str, str] = {}
 
     async def run(
-        self, outlooks: Callable[[], Outlooks | None], is_off: Callable[[], bool], interval: float
+        self,
+        node_conditions: Callable[[], NodeConditions | None],
+        is_off: Callable[[], bool],
+        interval: float,
     ) -> None:
         """`outlooks` gives None while another watch leads."""
         while True:
             await asyncio.sleep(min(interval, _LONGEST_PAUSE))
-            if (current := outlooks()) is not None:
+            if (current := node_conditions()) is not None:
                 await self.publish(current, is_off())
 
-    async def publish(self, outlooks: Outlooks, is_off: bool = False) -> None:
-        for what, settle in (("conditions", self._conditions), ("informing taints", self._taints)):
+    async def publish(self, node_conditions: NodeConditions, is_off: bool = False) -> None:
+        for what, settle_time in (
+            ("conditions", self._conditions),
+            ("informing taints", self._taints),
+        ):
             try:
-                await settle(await self._look(), outlooks, is_off)
+                await settle_time(await self._look(), node_conditions, is_off)
             except (ApiError, PlatformError) as error:
                 trouble = error.with_rule if isinstance(error, ApiError) else str(error)
                 if self._troubles.get(what) != trouble:
                     log.warning("cannot write the %s: %s", what, trouble)
                 self._troubles[what] = trouble
 
-    async def _conditions(self, layout: Layout, outlooks: Outlooks, is_off: bool) -> None:
+    async def _conditions(
+        self, snapshot: DeviceSnapshot, node_conditions: NodeConditions, is_off: bool
+    ) -> None:
         # The bad news first: at the start, all the others wait for theirs too.
-        known = [(layout.nodes.get(name), it) for name, it in outlooks.items() if it]
-        for node, outlook in sorted(known, key=lambda each: each[1].healthy is not False):
+        known = [(snapshot.nodes.get(name), it) for name, it in node_conditions.items() if it]
+        for node, node_condition in sorted(known, key=lambda each: each[1].healthy is not False):
             if node and not (is_off or _is_hands_off(node)):
-                await conditions.write(self._api, node, outlook)
-            elif node and conditions.says_healthy(node) and not outlook.healthy:
+                await conditions.write(self._api, node, node_condition)
+            elif node and conditions.says_healthy(node) and not node_condition.healthy:
                 await conditions.write(self._api, node, conditions.LEFT_ALONE)
         if self._whole_cluster:
-            for name, node in layout.nodes.items():
-                if name not in outlooks and conditions.says_healthy(node):
+            for name, node in snapshot.nodes.items():
+                if name not in node_conditions and conditions.says_healthy(node):
                     await conditions.write(self._api, node, conditions.NOT_WATCHED)
 
-    async def _taints(self, layout: Layout, outlooks: Outlooks, is_off: bool) -> None:
+    async def _taints(
+        self, snapshot: DeviceSnapshot, node_conditions: NodeConditions, is_off: bool
+    ) -> None:
         now = asyncio.get_running_loop().time()
-        if is_off or self._rules.flaw or layout.rules_trouble or now < self._refused_until:
+        if is_off or self._rules.flaw or snapshot.rules_trouble or now < self._refused_until:
             return
-        present = {rule.name: rule for rule in layout.rules if rule.mark and not rule.fault}
-        wanted = _wanted(layout, outlooks, present)
+        present = {rule.name: rule for rule in snapshot.rules if rule.mark and not rule.fault}
+        wanted = _wanted(snapshot, node_conditions, present)
         for name in present.keys() - wanted.keys():
             await self._rules.delete(present[name])
         try:
@@ -93,19 +103,21 @@ class Notices:
             self._refused_until = now + _ASK_AGAIN_AFTER
 
 
-def _wanted(layout: Layout, outlooks: Outlooks, present: Mapping[str, Rule]) -> dict[str, Rule]:
+def _wanted(
+    snapshot: DeviceSnapshot, node_conditions: NodeConditions, present: Mapping[str, Rule]
+) -> dict[str, Rule]:
     open_to_change = {
-        name: (node, outlook)
-        for name, outlook in outlooks.items()
-        if outlook and (node := layout.nodes.get(name)) and not _is_hands_off(node)
+        name: (node, node_condition)
+        for name, node_condition in node_conditions.items()
+        if node_condition and (node := snapshot.nodes.get(name)) and not _is_hands_off(node)
     }
-    left_alone = layout.nodes.keys() - open_to_change.keys()
+    left_alone = snapshot.nodes.keys() - open_to_change.keys()
     kept = [rule for rule in present.values() if rule.mark and rule.mark.node in left_alone]
     due = [
         rule
-        for name, (node, outlook) in open_to_change.items()
-        if outlook.hints
-        for rule in taints.informing_rules(node, layout.devices(name), outlook.hints)
+        for name, (node, node_condition) in open_to_change.items()
+        if node_condition.info_taints
+        for rule in taints.informing_rules(node, snapshot.devices(name), node_condition.info_taints)
     ]
     # An XID says more than a missing agent. Among equals, what is there stays.
     due.sort(key=lambda rule: (not rule.taint.value, rule.name not in present))
@@ -113,5 +125,5 @@ def _wanted(layout: Layout, outlooks: Outlooks, present: Mapping[str, Rule]) -> 
 
 
 def _is_hands_off(node: NodeFacts) -> bool:
-    veto = marking_veto(node)
-    return veto is not None and veto.why is Why.HANDS_OFF
+    blocker = marking_blocker(node)
+    return blocker is not None and blocker.why is SkipReason.HANDS_OFF

@@ -5,28 +5,33 @@ import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from gpuvigil.core.health.node_condition import WELL, Outlook
+from gpuvigil.core.health.node_condition import HEALTHY_REASON, NodeCondition
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError
 from gpuvigil.platforms.kubernetes.discovery.nodes import HEALTHY, NodeFacts
 from gpuvigil.platforms.kubernetes.state.lease import Lease
 
 log = logging.getLogger(__name__)
 
-LEFT_ALONE = Outlook(None, "HandsOff", "the GPUs are not proven healthy, and gpuvigil may not act")
-NOT_WATCHED = Outlook(None, "NotWatched", "gpuvigil no longer watches this node")
-_SWITCHED_OFF = Outlook(None, "QuarantineOff", "gpuvigil runs without --quarantine")
+LEFT_ALONE = NodeCondition(
+    None, "HandsOff", "the GPUs are not proven healthy, and gpuvigil may not act"
+)
+NOT_WATCHED = NodeCondition(None, "NotWatched", "gpuvigil no longer watches this node")
+_SWITCHED_OFF = NodeCondition(None, "QuarantineOff", "gpuvigil runs without --quarantine")
 _STATUS = {True: "True", False: "False", None: "Unknown"}
 _ASK_AGAIN_AFTER = 60.0
 
 
 def says_healthy(node: NodeFacts) -> bool:
     """Another tool may use the same type, so the reason tells that it is ours."""
-    return node.gpu_health is not None and node.gpu_health.reason == WELL
+    return node.gpu_health is not None and node.gpu_health.reason == HEALTHY_REASON
 
 
-async def write(api: Api, node: NodeFacts, outlook: Outlook) -> None:
+async def write(api: Api, node: NodeFacts, node_condition: NodeCondition) -> None:
     """Only if it has changed. Raises ApiError."""
-    told, old = (_STATUS[outlook.healthy], outlook.reason, outlook.message), node.gpu_health
+    told, old = (
+        (_STATUS[node_condition.healthy], node_condition.reason, node_condition.message),
+        node.gpu_health,
+    )
     if old and (old.status, old.reason, old.message) == told:
         return
     now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"

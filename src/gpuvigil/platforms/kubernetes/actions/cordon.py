@@ -8,12 +8,12 @@ from gpuvigil.platforms.kubernetes.actions import owner_annotation
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError
 from gpuvigil.platforms.kubernetes.discovery.listing import NODES
 from gpuvigil.platforms.kubernetes.discovery.nodes import NodeFacts
-from gpuvigil.platforms.kubernetes.discovery.restart_targets import cordon_veto
+from gpuvigil.platforms.kubernetes.discovery.restart_targets import cordon_blocker
 
 _MOST_TRIES = 5
 
 
-async def settle_cordon(api: Api, node: NodeFacts, faults: Sequence[Fault]) -> bool:
+async def reconcile_cordon(api: Api, node: NodeFacts, faults: Sequence[Fault]) -> bool:
     """Whether the node was cordoned or, with no faults, uncordoned. Raises ApiError.
 
     Each write names the version that it was decided on, so nobody's change slips in between.
@@ -54,8 +54,8 @@ def _cordon(node: NodeFacts, faults: Sequence[Fault]) -> _Patch | None:
     annotation = owner_annotation.annotation(node.name, node.name, node.uid, faults)
     if not node.unschedulable:
         return annotation, {"unschedulable": True}
-    named = {fault.place for fault in node.mark.faults} if node.mark else set()
-    outdated = node.cordon_is_ours and named != {fault.place for fault in faults}
+    named = {fault.device_key for fault in node.mark.faults} if node.mark else set()
+    outdated = node.cordon_is_ours and named != {fault.device_key for fault in faults}
     return (annotation, {}) if outdated else None
 
 
@@ -64,6 +64,6 @@ def _uncordon(node: NodeFacts) -> _Patch | None:
         return None
     if node.cordon_is_ours and node.pause:
         raise PlatformError(f"no node is uncordoned during maintenance ({node.pause.label})")
-    if veto := cordon_veto(node):
-        raise PlatformError(veto.detail)
+    if blocker := cordon_blocker(node):
+        raise PlatformError(blocker.detail)
     return {owner_annotation.KEY: None}, {"unschedulable": None} if node.cordon_is_ours else {}

@@ -8,13 +8,13 @@ from gpuvigil.core.model.agent_report import Fault
 from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
 from gpuvigil.platforms.kubernetes.actions.taints import Rule
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError
-from gpuvigil.platforms.kubernetes.client.informer import Mirror
+from gpuvigil.platforms.kubernetes.client.informer import Informer
 from gpuvigil.platforms.kubernetes.discovery import listing
 from gpuvigil.platforms.kubernetes.discovery.nodes import NodeFacts
 from gpuvigil.platforms.kubernetes.discovery.slices import DeviceFacts, SliceFacts, current_devices
 
 
-class Layout:
+class DeviceSnapshot:
     def __init__(
         self,
         nodes: Iterable[NodeFacts],
@@ -45,31 +45,31 @@ class Layout:
         ruled = (rule.mark for rules in self._blocking.values() for rule in rules)
         for mark in filter(None, (*ruled, *(node.mark for node in self.nodes.values()))):
             is_current = mark.node in self.nodes and self.nodes[mark.node].uid == mark.machine
-            found[mark.node] |= {fault.place: fault for fault in mark.faults if is_current}
+            found[mark.node] |= {fault.device_key: fault for fault in mark.faults if is_current}
         return {name: tuple(faults.values()) for name, faults in found.items()}
 
 
-async def mirrored_layout(
-    nodes: Mirror[NodeFacts], slices: Mirror[SliceFacts], rules: Mirror[Rule]
-) -> Layout:
+async def cached_snapshot(
+    nodes: Informer[NodeFacts], slices: Informer[SliceFacts], rules: Informer[Rule]
+) -> DeviceSnapshot:
     """Raises PlatformError: by an old list of nodes, a new one would count as deleted."""
-    for mirror in (nodes, slices, rules):
-        await mirror.tried.wait()
+    for informer in (nodes, slices, rules):
+        await informer.tried.wait()
     if trouble := nodes.trouble or slices.trouble:
         raise PlatformError(trouble.evidence)
     unlisted = rules.error if rules.items is None else None
-    return Layout(
+    return DeviceSnapshot(
         (nodes.items or {}).values(),
         (slices.items or {}).values(),
         unlisted or (rules.items or {}).values(),
     )
 
 
-async def listed_layout(api: Api, rules_api: RulesApi) -> Layout:
+async def listed_snapshot(api: Api, rules_api: RulesApi) -> DeviceSnapshot:
     """Raises PlatformError."""
     try:
         slices, rules = await listing.slice_collection(api), await rules_api.locate()
-        return Layout(
+        return DeviceSnapshot(
             await listing.NODES.list(api),
             await slices.list(api) if slices else (),
             await rules.list(api) if rules else (),

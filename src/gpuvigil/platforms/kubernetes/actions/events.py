@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from gpuvigil.core.model.events import Event, Happening
+from gpuvigil.core.model.events import Event, EventType
 from gpuvigil.core.model.ledger import Outcome
 from gpuvigil.core.text import clipped
 from gpuvigil.platforms.kubernetes.client.api import OURS, Api, ApiError
@@ -44,7 +44,7 @@ class NodeEvents:
 
     async def post(self, event: Event) -> None:
         node, now = event.node or "", f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
-        good = event.event in (Happening.CLEARED, Happening.ACTED) and event.action not in _BAD_NEWS
+        good = event.event in (EventType.CLEARED, EventType.ACTED) and event.action not in _BAD_NEWS
         body = {
             "metadata": {"generateName": "gpuvigil-", "labels": OURS},
             "involvedObject": {

@@ -4,19 +4,19 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.interfaces import Marker
+from gpuvigil.core.interfaces import Isolator
 from gpuvigil.core.model.agent_report import Fault
-from gpuvigil.core.model.restart_targets import Why
-from gpuvigil.core.remediation.quarantine import Change, Survey
+from gpuvigil.core.model.restart_targets import SkipReason
+from gpuvigil.core.remediation.quarantine import IsolationState, MarkChange
 from gpuvigil.core.text import listed
 from gpuvigil.platforms.kubernetes.actions import claims, taints
-from gpuvigil.platforms.kubernetes.actions.cordon import settle_cordon
-from gpuvigil.platforms.kubernetes.actions.device_snapshot import Layout
+from gpuvigil.platforms.kubernetes.actions.cordon import reconcile_cordon
+from gpuvigil.platforms.kubernetes.actions.device_snapshot import DeviceSnapshot
 from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
 from gpuvigil.platforms.kubernetes.actions.taints import Rule
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError
 from gpuvigil.platforms.kubernetes.discovery.nodes import NodeFacts
-from gpuvigil.platforms.kubernetes.discovery.restart_targets import cordon_veto, marking_veto
+from gpuvigil.platforms.kubernetes.discovery.restart_targets import cordon_blocker, marking_blocker
 
 _CLAIMS_ARE_KEPT = 30.0
 _HOLDS_UP_THE_OPERATOR = (
@@ -25,7 +25,7 @@ _HOLDS_UP_THE_OPERATOR = (
 )
 
 
-class ClusterMarker(Marker):
+class KubernetesIsolator(Isolator):
     """A person's view can be narrower than the watch's, and must not choose between the means.
     So theirs is `lifts_only`."""
 
@@ -33,50 +33,51 @@ class ClusterMarker(Marker):
         self,
         api: Api,
         rules: RulesApi,
-        look: Callable[[], Awaitable[Layout]],
-        lifts_only: bool = False,
+        look: Callable[[], Awaitable[DeviceSnapshot]],
+        removes_only: bool = False,
     ) -> None:
         self._api = api
         self._rules = rules
         self._look = look
-        self._lifts_only = lifts_only
-        self._layout = Layout((), (), ())
+        self._removes_only = removes_only
+        self._snapshot = DeviceSnapshot((), (), ())
         self._tolerant: dict[str, tuple[bool | None, float]] = {}
 
-    async def survey(self) -> Survey:
-        layout = self._layout = await self._look()
-        vetoes = {
-            name: marking_veto(node) or cordon_veto(node) for name, node in layout.nodes.items()
+    async def isolation_state(self) -> IsolationState:
+        snapshot = self._snapshot = await self._look()
+        blockers = {
+            name: marking_blocker(node) or cordon_blocker(node)
+            for name, node in snapshot.nodes.items()
         }
-        return Survey(
-            {name: node.uid for name, node in layout.nodes.items()},
-            {name: veto for name, veto in vetoes.items() if veto},
-            layout.marked(),
+        return IsolationState(
+            {name: node.uid for name, node in snapshot.nodes.items()},
+            {name: blocker for name, blocker in blockers.items() if blocker},
+            snapshot.marked(),
             in_the_way={
                 name
-                for name, veto in vetoes.items()
-                if veto and veto.why is Why.PAUSED and layout.blocking(name)
+                for name, blocker in blockers.items()
+                if blocker and blocker.why is SkipReason.PAUSED and snapshot.blocking(name)
             },
         )
 
     def marks(self) -> dict[str, list[str]]:
-        layout, found = self._layout, {}
-        for name in layout.marked():
+        snapshot, found = self._snapshot, {}
+        for name in snapshot.marked():
             found[name] = [
                 f"{taints.spelled(it.taint)} on {it.selector.device} (rule {it.name})"
-                for it in layout.blocking(name)
+                for it in snapshot.blocking(name)
             ]
-            if name in layout.nodes and layout.nodes[name].cordon_is_ours:
+            if name in snapshot.nodes and snapshot.nodes[name].cordon_is_ours:
                 found[name].append("cordon")
         return found
 
-    async def settle(self, name: str, faults: Sequence[Fault]) -> AsyncIterator[Change]:
-        layout = self._layout
-        node = layout.nodes.get(name)
-        if node and faults and not self._lifts_only:
-            changes = self._mark(layout, node, faults)
+    async def reconcile(self, name: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
+        snapshot = self._snapshot
+        node = snapshot.nodes.get(name)
+        if node and faults and not self._removes_only:
+            changes = self._mark(snapshot, node, faults)
         else:
-            changes = self._lift(layout, name, faults)
+            changes = self._lift(snapshot, name, faults)
         try:
             async for change in changes:
                 yield change
@@ -84,35 +85,42 @@ class ClusterMarker(Marker):
             raise PlatformError(error.with_rule) from None
 
     async def _mark(
-        self, layout: Layout, node: NodeFacts, faults: Sequence[Fault]
-    ) -> AsyncIterator[Change]:
+        self, snapshot: DeviceSnapshot, node: NodeFacts, faults: Sequence[Fault]
+    ) -> AsyncIterator[MarkChange]:
         """What is new comes before what goes, so that a GPU is never bare in between."""
-        fallback = await self._why_no_rules(node, layout, faults)
-        if (node.pause or cordon_veto(node)) and fallback != _HOLDS_UP_THE_OPERATOR:
+        fallback = await self._why_no_rules(node, snapshot, faults)
+        if (node.pause or cordon_blocker(node)) and fallback != _HOLDS_UP_THE_OPERATOR:
             return
         if fallback:
-            if await settle_cordon(self._api, node, faults):
+            if await reconcile_cordon(self._api, node, faults):
                 detail = f"cordoned the whole node as a fallback, because {fallback}"
-                yield Change("cordon", "cordon", detail, faults[0])
-            outdated = layout.blocking(node.name)
+                yield MarkChange("cordon", "cordon", detail, faults[0])
+            outdated = snapshot.blocking(node.name)
         else:
             wanted = {
-                it.name: it for it in taints.blocking_rules(node, layout.devices(node.name), faults)
+                it.name: it
+                for it in taints.blocking_rules(node, snapshot.devices(node.name), faults)
             }
-            async for change in self._create(wanted.values(), layout.blocking(node.name)):
+            async for change in self._create(wanted.values(), snapshot.blocking(node.name)):
                 yield change
-            outdated = _outdated(layout, node.name, wanted, faults)
-        async for change in self._remove(layout, node.name, outdated, uncordon=not fallback):
+            outdated = _outdated(snapshot, node.name, wanted, faults)
+        async for change in self._remove(snapshot, node.name, outdated, uncordon=not fallback):
             yield change
 
-    def _lift(self, layout: Layout, name: str, faults: Sequence[Fault]) -> AsyncIterator[Change]:
-        places = {fault.place for fault in faults}
-        ended = [it for it in layout.blocking(name) if it.fault and it.fault.place not in places]
-        return self._remove(layout, name, ended, uncordon=not faults)
+    def _lift(
+        self, snapshot: DeviceSnapshot, name: str, faults: Sequence[Fault]
+    ) -> AsyncIterator[MarkChange]:
+        device_keys = {fault.device_key for fault in faults}
+        ended = [
+            it
+            for it in snapshot.blocking(name)
+            if it.fault and it.fault.device_key not in device_keys
+        ]
+        return self._remove(snapshot, name, ended, uncordon=not faults)
 
     async def _create(
         self, wanted: Iterable[Rule], present: Sequence[Rule]
-    ) -> AsyncIterator[Change]:
+    ) -> AsyncIterator[MarkChange]:
         for rule in wanted:
             there = next((it for it in present if it.name == rule.name), None)
             if there and there.is_intact(rule):
@@ -121,23 +129,23 @@ class ClusterMarker(Marker):
                 await self._rules.delete(there)
             if await self._rules.create(rule):
                 detail = f"tainted {rule.selector.device} with {taints.spelled(rule.taint)}"
-                yield Change("taint", rule.name, detail, rule.fault)
+                yield MarkChange("taint", rule.name, detail, rule.fault)
 
     async def _remove(
-        self, layout: Layout, name: str, rules: Iterable[Rule], uncordon: bool
-    ) -> AsyncIterator[Change]:
+        self, snapshot: DeviceSnapshot, name: str, rules: Iterable[Rule], uncordon: bool
+    ) -> AsyncIterator[MarkChange]:
         for rule in rules:
             if await self._rules.delete(rule):
-                yield Change("untaint", rule.name, _lifted(rule, layout, name), rule.fault)
-        node = layout.nodes.get(name)
-        if uncordon and node and node.mark and await settle_cordon(self._api, node, ()):
+                yield MarkChange("untaint", rule.name, _lifted(rule, snapshot, name), rule.fault)
+        node = snapshot.nodes.get(name)
+        if uncordon and node and node.mark and await reconcile_cordon(self._api, node, ()):
             fault = next(iter(node.mark.faults), None)
-            yield Change("uncordon", "cordon", "uncordoned the node", fault)
+            yield MarkChange("uncordon", "cordon", "uncordoned the node", fault)
 
     async def _why_no_rules(
-        self, node: NodeFacts, layout: Layout, faults: Sequence[Fault]
+        self, node: NodeFacts, snapshot: DeviceSnapshot, faults: Sequence[Fault]
     ) -> str | None:
-        has_rules, devices = bool(layout.blocking(node.name)), layout.devices(node.name)
+        has_rules, devices = bool(snapshot.blocking(node.name)), snapshot.devices(node.name)
         if any(node.resources.values()):
             return "its GPUs are handed out by the device plugin, which knows no taints"
         # A DRA driver that restarts takes its slices with it for a moment.
@@ -145,7 +153,7 @@ class ClusterMarker(Marker):
             return "no ResourceSlice lists its GPUs"
         if any(it.pci and not it.gpu for it in faults) and not all(it.pci for it in devices):
             return "the GPU cannot tell its UUID, and the slices have no PCI addresses"
-        if (error := layout.rules_trouble) and error.status != 403:
+        if (error := snapshot.rules_trouble) and error.status != 403:
             # It may pass, and is no reason to take the node's other GPUs too.
             raise PlatformError(str(error))
         if flaw := error.with_rule if error else self._rules.flaw:
@@ -166,35 +174,35 @@ class ClusterMarker(Marker):
 
 
 def _outdated(
-    layout: Layout, node: str, wanted: Mapping[str, Rule], faults: Sequence[Fault]
+    snapshot: DeviceSnapshot, node: str, wanted: Mapping[str, Rule], faults: Sequence[Fault]
 ) -> list[Rule]:
     """A device that is out of its slice just now may be back at any moment, so its rule stays."""
-    unpublished = {it.place for it in faults} - {
-        it.fault.place for it in wanted.values() if it.fault
+    unpublished = {it.device_key for it in faults} - {
+        it.fault.device_key for it in wanted.values() if it.fault
     }
-    published = {device.name for device in layout.devices(node)}
+    published = {device.name for device in snapshot.devices(node)}
     return [
         rule
-        for rule in layout.blocking(node)
+        for rule in snapshot.blocking(node)
         if rule.name not in wanted
         and (
             rule.selector.device in published
-            or (rule.fault and rule.fault.place not in unpublished)
+            or (rule.fault and rule.fault.device_key not in unpublished)
         )
     ]
 
 
-def _lifted(rule: Rule, layout: Layout, node: str) -> str:
+def _lifted(rule: Rule, snapshot: DeviceSnapshot, node: str) -> str:
     in_slices = (
         f"{taints.spelled(taint)} of the DRA driver"
-        for device in layout.devices(node)
+        for device in snapshot.devices(node)
         if device.name == rule.selector.device
         for taint in device.taints
         if taint.effect != taints.INFORMING
     )
     in_rules = (
         f"{taints.spelled(other.taint)} of the rule {other.name}"
-        for other in layout.rules
+        for other in snapshot.rules
         if not other.mark and other.covers(rule.selector) and other.taint.effect != taints.INFORMING
     )
     others = [*in_slices, *in_rules]

@@ -12,7 +12,7 @@ KEY = "gpuvigil/mark"
 MANAGER = "gpuvigil"
 
 
-class Mark(Struct, frozen=True):
+class OwnerAnnotation(Struct, frozen=True):
     version: int
     name: str
     """Of the object itself, so that a person's copy of it is not taken for ours."""
@@ -23,13 +23,17 @@ class Mark(Struct, frozen=True):
 
 
 def annotation(name: str, node: str, machine: str, faults: Sequence[Fault]) -> dict[str, str]:
-    return {KEY: msgspec.json.encode(Mark(VERSION, name, node, machine, tuple(faults))).decode()}
+    return {
+        KEY: msgspec.json.encode(
+            OwnerAnnotation(VERSION, name, node, machine, tuple(faults))
+        ).decode()
+    }
 
 
-def read_mark(text: str, name: str) -> Mark | None:
+def read_mark(text: str, name: str) -> OwnerAnnotation | None:
     """What we cannot read, or what a later release wrote, is left alone like anyone else's."""
     try:
-        mark = msgspec.json.decode(text, type=Mark) if text else None
+        mark = msgspec.json.decode(text, type=OwnerAnnotation) if text else None
     except (msgspec.DecodeError, RecursionError):
         return None
     return mark if mark and (mark.version, mark.name) == (VERSION, name) else None

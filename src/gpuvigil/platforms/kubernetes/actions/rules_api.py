@@ -27,11 +27,11 @@ class _Resources(Struct):
 class RulesApi:
     """Methods raise ApiError. Who `lifts_only` need not know whether rules work."""
 
-    def __init__(self, api: Api, lifts_only: bool = False) -> None:
+    def __init__(self, api: Api, removes_only: bool = False) -> None:
         self.flaw: str | None = None
         """Why rules would keep no work away here. Known once `locate` has run."""
         self._api = api
-        self._lifts_only = lifts_only
+        self._removes_only = removes_only
         self._version = ""
         self._gates: dict[bytes, bytes] = {}
         self._failures = 0
@@ -41,7 +41,7 @@ class RulesApi:
         if not self._version:
             self.flaw = "the cluster does not serve DeviceTaintRules"
             return None
-        self.flaw = None if self._lifts_only else await self._gate_flaw()
+        self.flaw = None if self._removes_only else await self._gate_flaw()
         return Collection(self._path, _LIST, RuleObject, rule_facts)
 
     async def create(self, rule: Rule) -> bool:

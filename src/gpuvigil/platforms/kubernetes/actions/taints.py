@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
-from gpuvigil.core.health.node_condition import Hint
+from gpuvigil.core.health.node_condition import InfoTaint
 from gpuvigil.core.model.agent_report import Fault
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.injection import TAINT_KEYS
@@ -23,7 +23,7 @@ class Rule(Struct, frozen=True):
     name: str
     selector: DeviceSelector
     taint: Taint
-    mark: owner_annotation.Mark | None
+    mark: owner_annotation.OwnerAnnotation | None
     """None if the rule is someone else's."""
     uid: str = ""
 
@@ -83,19 +83,19 @@ def blocking_rules(
 
 
 def informing_rules(
-    node: NodeFacts, devices: Sequence[DeviceFacts], hints: Iterable[Hint]
+    node: NodeFacts, devices: Sequence[DeviceFacts], info_taints: Iterable[InfoTaint]
 ) -> Iterator[Rule]:
     """One for each device and key. The first XID stays, so that later ones rewrite nothing."""
     taints: dict[tuple[DeviceFacts, str], Taint] = {}
-    for hint in hints:
+    for info_taint in info_taints:
         taint = (
             _UNMONITORED
-            if hint.xid is None
-            else Taint(TAINT_KEYS[Code.XID], str(hint.xid), INFORMING)
+            if info_taint.xid is None
+            else Taint(TAINT_KEYS[Code.XID], str(info_taint.xid), INFORMING)
         )
         for device in devices:
-            in_instance = hint.instances is None or device.instance in hint.instances
-            if hint.gpu in (None, device.uuid) and in_instance and not device.vfio:
+            in_instance = info_taint.instances is None or device.instance in info_taint.instances
+            if info_taint.gpu in (None, device.uuid) and in_instance and not device.vfio:
                 taints.setdefault((device, taint.key), taint)
     return (_rule(node, device, taint, None) for (device, _), taint in taints.items())
 
@@ -110,7 +110,7 @@ def spelled(taint: Taint) -> str:
 
 def _affected(devices: Sequence[DeviceFacts], fault: Fault) -> Sequence[DeviceFacts]:
     """By UUID: a device's name has its minor in it, which a reboot can change."""
-    if not fault.place:
+    if not fault.device_key:
         return devices
     itself = [device for device in devices if fault.gpu and device.uuid == fault.gpu]
     return itself or [device for device in devices if fault.pci and device.pci == fault.pci]
@@ -120,7 +120,7 @@ def _rule(node: NodeFacts, device: DeviceFacts, taint: Taint, fault: Fault | Non
     identity = f"{node.uid}/{device.pool}/{device.name}/{spelled(taint)}"
     digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
     name = f"gpuvigil-{node.name.partition('.')[0][:63]}-{device.name}-{digest}"
-    mark = owner_annotation.Mark(
+    mark = owner_annotation.OwnerAnnotation(
         owner_annotation.VERSION, name, node.name, node.uid, (fault,) if fault else ()
     )
     return Rule(name, selector_of(device), taint, mark)

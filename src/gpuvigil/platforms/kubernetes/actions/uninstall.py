@@ -13,15 +13,15 @@ from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.health.fault_findings import described
 from gpuvigil.core.model import injection
 from gpuvigil.core.model.ledger import Ledger
-from gpuvigil.core.remediation.quarantine import with_strays
+from gpuvigil.core.remediation.quarantine import with_orphan_marks
 from gpuvigil.core.text import counted, listed
 from gpuvigil.formats.text import UnreadableError
 from gpuvigil.platforms.kubernetes.actions import owner_annotation
-from gpuvigil.platforms.kubernetes.actions.device_snapshot import listed_layout
-from gpuvigil.platforms.kubernetes.actions.isolator import ClusterMarker
+from gpuvigil.platforms.kubernetes.actions.device_snapshot import listed_snapshot
+from gpuvigil.platforms.kubernetes.actions.isolator import KubernetesIsolator
 from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
-from gpuvigil.platforms.kubernetes.client.objects import Metadata, NodeObject, PodObject, Wire
+from gpuvigil.platforms.kubernetes.client.objects import ApiObject, Metadata, NodeObject, PodObject
 from gpuvigil.platforms.kubernetes.discovery.nodes import HEALTHY
 from gpuvigil.platforms.kubernetes.state import lease, store
 from gpuvigil.storage.ledger_json import read_ledger
@@ -35,12 +35,12 @@ _LEASES = "coordination.k8s.io"
 _POLL = 0.5
 
 
-class _LeaseSpec(Wire, frozen=True):
+class _LeaseSpec(ApiObject, frozen=True):
     holder_identity: str = ""
     lease_duration_seconds: int = 0
 
 
-class _Lease(Wire, frozen=True):
+class _Lease(ApiObject, frozen=True):
     metadata: Metadata
     spec: _LeaseSpec
 
@@ -52,15 +52,15 @@ class Uninstall:
         self._api = api
         self._namespace = namespace
         self._say = say
-        self._rules = RulesApi(api, lifts_only=True)
-        self._look = partial(listed_layout, api, self._rules)
+        self._rules = RulesApi(api, removes_only=True)
+        self._look = partial(listed_snapshot, api, self._rules)
 
     async def run(self, patience: float, lift_marks: bool) -> bool:
         """False if a mark could not be lifted. Raises PlatformError."""
         try:
             await self._outwait_pods(patience)
             await self._remove_lease()
-            lifted_all = await self._settle_marks(lift_marks)
+            removed_all = await self._reconcile_marks(lift_marks)
             await self._remove_informing_taints()
             await self._remove_conditions()
             # Last, since it tells which marks are still called for.
@@ -70,7 +70,7 @@ class Uninstall:
             await self._name_gated_pods()
         except ApiError as error:
             raise PlatformError(error.with_rule) from None
-        return lifted_all
+        return removed_all
 
     async def _outwait_pods(self, patience: float) -> None:
         path, give_up = f"/api/v1/namespaces/{self._namespace}/pods", time.monotonic() + patience
@@ -102,28 +102,28 @@ class Uninstall:
         else:
             self._say("Removed the lease")
 
-    async def _settle_marks(self, lift_marks: bool) -> bool:
-        marker = ClusterMarker(self._api, self._rules, self._look)
-        survey = await marker.survey()
-        ledger = with_strays(await self._ledger(), survey, time.time())
-        kept, lifted_all = False, True
-        for name, its_marks in marker.marks().items():
+    async def _reconcile_marks(self, lift_marks: bool) -> bool:
+        isolator = KubernetesIsolator(self._api, self._rules, self._look)
+        isolation = await isolator.isolation_state()
+        ledger = with_orphan_marks(await self._ledger(), isolation, time.time())
+        kept, removed_all = False, True
+        for name, its_marks in isolator.marks().items():
             reasons = [described(fault) for fault in ledger.held(name)]
-            reasons += [survey.vetoes[name].detail] if name in survey.vetoes else []
+            reasons += [isolation.blockers[name].detail] if name in isolation.blockers else []
             if reasons and its_marks and not lift_marks:
                 self._say(f"{name}: kept {', '.join(its_marks)}: {'; '.join(reasons)}")
                 kept = True
                 continue
             try:
-                async for change in marker.settle(name, ()):
+                async for change in isolator.reconcile(name, ()):
                     self._say(f"{name}: {change.detail}")
             except PlatformError as error:
                 self._say(f"{name}: a mark stays: {error}")
-                lifted_all = False
+                removed_all = False
         if kept:
             command = f"gpuvigil uninstall --namespace {self._namespace} --lift-marks"
             self._say(f"Nothing lifts the kept marks now, but `{command}` or a new watch")
-        return lifted_all
+        return removed_all
 
     async def _ledger(self) -> Ledger:
         """Without one, every mark counts as called for."""

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct, field
 
 from gpuvigil.clients.access import Access
-from gpuvigil.clients.http import Fault, Http, Payload, Reply, RequestError
+from gpuvigil.clients.http import Http, Payload, Reply, RequestError, RequestFailure
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.findings import Code, Finding
 from gpuvigil.core.text import clipped
@@ -242,7 +242,7 @@ class Api:
         except InputError as error:
             if not self._had_credentials:
                 raise
-            raise RequestError(Fault.UNREACHABLE, str(error)) from None
+            raise RequestError(RequestFailure.UNREACHABLE, str(error)) from None
         self._had_credentials = True
         return access
 

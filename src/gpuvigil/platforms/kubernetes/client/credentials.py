@@ -22,7 +22,13 @@ from gpuvigil.clients.access import Access, basic_auth, bearer_auth, tls_context
 from gpuvigil.clients.files import read_secret
 from gpuvigil.core.errors import InputError, TemporaryError
 from gpuvigil.core.text import clipped, span
-from gpuvigil.platforms.kubernetes.client.kubeconfig import Config, Plugin, Server, User, read_again
+from gpuvigil.platforms.kubernetes.client.kubeconfig import (
+    Kubeconfig,
+    Plugin,
+    Server,
+    User,
+    read_again,
+)
 
 _PLUGIN_VERSIONS = ("client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1")
 _PLUGIN_TIMEOUT = 30.0
@@ -43,7 +49,7 @@ class _ExecCredential(Struct):
 
 
 class Credentials:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Kubeconfig) -> None:
         self._config = config
         self._access: Access | None = None
         self._good_until = 0.0
@@ -104,7 +110,7 @@ def _headers(user: User, issued: _Issued) -> dict[str, str]:
 def _tls(server: Server, user: User, issued: _Issued) -> ssl.SSLContext:
     # OpenSSL loads a client certificate only from a file. The folder is ours alone. A pod needs
     # none, and its root may be read-only.
-    with ExitStack() as stack:
+    with ExitStack() as operands:
         folder = ""
 
         def file(
@@ -114,7 +120,7 @@ def _tls(server: Server, user: User, issued: _Issued) -> ssl.SSLContext:
             if not pem and not data:
                 return Path(path) if path else None
             try:
-                folder = folder or stack.enter_context(tempfile.TemporaryDirectory())
+                folder = folder or operands.enter_context(tempfile.TemporaryDirectory())
                 Path(folder, name).write_bytes(
                     pem.encode() if pem else base64.b64decode(data or "")
                 )

@@ -31,7 +31,7 @@ class _Head(Struct):
     message: str = ""
 
 
-class Mirror(Generic[Kept]):
+class Informer(Generic[Kept]):
     """`locate` finds the collection, or None if the cluster has no such kind.
 
     Each watch is asked to end after `window` seconds. One that has not ended soon after that has

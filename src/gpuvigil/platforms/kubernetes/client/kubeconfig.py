@@ -70,7 +70,7 @@ class _Context(Struct, frozen=True):
     user: str | None = None
 
 
-class Config(Struct, frozen=True):
+class Kubeconfig(Struct, frozen=True):
     server: Server
     user: User
     namespace: str = "default"
@@ -86,12 +86,12 @@ def is_configured(environment: Mapping[str, str], account: Path = SERVICE_ACCOUN
     return bool(_default_files(environment)) or _in_pod(environment, account)
 
 
-def load_config(
+def load_kubeconfig(
     path: Path | None,
     context: str | None,
     environment: Mapping[str, str],
     account: Path = SERVICE_ACCOUNT,
-) -> Config:
+) -> Kubeconfig:
     """Raises InputError."""
     files = [path] if path else _default_files(environment)
     if not files and not context and _in_pod(environment, account):
@@ -107,7 +107,7 @@ def load_config(
     return replace(config, kubectl=("kubectl", *flags))
 
 
-def read_again(config: Config) -> Config:
+def read_again(config: Kubeconfig) -> Kubeconfig:
     """As its files are now, if they still name the same server. Tools that log in rewrite them."""
     with suppress(InputError):
         fresh = _from_files(config.files, config.context) if config.files else config
@@ -115,7 +115,7 @@ def read_again(config: Config) -> Config:
     return config
 
 
-def _from_files(files: Sequence[Path], context: str | None) -> Config:
+def _from_files(files: Sequence[Path], context: str | None) -> Kubeconfig:
     documents = {file: _read(file) for file in files}
     where = listed([str(file) for file in files])
     name = context or next(
@@ -131,7 +131,7 @@ def _from_files(files: Sequence[Path], context: str | None) -> Config:
         certificate_authority=_beside(folder, server.certificate_authority),
     )
     user = _anchored(*_entry(documents, "user", chosen.user, User)) if chosen.user else User()
-    return Config(server, user, files=tuple(files), context=str(name))
+    return Kubeconfig(server, user, files=tuple(files), context=str(name))
 
 
 def _default_files(environment: Mapping[str, str]) -> list[Path]:
@@ -148,11 +148,11 @@ def _in_pod(environment: Mapping[str, str], account: Path) -> bool:
     return "KUBERNETES_SERVICE_HOST" in environment and (account / "token").exists()
 
 
-def _pod_config(environment: Mapping[str, str], account: Path) -> Config:
+def _pod_config(environment: Mapping[str, str], account: Path) -> Kubeconfig:
     host = environment["KUBERNETES_SERVICE_HOST"]
     address = f"[{host}]" if ":" in host else host
     url = f"https://{address}:{environment.get('KUBERNETES_SERVICE_PORT', '443')}"
-    return Config(
+    return Kubeconfig(
         Server(url, str(account / "ca.crt")),
         User(token_file=str(account / "token")),
         namespace=decode(read_file(account / "namespace")).strip(),

@@ -10,23 +10,23 @@ KURED = "weave.works/kured-reboot-in-progress"
 MACHINE_CONFIG = "machineconfiguration.openshift.io/state"
 
 
-class Wire(Struct, frozen=True, rename="camel"):
+class ApiObject(Struct, frozen=True, rename="camel"):
     pass
 
 
-class Owner(Wire, frozen=True):
+class Owner(ApiObject, frozen=True):
     kind: str
     name: str
     controller: bool = False
 
 
-class Annotations(Wire, frozen=True):
+class Annotations(ApiObject, frozen=True):
     mark: str = field(name=owner_annotation.KEY, default="")
     kured: str = field(name=KURED, default="")
     machine_config: str = field(name=MACHINE_CONFIG, default="")
 
 
-class Metadata(Wire, frozen=True):
+class Metadata(ApiObject, frozen=True):
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -39,7 +39,7 @@ class Metadata(Wire, frozen=True):
     managed_fields: Raw = Raw(b"[]")
 
 
-class Condition(Wire, frozen=True):
+class Condition(ApiObject, frozen=True):
     type: str
     status: str
     reason: str = ""
@@ -47,65 +47,65 @@ class Condition(Wire, frozen=True):
     last_transition_time: datetime | None = None
 
 
-class Address(Wire, frozen=True):
+class Address(ApiObject, frozen=True):
     type: str
     address: str
 
 
-class NodeStatus(Wire, frozen=True):
+class NodeStatus(ApiObject, frozen=True):
     capacity: dict[str, str] = {}
     allocatable: dict[str, str] = {}
     conditions: tuple[Condition, ...] = ()
     addresses: tuple[Address, ...] = ()
 
 
-class Taint(Wire, frozen=True):
+class Taint(ApiObject, frozen=True):
     key: str
     value: str = ""
     effect: str = ""
 
 
-class NodeSpec(Wire, frozen=True):
+class NodeSpec(ApiObject, frozen=True):
     unschedulable: bool = False
     taints: tuple[Taint, ...] = ()
 
 
-class NodeObject(Wire, frozen=True):
+class NodeObject(ApiObject, frozen=True):
     metadata: Metadata
     spec: NodeSpec = NodeSpec()
     status: NodeStatus = NodeStatus()
 
 
-class Variable(Wire, frozen=True):
+class Variable(ApiObject, frozen=True):
     name: str
     value: str = ""
 
 
-class Port(Wire, frozen=True):
+class Port(ApiObject, frozen=True):
     container_port: int
     name: str = ""
 
 
-class Endpoint(Wire, frozen=True):
+class Endpoint(ApiObject, frozen=True):
     port: int | str
     scheme: str = ""
 
 
-class Exec(Wire, frozen=True):
+class Exec(ApiObject, frozen=True):
     command: tuple[str, ...] = ()
 
 
-class Probe(Wire, frozen=True):
+class Probe(ApiObject, frozen=True):
     exec: Exec = Exec()
     http_get: Endpoint | None = None
     tcp_socket: Endpoint | None = None
 
 
-class Resources(Wire, frozen=True):
+class Resources(ApiObject, frozen=True):
     limits: dict[str, str] = {}
 
 
-class Container(Wire, frozen=True):
+class Container(ApiObject, frozen=True):
     name: str
     image: str = ""
     command: tuple[str, ...] = ()
@@ -117,12 +117,12 @@ class Container(Wire, frozen=True):
     resources: Resources = Resources()
 
 
-class InitContainer(Wire, frozen=True):
+class InitContainer(ApiObject, frozen=True):
     name: str
     image: str = ""
 
 
-class PodSpec(Wire, frozen=True):
+class PodSpec(ApiObject, frozen=True):
     containers: tuple[Container, ...]
     init_containers: tuple[InitContainer, ...] = ()
     node_name: str = ""
@@ -130,15 +130,15 @@ class PodSpec(Wire, frozen=True):
     affinity: Raw = Raw(b"{}")
 
 
-class Running(Wire, frozen=True):
+class Running(ApiObject, frozen=True):
     started_at: datetime | None = None
 
 
-class Waiting(Wire, frozen=True):
+class Waiting(ApiObject, frozen=True):
     reason: str = ""
 
 
-class Terminated(Wire, frozen=True):
+class Terminated(ApiObject, frozen=True):
     exit_code: int = 0
     message: str = ""
     reason: str = ""
@@ -146,13 +146,13 @@ class Terminated(Wire, frozen=True):
     finished_at: datetime | None = None
 
 
-class ContainerState(Wire, frozen=True):
+class ContainerState(ApiObject, frozen=True):
     running: Running | None = None
     waiting: Waiting | None = None
     terminated: Terminated | None = None
 
 
-class ContainerStatus(Wire, frozen=True):
+class ContainerStatus(ApiObject, frozen=True):
     name: str
     ready: bool = False
     restart_count: int = 0
@@ -160,7 +160,7 @@ class ContainerStatus(Wire, frozen=True):
     last_state: ContainerState = ContainerState()
 
 
-class PodStatus(Wire, frozen=True):
+class PodStatus(ApiObject, frozen=True):
     phase: str = "Pending"
     reason: str = ""
     pod_ip: str = field(name="podIP", default="")
@@ -170,17 +170,17 @@ class PodStatus(Wire, frozen=True):
     container_statuses: tuple[ContainerStatus, ...] = ()
 
 
-class PodObject(Wire, frozen=True):
+class PodObject(ApiObject, frozen=True):
     metadata: Metadata
     spec: PodSpec
     status: PodStatus = PodStatus()
 
 
-class Attribute(Wire, frozen=True):
+class Attribute(ApiObject, frozen=True):
     string: str = ""
 
 
-class DeviceBody(Wire, frozen=True):
+class DeviceBody(ApiObject, frozen=True):
     attributes: dict[str, Attribute] = {}
     taints: tuple[Taint, ...] = ()
 
@@ -191,35 +191,35 @@ class SliceDevice(DeviceBody, frozen=True):
     """Up to v1beta1 the body is nested here."""
 
 
-class Pool(Wire, frozen=True):
+class Pool(ApiObject, frozen=True):
     name: str
     generation: int = 0
     resource_slice_count: int = 1
 
 
-class SliceSpec(Wire, frozen=True):
+class SliceSpec(ApiObject, frozen=True):
     driver: str
     pool: Pool
     node_name: str = ""
     devices: tuple[SliceDevice, ...] | None = None
 
 
-class SliceObject(Wire, frozen=True):
+class SliceObject(ApiObject, frozen=True):
     metadata: Metadata
     spec: SliceSpec
 
 
-class DeviceSelector(Wire, frozen=True):
+class DeviceSelector(ApiObject, frozen=True):
     driver: str = ""
     pool: str = ""
     device: str = ""
 
 
-class RuleSpec(Wire, frozen=True):
+class RuleSpec(ApiObject, frozen=True):
     taint: Taint
     device_selector: DeviceSelector | None = None
 
 
-class RuleObject(Wire, frozen=True):
+class RuleObject(ApiObject, frozen=True):
     metadata: Metadata
     spec: RuleSpec

@@ -4,9 +4,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from gpuvigil.core.model.inventory import Claim
+from gpuvigil.core.model.inventory import ReportedCount
 from gpuvigil.platforms.kubernetes.discovery.nodes import NodeFacts
-from gpuvigil.platforms.kubernetes.discovery.slices import Published
+from gpuvigil.platforms.kubernetes.discovery.slices import ResourceSliceIndex
 
 STATED = "gpuvigil/expect-gpus"
 ALLOCATABLE = "allocatable nvidia.com/gpu"
@@ -29,13 +29,13 @@ _MOST_GPUS_IN_A_NODE = 16
 _NO_MACHINE_TYPE = ("", "unknown", "k3s", "rke2")
 
 
-def claims(node: NodeFacts, published: Published) -> list[Claim]:
+def claims(node: NodeFacts, published: ResourceSliceIndex) -> list[ReportedCount]:
     """What each source says, the most trusted first."""
     if stated := _label_claim(node, STATED):
         return [stated]
     found = []
     if published.complete and published.gpus:
-        found.append(Claim(len(published.gpus), "ResourceSlices"))
+        found.append(ReportedCount(len(published.gpus), "ResourceSlices"))
     if published.passed_through:
         # The other sources count GPUs that the host cannot see.
         return found
@@ -47,13 +47,15 @@ def claims(node: NodeFacts, published: Published) -> list[Claim]:
     # A multiple of the cloud's count is time-slicing that no label owns up to.
     multiplied = any(units > it.count and units % it.count == 0 for it in cloud)
     if 0 < units <= _MOST_GPUS_IN_A_NODE and not multiplied and not _is_divided(node):
-        found.append(Claim(units, ALLOCATABLE))
+        found.append(ReportedCount(units, ALLOCATABLE))
     return found + cloud
 
 
-def _label_claim(node: NodeFacts, key: str) -> Claim | None:
+def _label_claim(node: NodeFacts, key: str) -> ReportedCount | None:
     text = node.labels.get(key, "")
-    return Claim(int(text), f"label {key}") if re.fullmatch(r"[1-9][0-9]{0,2}", text) else None
+    return (
+        ReportedCount(int(text), f"label {key}") if re.fullmatch(r"[1-9][0-9]{0,2}", text) else None
+    )
 
 
 def _is_divided(node: NodeFacts) -> bool:
@@ -88,19 +90,19 @@ def usual_counts(counted: Iterable[tuple[NodeFacts, int]]) -> dict[tuple[str, st
     return {kind: max(it, key=lambda count: (it[count], count)) for kind, it in tallies.items()}
 
 
-def higher_claim(
-    node: NodeFacts, own: list[Claim], usual: Mapping[tuple[str, str], int]
-) -> Claim | None:
+def higher_count(
+    node: NodeFacts, own: list[ReportedCount], usual: Mapping[tuple[str, str], int]
+) -> ReportedCount | None:
     """The highest count that another source, or the node's peers, would have."""
 
-    def rivals() -> Iterator[Claim]:
+    def rivals() -> Iterator[ReportedCount]:
         for claim in own[1:]:
-            yield Claim(claim.count, f"{claim.source} says")
+            yield ReportedCount(claim.count, f"{claim.source} says")
         kind = machine_type(node)
         # These two do not come from the driver, so no fault shrinks them.
         certain = any(key in node.labels for key in (STATED, *_CLOUD_COUNTS))
         if kind and kind in usual and not certain:
-            yield Claim(usual[kind], f"other nodes of type {kind[0]} have")
+            yield ReportedCount(usual[kind], f"other nodes of type {kind[0]} have")
 
     highest = max(rivals(), key=lambda claim: claim.count, default=None)
     return highest if highest and (not own or highest.count > own[0].count) else None

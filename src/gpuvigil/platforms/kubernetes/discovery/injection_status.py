@@ -6,21 +6,21 @@ from functools import lru_cache
 
 from gpuvigil.core.model.findings import Code, Finding
 from gpuvigil.core.model.injection import GATE_CONTAINER, WEBHOOK_CONFIGURATION
-from gpuvigil.platforms.kubernetes.discovery.operand_pods import Stack, kubectl_for
+from gpuvigil.platforms.kubernetes.discovery.operand_pods import OperandPods, kubectl_for
 from gpuvigil.platforms.kubernetes.discovery.pods import PodFacts
 
 
-def unguarded(stack: Stack) -> Iterator[Finding]:
+def unguarded(operands: OperandPods) -> Iterator[Finding]:
     """By the spec alone: an injection can fail in part, so no marker would prove it."""
-    for pod in _dcgm_pods(stack):
+    for pod in _dcgm_pods(operands):
         if pod.lacks and not pod.cloud:
             yield _unguarded(pod.role, pod.lacks)
 
 
-def held_by_the_gate(stack: Stack, kubectl: Sequence[str]) -> Iterator[Finding]:
+def held_by_the_gate(operands: OperandPods, kubectl: Sequence[str]) -> Iterator[Finding]:
     """Causes, if the node is dark. An exporter that cannot pull the gate is a finding already."""
-    for pod in _dcgm_pods(stack):
-        if pod.waits_in == GATE_CONTAINER and not (pod.cannot_pull and pod is stack.exporter):
+    for pod in _dcgm_pods(operands):
+        if pod.waits_in == GATE_CONTAINER and not (pod.cannot_pull and pod is operands.exporter):
             code = Code.EXPORTER_MISSING if pod.cannot_pull else Code.DRIVER_NOT_READY
             yield Finding(code, f"{pod.title} {pod.trouble}", way_out(pod, kubectl))
 
@@ -37,8 +37,12 @@ def way_out(pod: PodFacts, kubectl: Sequence[str]) -> str:
     return f"{first} To start it without the gate: `{remove}`, then `{renew}`"
 
 
-def _dcgm_pods(stack: Stack) -> list[PodFacts]:
-    return [] if stack.agent_is_exporter else [*filter(None, (stack.hostengine, stack.exporter))]
+def _dcgm_pods(operands: OperandPods) -> list[PodFacts]:
+    return (
+        []
+        if operands.agent_is_exporter
+        else [*filter(None, (operands.hostengine, operands.exporter))]
+    )
 
 
 @lru_cache

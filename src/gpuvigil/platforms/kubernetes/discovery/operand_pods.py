@@ -27,7 +27,7 @@ class Topology(Enum):
     HOST = auto()
 
 
-class Stack(Struct, frozen=True):
+class OperandPods(Struct, frozen=True):
     node: NodeFacts
     exporter: PodFacts | None = None
     hostengine: PodFacts | None = None
@@ -59,7 +59,9 @@ class Stack(Struct, frozen=True):
         return (host, int(port[1]) if port else DEFAULT_PORT) if host else None
 
 
-def stack_of(node: NodeFacts, pods: Sequence[PodFacts], agents_in: str | None = None) -> Stack:
+def operands_of(
+    node: NodeFacts, pods: Sequence[PodFacts], agents_in: str | None = None
+) -> OperandPods:
     """With `agents_in`, an agent in another namespace is at most an exporter."""
 
     def best(role: Role, namespace: str | None = None) -> PodFacts | None:
@@ -84,7 +86,7 @@ def stack_of(node: NodeFacts, pods: Sequence[PodFacts], agents_in: str | None = 
     else:
         topology = Topology.POD if hostengine or "$" not in remote else Topology.HOST
     used = hostengine if topology is Topology.POD else None
-    return Stack(node, exporter, used, best(Role.DRIVER), topology, agent)
+    return OperandPods(node, exporter, used, best(Role.DRIVER), topology, agent)
 
 
 def kubectl_for(kubectl: Sequence[str], pod: PodFacts, *words: str) -> str:
@@ -97,9 +99,9 @@ def _join(*words: str) -> str:
     return line if line.count(" ") < len(words) and _PLAIN.fullmatch(line) else shlex.join(words)
 
 
-def runbook(stack: Stack, kubectl: Sequence[str]) -> Runbook:
-    exporter, engine, driver = stack.exporter, stack.hostengine, stack.driver
-    node, plain = stack.node.name, Runbook()
+def runbook(operands: OperandPods, kubectl: Sequence[str]) -> Runbook:
+    exporter, engine, driver = operands.exporter, operands.hostengine, operands.driver
+    node, plain = operands.node.name, Runbook()
 
     def on_host(command: str) -> str:
         debug = [*kubectl, "debug", f"node/{node}", "-it", "--profile=sysadmin", "--image=busybox"]
@@ -116,12 +118,12 @@ def runbook(stack: Stack, kubectl: Sequence[str]) -> Runbook:
         successor = kubectl_for(kubectl, engine, "get", "pod", *here)
         run = kubectl_for(kubectl, engine, "exec")
         ask_hostengine = f'{run} "$({successor})" -- {plain.ask_hostengine}'
-    elif stack.topology is Topology.HOST or stack.has_aks_exporter:
+    elif operands.topology is Topology.HOST or operands.has_aks_exporter:
         restart_hostengine = on_host(plain.restart_hostengine or "")
 
     return Runbook(
-        f"{stack.cloud} manages this exporter; if the fault comes back, tell its support."
-        if stack.cloud
+        f"{operands.cloud} manages this exporter; if the fault comes back, tell its support."
+        if operands.cloud
         else "",
         inside(exporter, "logs", "--tail=100") if exporter else on_host(plain.exporter_log),
         kubectl_for(kubectl, exporter, "delete", "pod", exporter.name)

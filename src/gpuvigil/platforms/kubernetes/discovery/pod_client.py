@@ -10,17 +10,17 @@ from gpuvigil.clients import agent as agents
 from gpuvigil.clients import exporter
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.hostengine import ask_hostengine
-from gpuvigil.clients.http import Fault, Http, Reply, RequestError
-from gpuvigil.core.interfaces import News
-from gpuvigil.core.model.agent_report import Silence, Witness
+from gpuvigil.clients.http import Http, Reply, RequestError, RequestFailure
+from gpuvigil.core.interfaces import LongPoll
+from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.inventory import Agent
 from gpuvigil.core.model.scrape import REFUSED, Failure, Page
-from gpuvigil.core.monitoring.causes import Clue, EngineAnswer, Testimony
+from gpuvigil.core.monitoring.causes import Diagnostics, HostengineStatus, LogMatch
 from gpuvigil.core.text import clipped
 from gpuvigil.formats.logs import dcgm_log
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission, status_message
-from gpuvigil.platforms.kubernetes.discovery.operand_pods import Stack, Topology
+from gpuvigil.platforms.kubernetes.discovery.operand_pods import OperandPods, Topology
 from gpuvigil.platforms.kubernetes.discovery.pods import PodFacts
 
 _READ_LOGS = Permission("get", "pods/log")
@@ -31,19 +31,19 @@ _TRY_DIRECT = "Audit from inside the cluster, with `--via direct`."
 
 
 @dataclass(frozen=True)
-class Reach:
+class PodClient:
     api: Api
     http: Http
     access: Access
     """For exporters."""
     direct: bool
 
-    async def scrape(self, stack: Stack, url: str) -> Page | Failure:
+    async def scrape(self, operands: OperandPods, url: str) -> Page | Failure:
         if self.direct:
             result = await exporter.scrape(self.http, url, self.access)
         else:
-            result = await self._scrape_by_proxy(stack, url)
-        pod = stack.exporter
+            result = await self._scrape_by_proxy(operands, url)
+        pod = operands.exporter
         probe_passes = pod and pod.spec.port_is_probed and pod.status.ready
         refused = isinstance(result, Failure) and result.reason == REFUSED
         if refused and pod and pod.spec.loopback_only:
@@ -57,49 +57,57 @@ class Reach:
             )
         return result
 
-    async def hear(self, stack: Stack, agent: Agent, news: News | None) -> Witness | Silence:
+    async def fetch_report(
+        self, operands: OperandPods, agent: Agent, long_poll: LongPoll | None
+    ) -> ReceivedReport | AgentUnreachable:
         if self.direct:
-            return await agents.hear(self.http, agent, self.access, news)
-        if not (pod := stack.agent or stack.exporter):
-            return Silence("the agent's pod has gone")
+            return await agents.fetch_report(self.http, agent, self.access, long_poll)
+        if not (pod := operands.agent or operands.exporter):
+            return AgentUnreachable("the agent's pod has gone")
         base = _pod_proxy_path(pod, agent.url)
 
         def send(path: str, wait: float) -> Awaitable[Reply]:
             return self.api.send(base + path, patience=wait)
 
-        return await agents.hear_through(send, agent, self.access.key, news)
+        return await agents.fetch_report_through(send, agent, self.access.key, long_poll)
 
-    async def inquire(self, stack: Stack) -> Testimony:
-        engine = await self.ask_engine(stack)
+    async def collect_diagnostics(self, operands: OperandPods) -> Diagnostics:
+        engine = await self.ask_engine(operands)
         if engine.gpus == 0:
-            return Testimony(engine)
+            return Diagnostics(engine)
         try:
-            return Testimony(engine, await self._clue(stack, only_engine=bool(engine.gpus)))
+            return Diagnostics(
+                engine, await self._log_match(operands, only_engine=bool(engine.gpus))
+            )
         except ApiError as error:
             if engine.gpus:
-                return Testimony(engine)
-            return Testimony(EngineAnswer(None, f"{engine.detail}; as for logs, {error.with_rule}"))
+                return Diagnostics(engine)
+            return Diagnostics(
+                HostengineStatus(None, f"{engine.detail}; as for logs, {error.with_rule}")
+            )
 
-    async def ask_engine(self, stack: Stack) -> EngineAnswer:
-        if stack.topology is Topology.EMBEDDED:
-            return EngineAnswer(None, "it runs with the exporter, where it cannot be asked")
-        if stack.hostengine and stack.hostengine.trouble:
-            return EngineAnswer(None, f"{stack.hostengine.title} {stack.hostengine.trouble}")
-        if not stack.engine_address:
-            return EngineAnswer(None, "no hostengine pod is on this node")
+    async def ask_engine(self, operands: OperandPods) -> HostengineStatus:
+        if operands.topology is Topology.EMBEDDED:
+            return HostengineStatus(None, "it runs with the exporter, where it cannot be asked")
+        if operands.hostengine and operands.hostengine.trouble:
+            return HostengineStatus(
+                None, f"{operands.hostengine.title} {operands.hostengine.trouble}"
+            )
+        if not operands.engine_address:
+            return HostengineStatus(None, "no hostengine pod is on this node")
         if not self.direct:
-            return EngineAnswer(None, "the API server's proxy carries only HTTP")
-        return await ask_hostengine(*stack.engine_address, self.http.timeout)
+            return HostengineStatus(None, "the API server's proxy carries only HTTP")
+        return await ask_hostengine(*operands.engine_address, self.http.timeout)
 
-    async def evidence(self, stack: Stack, url: str | None) -> dict[str, str]:
+    async def evidence(self, operands: OperandPods, url: str | None) -> dict[str, str]:
         texts = {}
         if url and self.direct:
             texts = await exporter.page_evidence(self.http.request(url, self.access))
         elif url:
             texts = await exporter.page_evidence(
-                self.api.send(f"{_proxy_path(stack, url)}/metrics")
+                self.api.send(f"{_proxy_path(operands, url)}/metrics")
             )
-        for pod in filter(None, (stack.exporter, stack.hostengine, stack.driver)):
+        for pod in filter(None, (operands.exporter, operands.hostengine, operands.driver)):
             texts[f"{pod.role} status"] = f"{pod.title} {msgspec.json.encode(pod.status).decode()}"
             try:
                 texts[f"{pod.role} log"] = await self.log_tail(pod)
@@ -113,20 +121,24 @@ class Reach:
         log = await self.api.read(path, _READ_LOGS, {"container": pod.status.name, **_LOG_TAIL})
         return log.decode(errors="replace")
 
-    async def _clue(self, stack: Stack, only_engine: bool) -> Clue | None:
-        pod, engine = stack.exporter, stack.hostengine
-        holder = pod if stack.topology is Topology.EMBEDDED else engine
-        clue = dcgm_log.engine_clue(await self.log_tail(holder), holder.title) if holder else None
-        if clue or only_engine or not pod or pod is holder:
-            return clue
+    async def _log_match(self, operands: OperandPods, only_engine: bool) -> LogMatch | None:
+        pod, engine = operands.exporter, operands.hostengine
+        holder = pod if operands.topology is Topology.EMBEDDED else engine
+        log_match = (
+            dcgm_log.hostengine_log_match(await self.log_tail(holder), holder.title)
+            if holder
+            else None
+        )
+        if log_match or only_engine or not pod or pod is holder:
+            return log_match
         same_engine = bool(engine and engine.since and pod.since and engine.since <= pod.since)
-        return dcgm_log.exporter_clue(await self.log_tail(pod), pod.title, same_engine)
+        return dcgm_log.exporter_log_match(await self.log_tail(pod), pod.title, same_engine)
 
-    async def _scrape_by_proxy(self, stack: Stack, url: str) -> Page | Failure:
-        if not stack.exporter and not stack.has_aks_exporter:
+    async def _scrape_by_proxy(self, operands: OperandPods, url: str) -> Page | Failure:
+        if not operands.exporter and not operands.has_aks_exporter:
             return _GONE
-        base = _proxy_path(stack, url)
-        permission = Permission("get", "pods/proxy" if stack.exporter else "nodes/proxy")
+        base = _proxy_path(operands, url)
+        permission = Permission("get", "pods/proxy" if operands.exporter else "nodes/proxy")
         try:
             reply = await self.api.send(f"{base}/metrics")
             if reply.status == 400 and _WANTS_TLS in reply.body:
@@ -134,9 +146,9 @@ class Reach:
                 reply = await self.api.send(f"{base}/metrics")
             return self._result_of(reply, permission)
         except RequestError as error:
-            if error.fault in (Fault.CUT_OFF, Fault.TOO_LARGE):
+            if error.fault in (RequestFailure.CUT_OFF, RequestFailure.TOO_LARGE):
                 return exporter.failure_of(error)
-            if error.fault is not Fault.STALLED:
+            if error.fault is not RequestFailure.STALLED:
                 return _no_access(self.api.unreachable(error, permission))
             # A blocked port stalls the proxy too. A hung exporter still answers on /health.
             if await self._answers(f"{base}/health"):
@@ -166,11 +178,11 @@ class Reach:
         return Failure(Code.NO_ACCESS, reason, _TRY_DIRECT)
 
 
-def _proxy_path(stack: Stack, url: str) -> str:
-    if stack.exporter:
-        return _pod_proxy_path(stack.exporter, url)
+def _proxy_path(operands: OperandPods, url: str) -> str:
+    if operands.exporter:
+        return _pod_proxy_path(operands.exporter, url)
     parts = urlsplit(url)
-    return f"/api/v1/nodes/{parts.scheme}:{stack.node.name}:{parts.port}/proxy"
+    return f"/api/v1/nodes/{parts.scheme}:{operands.node.name}:{parts.port}/proxy"
 
 
 def _pod_proxy_path(pod: PodFacts, url: str) -> str:

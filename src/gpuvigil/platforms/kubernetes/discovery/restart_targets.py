@@ -4,72 +4,76 @@ from datetime import datetime
 
 from gpuvigil.core.model.restart_targets import (
     AGENT_NEEDS_NO_RESTART,
-    Controls,
+    Component,
     Refusal,
+    RestartTargets,
     Role,
-    Unit,
-    Why,
+    SkipReason,
 )
 from gpuvigil.core.text import span
 from gpuvigil.platforms.kubernetes.discovery.nodes import EXCLUDE, NodeFacts
-from gpuvigil.platforms.kubernetes.discovery.operand_pods import Stack, Topology
+from gpuvigil.platforms.kubernetes.discovery.operand_pods import OperandPods, Topology
 
 HANDS_OFF = "gpuvigil/hands-off"
 
 
-def controls_of(stack: Stack, host_engine: Unit | None, grace: float, now: datetime) -> Controls:
+def restart_targets_of(
+    operands: OperandPods, host_engine: Component | None, grace: float, now: datetime
+) -> RestartTargets:
     """`host_engine` restarts a hostengine that is a service of the host, if the user can."""
-    pods = [pod for pod in (stack.hostengine, stack.exporter) if pod and not pod.leaving]
-    units = [
-        Unit(pod.role, pod.title, pod.uid)
+    pods = [pod for pod in (operands.hostengine, operands.exporter) if pod and not pod.leaving]
+    components = [
+        Component(pod.role, pod.title, pod.uid)
         for pod in pods
         if pod.from_daemon_set and pod.role is not Role.AGENT
     ]
     running = {pod.role for pod in pods if not pod.trouble}
-    if stack.topology is Topology.HOST and host_engine:
-        units.append(host_engine)
+    if operands.topology is Topology.HOST and host_engine:
+        components.append(host_engine)
         running.add(Role.HOSTENGINE)
-    exporter = stack.exporter
-    return Controls(
-        tuple(units),
+    exporter = operands.exporter
+    return RestartTargets(
+        tuple(components),
         frozenset(running),
-        engine_is_apart=stack.topology is not Topology.EMBEDDED,
-        veto=_veto(stack, grace, now),
+        hostengine_is_separate=operands.topology is not Topology.EMBEDDED,
+        blocker=_blocker(operands, grace, now),
         run=f"{exporter.uid}/{exporter.status.restart_count}" if exporter else "",
         version=exporter.version if exporter else "",
         memory_limit=exporter.memory_limit if exporter else None,
     )
 
 
-def marking_veto(node: NodeFacts) -> Refusal | None:
+def marking_blocker(node: NodeFacts) -> Refusal | None:
     """What forbids any change on the node."""
     for label in (HANDS_OFF, EXCLUDE):
         if node.labels.get(label) == "true":
-            return Refusal(Why.HANDS_OFF, f"it is labelled {label}=true")
+            return Refusal(SkipReason.HANDS_OFF, f"it is labelled {label}=true")
     if node.pause:
-        return Refusal(Why.PAUSED, f"it is in maintenance ({node.pause.label})")
+        return Refusal(SkipReason.PAUSED, f"it is in maintenance ({node.pause.label})")
     return None
 
 
-def cordon_veto(node: NodeFacts) -> Refusal | None:
+def cordon_blocker(node: NodeFacts) -> Refusal | None:
     if node.cordon_is_ours and node.others_hold:
-        return Refusal(Why.PAUSED, f"it stays cordoned while it has {node.others_hold}")
+        return Refusal(SkipReason.PAUSED, f"it stays cordoned while it has {node.others_hold}")
     return None
 
 
-def _veto(stack: Stack, grace: float, now: datetime) -> Refusal | None:
-    driver, exporter = stack.driver, stack.exporter
-    if veto := marking_veto(stack.node):
-        return veto
-    if stack.agent_is_exporter:
+def _blocker(operands: OperandPods, grace: float, now: datetime) -> Refusal | None:
+    driver, exporter = operands.driver, operands.exporter
+    if blocker := marking_blocker(operands.node):
+        return blocker
+    if operands.agent_is_exporter:
         return AGENT_NEEDS_NO_RESTART
-    if stack.cloud:
-        return Refusal(Why.MANAGED, f"{stack.cloud} manages its exporter")
+    if operands.cloud:
+        return Refusal(SkipReason.MANAGED, f"{operands.cloud} manages its exporter")
     if exporter and not exporter.from_daemon_set:
-        return Refusal(Why.NOT_OURS, f"no DaemonSet would replace {exporter.title}")
+        return Refusal(SkipReason.NOT_OURS, f"no DaemonSet would replace {exporter.title}")
     if driver:
         since = max(filter(None, (driver.ready_since, driver.since)), default=now)
         settled = not grace or (now - since).total_seconds() >= grace
         if driver.trouble or not driver.status.ready or not settled:
-            return Refusal(Why.DRIVER, f"{driver.title} has not been Ready for {span(grace)}")
+            return Refusal(
+                SkipReason.DRIVER, f"{driver.title} has not been Ready for {span(grace)}"
+            )
     return None

@@ -39,7 +39,7 @@ class SliceFacts(Struct, frozen=True):
     devices: tuple[DeviceFacts, ...]
 
 
-class Published(Struct, frozen=True):
+class ResourceSliceIndex(Struct, frozen=True):
     gpus: tuple[KnownGpu, ...] = ()
     passed_through: int = 0
     complete: bool = False
@@ -78,13 +78,13 @@ def _newest(slices: Sequence[SliceFacts]) -> list[SliceFacts]:
     return [it for it in slices if it.pool.generation == newest]
 
 
-def published(slices: Sequence[SliceFacts]) -> Published:
+def index_slices(slices: Sequence[SliceFacts]) -> ResourceSliceIndex:
     if not slices:
-        return Published()
+        return ResourceSliceIndex()
     current, devices = _newest(slices), current_devices(slices)
     # One GPU can be on offer whole, as MIG devices and for passthrough, all at once.
     gpus = {_gpu_key(it): KnownGpu(it.uuid, it.model) for it in devices if not it.vfio}
-    return Published(
+    return ResourceSliceIndex(
         tuple(gpus.values()),
         len({_gpu_key(it) for it in devices if it.vfio} - gpus.keys()),
         complete=len(current) >= current[0].pool.resource_slice_count,

@@ -11,13 +11,15 @@ from gpuvigil.core.monitoring.agent_findings import LONGEST_PAUSE
 from gpuvigil.core.text import span
 from gpuvigil.platforms.kubernetes.discovery.injection_status import way_out
 from gpuvigil.platforms.kubernetes.discovery.nodes import DEPLOY, EXCLUDE, PRESENT, NodeFacts
-from gpuvigil.platforms.kubernetes.discovery.operand_pods import Stack, Topology, kubectl_for
+from gpuvigil.platforms.kubernetes.discovery.operand_pods import OperandPods, Topology, kubectl_for
 
 
-def exporter_findings(stack: Stack, kubectl: Sequence[str], now: datetime) -> Iterator[Finding]:
-    pod = stack.exporter
+def exporter_findings(
+    operands: OperandPods, kubectl: Sequence[str], now: datetime
+) -> Iterator[Finding]:
+    pod = operands.exporter
     if not pod:
-        if not stack.has_aks_exporter:
+        if not operands.has_aks_exporter:
             daemon_sets = shlex.join([*kubectl, "get", "daemonset", "-A", "-o", "wide"])
             yield Finding(
                 Code.EXPORTER_MISSING,
@@ -32,7 +34,7 @@ def exporter_findings(stack: Stack, kubectl: Sequence[str], now: datetime) -> It
         log = kubectl_for(kubectl, pod, "logs", pod.name, "-c", pod.status.name, "--previous")
         yield Finding(
             Code.EXPORTER_RESTARTING,
-            f"{pod.title} {dying}{_engine_trouble(stack)}",
+            f"{pod.title} {dying}{_engine_trouble(operands)}",
             f"Another restart will not help. See why it ends: `{log}` and `{describe}`. After "
             "OOMKilled, raise its memory limit; after a failed probe, that probe's timeout.",
         )
@@ -42,20 +44,20 @@ def exporter_findings(stack: Stack, kubectl: Sequence[str], now: datetime) -> It
         yield Finding(Code.EXPORTER_MISSING, f"{pod.title} {pod.trouble}", remedy)
 
 
-def _engine_trouble(stack: Stack) -> str:
+def _engine_trouble(operands: OperandPods) -> str:
     """An exporter exits when it cannot reach its hostengine."""
-    if stack.topology is Topology.POD and not stack.hostengine:
+    if operands.topology is Topology.POD and not operands.hostengine:
         return "; it needs a hostengine pod, and this node has none"
-    if stack.hostengine and stack.hostengine.trouble:
-        return f"; its hostengine {stack.hostengine.title} {stack.hostengine.trouble}"
+    if operands.hostengine and operands.hostengine.trouble:
+        return f"; its hostengine {operands.hostengine.title} {operands.hostengine.trouble}"
     return ""
 
 
 def driver_finding(
-    stack: Stack, driver_shows: bool, kubectl: Sequence[str], now: datetime
+    operands: OperandPods, driver_shows: bool, kubectl: Sequence[str], now: datetime
 ) -> Finding | None:
     """`driver_shows`: something that needs a driver has counted GPUs here."""
-    driver, exporter = stack.driver, stack.exporter
+    driver, exporter = operands.driver, operands.exporter
     wait = "Restart no monitoring until the driver works."
     if driver:
         trouble = driver.keeps_dying(now) or driver.trouble
@@ -66,11 +68,11 @@ def driver_finding(
         return Finding(Code.DRIVER_NOT_READY, evidence, f"{wait} See why it does not: `{log}`")
     if exporter and exporter.waits_in == "toolkit-validation":
         evidence = "the GPU Operator has not validated the driver and the toolkit here"
-    elif stack.node.labels.get(f"{DEPLOY}driver") == "true" and not (driver_shows or exporter):
+    elif operands.node.labels.get(f"{DEPLOY}driver") == "true" and not (driver_shows or exporter):
         evidence = "the node has no driver pod, and nothing on it has counted a GPU"
     else:
         return None
-    pods = _pods_here(stack, kubectl)
+    pods = _pods_here(operands, kubectl)
     return Finding(Code.DRIVER_NOT_READY, evidence, f"{wait} See what the operator runs: `{pods}`")
 
 
@@ -88,21 +90,21 @@ def lost_gpus(facts: NodeFacts, node: Node, kubectl: Sequence[str]) -> Finding |
     )
 
 
-def _pods_here(stack: Stack, kubectl: Sequence[str]) -> str:
-    here = f"--field-selector=spec.nodeName={stack.node.name}"
+def _pods_here(operands: OperandPods, kubectl: Sequence[str]) -> str:
+    here = f"--field-selector=spec.nodeName={operands.node.name}"
     return shlex.join([*kubectl, "get", "pods", "-A", here])
 
 
-def starting(stack: Stack, grace: float, now: datetime) -> str | None:
-    pods = [pod for pod in (stack.driver, stack.hostengine, stack.exporter) if pod]
+def starting(operands: OperandPods, grace: float, now: datetime) -> str | None:
+    pods = [pod for pod in (operands.driver, operands.hostengine, operands.exporter) if pod]
     if any(pod.keeps_dying(now) for pod in pods):
         return None
     young = next((pod for pod in pods if pod.is_younger(grace, now)), None)
     return f"its {young.role} is starting (younger than --grace, {span(grace)})" if young else None
 
 
-def overlong_pause(stack: Stack, kubectl: Sequence[str], now: datetime) -> Finding | None:
-    pause = stack.node.pause
+def overlong_pause(operands: OperandPods, kubectl: Sequence[str], now: datetime) -> Finding | None:
+    pause = operands.node.pause
     age = (now - pause.since).total_seconds() if pause and pause.since else 0
     if not pause or age <= LONGEST_PAUSE:
         return None
@@ -110,6 +112,6 @@ def overlong_pause(stack: Stack, kubectl: Sequence[str], now: datetime) -> Findi
         Code.PAUSED_TOO_LONG,
         f"{pause.label} has stood for at least {span(age)}",
         "The driver manager or the MIG manager is stuck, often on a process that holds the GPUs. "
-        f"Find its pod and read its log: `{_pods_here(stack, kubectl)}`. "
+        f"Find its pod and read its log: `{_pods_here(operands, kubectl)}`. "
         "Do not edit the labels by hand.",
     )

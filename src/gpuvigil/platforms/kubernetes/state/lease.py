@@ -52,13 +52,13 @@ class Lease:
         try:
             while True:
                 try:
-                    news = await self._claim()
+                    long_poll = await self._claim()
                 except ApiError as error:
-                    news = (
+                    long_poll = (
                         said if error.status == 409 else f"cannot take the lease: {error.with_rule}"
                     )
-                if news != said:
-                    log.warning("%s", said := news)
+                if long_poll != said:
+                    log.warning("%s", said := long_poll)
                 await asyncio.sleep(self._duration / 6)
         finally:
             if self.held:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from gpuvigil.core.errors import InputError, PlatformError
-from gpuvigil.core.interfaces import Snapshot
+from gpuvigil.core.interfaces import StoredLedger
 from gpuvigil.core.text import listed
 from gpuvigil.platforms.kubernetes.client.api import OURS, Api, ApiError, Permission
 from gpuvigil.platforms.kubernetes.client.objects import Metadata
@@ -23,19 +23,19 @@ class ConfigMapStore:
         self._api = api
         self._path = f"/api/v1/namespaces/{namespace}/configmaps"
 
-    async def load(self) -> Snapshot:
+    async def load(self) -> StoredLedger:
         try:
             found: _ConfigMap = await self._api.get(
                 f"{self._path}/{NAME}", Permission("get", "configmaps"), _ConfigMap
             )
         except ApiError as error:
             if error.status == 404:
-                return Snapshot(None, None, time=self._api.now())
+                return StoredLedger(None, None, time=self._api.now())
             raise PlatformError(f"cannot read the ledger: {error.with_rule}") from None
         off = found.metadata.labels.get(HANDS_OFF) == "true"
         switch = f"the ConfigMap {NAME} is labelled {HANDS_OFF}=true" if off else None
         revision = found.metadata.resource_version
-        return Snapshot(found.data.get(_KEY), revision, switch, self._api.now())
+        return StoredLedger(found.data.get(_KEY), revision, switch, self._api.now())
 
     async def save(self, text: str, revision: str | None) -> bool:
         metadata = {"name": NAME, "labels": OURS, "resourceVersion": revision}
