@@ -310,3 +310,19 @@ async def test_each_request_for_a_reset_on_a_page_is_one_fault():
         assert not await marked_after(2)
     async with fleet.watched():
         assert [await marked_after(it) for it in (2, 0, 1)] == [False, False, True]
+
+
+@virtual
+async def test_a_reboot_is_named_though_the_driver_is_seen_to_load_first():
+    fleet = Fleet()
+    async with fleet.watched():
+        fleet.xid(79)
+        agent = fleet.agents["n0"]
+        agent.host.driver_up = False
+        agent.tracker.note_record(Record(Topic.LOADED), 0)
+        agent.reboot()
+        await sleep(30)
+        agent.host.driver_up = True
+        agent.sample()
+        await sleep(2 * HOLD)
+    assert "the node has rebooted" in fleet.said("acted")[-1].detail

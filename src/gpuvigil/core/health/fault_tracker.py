@@ -368,10 +368,9 @@ class FaultTracker:
 
     def _prove(self, device_keys: Iterable[str], evidence: str) -> None:
         for device_key in self.faults.keys() & set(device_keys):
-            self.faults[device_key] = replace(
-                self.faults[device_key],
-                recovery_evidence=self.faults[device_key].recovery_evidence or evidence,
-            )
+            fault = self.faults[device_key]
+            known = recovery_evidence_for(fault, HardwareState((), self.boot))
+            self.faults[device_key] = replace(fault, recovery_evidence=known or evidence)
 
     def _note_event(
         self, record: Record, now: float, lead: str = "", harmless: bool = False

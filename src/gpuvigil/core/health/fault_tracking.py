@@ -148,7 +148,7 @@ def _with_recovery(
     tracked: TrackedFault, observation: FaultObservation, now: float
 ) -> TrackedFault:
     told = next((it for it in observation.faults if it.id == tracked.fault.id), tracked.fault)
-    evidence = tracked.fault.recovery_evidence or recovery_evidence_for(told, observation.hardware)
+    evidence = recovery_evidence_for(told, observation.hardware) or tracked.fault.recovery_evidence
     since = now if tracked.healthy_since is None else tracked.healthy_since
     is_recovered = evidence and is_healthy(tracked.fault, observation.hardware)
     return replace(
