@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.remediation.budget import Budget
 
-ATTEMPTS_PER_NODE = Budget().per_node_per_day
+ATTEMPTS_PER_NODE = Budget().max_attempts
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import json
 import msgspec
 
 from fuzz.target import received, target
+from gpuvigil.config.webhook import WebhookConfig
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.agent_report import (
     AgentReport,
@@ -18,10 +19,10 @@ from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.ledger import Actor, Attempt, Count, Ledger, Quarantine
 from gpuvigil.core.model.restart_targets import Component, Role
 from gpuvigil.formats.agent_report import read_report
+from gpuvigil.formats.kubernetes.meta import MARK
 from gpuvigil.formats.text import UnreadableError
 from gpuvigil.platforms.kubernetes.actions import owner_annotation
 from gpuvigil.storage.ledger_json import pack_evidence, read_ledger, unpack_evidence, write_ledger
-from gpuvigil.webhook.pods import WebhookConfig
 from gpuvigil.webhook.review import answer
 
 NOW = 1000.0
@@ -74,11 +75,11 @@ def agent_report(data):
     return report
 
 
-@target(owner_annotation.annotation("rule", "a", "m", [FAULT])[owner_annotation.KEY])
+@target(owner_annotation.annotation("rule", "a", "m", [FAULT])[MARK])
 def mark(data):
     if found := owner_annotation.read_mark(received(data), "rule"):
         written = owner_annotation.annotation("rule", found.node, found.machine, found.faults)
-        assert owner_annotation.read_mark(written[owner_annotation.KEY], "rule") == found
+        assert owner_annotation.read_mark(written[MARK], "rule") == found
     return found
 
 

@@ -10,12 +10,12 @@ from gpuvigil.clients.plain_get import PlainGet
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.address import agent_beside, base_url, exporter_url
 from gpuvigil.formats.duration import parse_duration
+from gpuvigil.formats.kubernetes.pods import Container, Variable
 from gpuvigil.formats.metrics.counters import TYPES, read_counters
 from gpuvigil.formats.metrics.devices import parse_devices
 from gpuvigil.formats.quantity import parse_quantity
 from gpuvigil.formats.target_list import read_target_list
 from gpuvigil.formats.text import UnreadableError
-from gpuvigil.platforms.kubernetes.client.objects import Container, Variable
 from gpuvigil.platforms.kubernetes.discovery import exporter_spec as spec_reader
 
 

@@ -22,9 +22,7 @@ def test_the_demo_finds_what_it_planted():
     assert "8 of 8 GPUs are proven fresh" in result.out
     assert "18 of 18" in result.out
     assert "keeps work off 0000:1d:00 alone" in result.out
-    assert re.search(
-        "passes, and the pod starts blind.*not loaded.*holds the pod back", result.out, re.S
-    )
+    assert re.search("waiting: .* not loaded\n  keeps the pod from starting", result.out)
     assert "126 of 144 GPUs proven" in Path("gpuvigil-demo.html").read_text()
 
 

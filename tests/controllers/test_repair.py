@@ -3,13 +3,13 @@ from contextlib import suppress
 
 import pytest
 
+from gpuvigil.config.fleet import Config, ScrapeConfig
 from gpuvigil.controllers.manual_repair import repair_now
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.ledger import DAY, HOUR, with_release
 from gpuvigil.core.model.scrape import ENERGY, GPU_UTIL, ROW_REMAP_FAILURE, Failure
-from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.remediation.budget import Budget, queued
-from gpuvigil.fleet.watch import Settings, Watch
+from gpuvigil.fleet.watch import Watch
 from gpuvigil.formats.metrics.page import read_page
 from gpuvigil.storage.ledger_json import unpack_evidence, write_ledger
 from tests.support.clock import virtual
@@ -77,7 +77,7 @@ async def test_a_failure_is_not_held_against_a_node_that_has_been_well_since():
     fleet = Fleet()
     host = fleet.hosts[0]
     freeze(host.hostengine.gpus + host.exporter.gpus)
-    async with fleet.watched(budget=Budget(per_node_per_day=1)):
+    async with fleet.watched(budget=Budget(max_attempts=1)):
         await sleep(HOUR)
         assert outcomes(fleet) == ["failed"]
         host.boot()
@@ -94,7 +94,7 @@ async def test_a_new_watch_does_not_take_a_frozen_node_for_well():
     fleet = Fleet()
     freeze(fleet.hosts[0].hostengine.gpus + fleet.hosts[0].exporter.gpus)
     for _ in range(2):
-        async with fleet.watched(budget=Budget(per_node_per_day=1)):
+        async with fleet.watched(budget=Budget(max_attempts=1)):
             await sleep(HOUR)
         await sleep(DAY)
     assert (fleet.deleted(), outcomes(fleet)) == (["exporter", *BOTH], ["failed", "cured"])
@@ -234,7 +234,7 @@ async def test_in_an_outage_one_node_goes_first(curable, nodes_touched):
     fleet = Fleet(4)
     for host in fleet.hosts:
         freeze(host.exporter.gpus + ([] if curable else host.gpus + host.hostengine.gpus))
-    async with fleet.watched(budget=Budget(concurrent_percent=100)):
+    async with fleet.watched(budget=Budget(max_concurrent_percent=100)):
         await sleep(HOUR)
     first, *others = fleet.ledger.attempts
     assert all(attempt.started >= first.ended for attempt in others)
@@ -287,7 +287,7 @@ async def test_a_field_that_all_gpus_lost_is_still_owed_to_a_new_process():
             gpu.lost_fields = {GPU_UTIL}
         await sleep(300)
     attempts = fleet.attempts()
-    await attempts.view.take_inventory()
+    await attempts.watch.nodes.take_inventory()
     end = await repair_now(attempts, "n0", 1, lambda _: None)
     assert (end.outcome, fleet.deleted()) == ("cured", ["exporter"])
 
@@ -310,7 +310,7 @@ async def test_the_hourly_cap():
     fleet = Fleet(3)
     for host in fleet.hosts:
         freeze(host.exporter.gpus)
-    async with fleet.watched(budget=Budget(per_hour=2)):
+    async with fleet.watched(budget=Budget(max_per_hour=2)):
         await sleep(HOUR)
         assert (len(fleet.deleted()), [*fleet.repairer.refusals.values()]) == (2, ["hourly-budget"])
         await sleep(600)
@@ -408,11 +408,11 @@ async def test_a_person_repairs_past_the_budget_but_never_beside_the_watch():
     fleet = Fleet(2)
     for host in fleet.hosts:
         deafen(host)
-    async with fleet.watched(budget=Budget(per_hour=1)):
+    async with fleet.watched(budget=Budget(max_per_hour=1)):
         await sleep(90)
         assert outcomes(fleet) == [None]
         attempts = fleet.attempts()
-        await attempts.view.take_inventory()
+        await attempts.watch.nodes.take_inventory()
         end = await repair_now(attempts, "n1", 1, lambda _: None)
     by_watch, by_person = fleet.ledger.attempts
     assert (end.outcome, by_person.by, fleet.deleted("n1")) == ("cured", "person", BOTH)
@@ -425,7 +425,7 @@ async def test_a_person_can_vouch_for_a_gpu(force, outcome):
     fleet = Fleet()
     one_frozen(fleet)
     attempts = fleet.attempts(force=force)
-    await attempts.view.take_inventory()
+    await attempts.watch.nodes.take_inventory()
     assert (await repair_now(attempts, "n0", 1, lambda _: None)).outcome == outcome
 
 
@@ -436,10 +436,10 @@ async def test_health_fails_when_sweeps_stop_but_not_for_an_exporter_that_hangs(
     fleet.scrape = lambda _: sleep(10, hung)
     async with fleet.watched(repair=False):
         await sleep(600)
-        assert fleet.watch.is_alive
+        assert fleet.watch.scheduler.is_alive
         fleet.inventory = lambda: sleep(DAY)
         await sleep(600)
-        assert not fleet.watch.is_alive
+        assert not fleet.watch.scheduler.is_alive
 
 
 @virtual
@@ -453,7 +453,7 @@ async def test_slow_evidence_of_one_node_does_not_hold_up_the_others():
     fleet.evidence = evidence
     for host in fleet.hosts[:4]:
         deafen(host)
-    async with fleet.watched(budget=Budget(concurrent_percent=20)):
+    async with fleet.watched(budget=Budget(max_concurrent_percent=20)):
         await sleep(HOUR)
     assert outcomes(fleet) == ["cured"] * 4
     # Nodes are looked at in turn, so the first can begin a tick before the rest are found.
@@ -543,9 +543,9 @@ async def test_exporters_that_stall_leave_slots_for_the_others():
         return await scrape(node)
 
     fleet.scrape = stalling
-    watch = Watch(fleet, DetectionConfig(), Settings(concurrency=4), fleet.events.append, now)
+    watch = Watch(fleet, Config(scrape=ScrapeConfig(concurrency=4)), fleet.events.append, now)
     with suppress(TimeoutError):
-        await wait_for(watch.run(), 600)
+        await wait_for(watch.scheduler.run(), 600)
     assert sum(time > 150 for time in looks) >= 450 / 15 - 1
 
 

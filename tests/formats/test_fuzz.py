@@ -10,10 +10,10 @@ from gpuvigil.clients.hostengine import ask_hostengine
 from gpuvigil.config.healthcheck import read_settings
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.address import exporter_url
+from gpuvigil.formats.kubernetes.pods import Container
 from gpuvigil.formats.metrics.page import parse
 from gpuvigil.formats.text import UnreadableError
 from gpuvigil.platforms.kubernetes.client.kubeconfig import load_kubeconfig
-from gpuvigil.platforms.kubernetes.client.objects import Container
 from gpuvigil.platforms.kubernetes.discovery.exporter_spec import ExporterSpec, exporter_spec
 
 

@@ -5,9 +5,7 @@ Run `pytest -m gpu -s` to see the time and memory that the agent takes there.
 
 import csv
 import shutil
-import statistics
 import subprocess
-import time
 from types import SimpleNamespace
 
 import pytest
@@ -69,17 +67,11 @@ def test_it_lets_go_of_the_real_driver(running):
     running.ready()
 
 
-def test_its_time_and_memory(running, record_property):
-    def scrape():
-        started = time.perf_counter()
-        assert b"DCGM_FI_" in running.request("/metrics").body
-        return time.perf_counter() - started
+def test_the_real_library_does_not_make_it_grow(running):
+    def used():
+        return pss_mib(running.process.pid, *running.workers())
 
-    figures = {
-        "scrape_ms": round(1000 * statistics.median(scrape() for _ in range(200)), 2),
-        "server_pss_mib": round(pss_mib(running.process.pid), 1),
-        "worker_pss_mib": round(pss_mib(*running.workers()), 1),
-    }
-    for name, value in figures.items():
-        record_property(name, value)
-    print(nvidia_smi("name", "driver_version"), figures)
+    running.sample(20)
+    early = used()
+    running.sample(100)
+    assert used() - early < 2

@@ -8,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gpuvigil.config.gate import GateConfig
+from gpuvigil.config.host import HostConfig
 from gpuvigil.core.model.agent_report import DriverState
 from gpuvigil.core.model.driver_probe import NO_MODULE, DriverProbeResult
 from gpuvigil.formats.smi import read_listing
 from gpuvigil.node.driver import LIBRARY, library_under
 from gpuvigil.node.driver_probe import DriverProbe
-from gpuvigil.node.gate import GateConfig, wait_for_driver
+from gpuvigil.node.gate import wait_for_driver
 from tests.support.command import GPUVIGIL, gpuvigil
 from tests.support.kubernetes.images import image_with
 from tests.support.kubernetes.operands import READY_FILE
@@ -189,7 +191,7 @@ def test_a_container_without_the_library_is_given_up_at_once(machine):
 def test_under_a_driver_root_the_library_is_waited_for(machine):
     tries = DriverProbe(machine.root, machine.root / "driver")
     events = {3: lambda: machine.install("driver/usr/lib64")}
-    wait = Wait(tries, events, library_may_come=True)
+    wait = Wait(tries, events, host=HostConfig(driver_root=machine.root))
     assert (wait.outcome.is_open, len(wait.said)) == (True, 1)
     assert gate(machine, "--driver-root", machine.root / "driver").code == 0
 
@@ -198,9 +200,9 @@ def test_under_a_driver_root_the_library_is_waited_for(machine):
     ("tallies", "config", "is_open", "seconds"),
     [
         ([NO_MODULE], {"timeout": 2.5}, False, 2.5),
-        ([NO_MODULE], {"timeout": 300, "gives_way": True}, True, 300),
-        ([NO_MODULE, NO_LIBRARY], {"timeout": 300, "gives_way": True}, False, 1),
-        ([NO_LIBRARY], {"timeout": 300, "gives_way": True}, True, 0),
+        ([NO_MODULE], {"timeout": 300, "give_way": True}, True, 300),
+        ([NO_MODULE, NO_LIBRARY], {"timeout": 300, "give_way": True}, False, 1),
+        ([NO_LIBRARY], {"timeout": 300, "give_way": True}, True, 0),
         ([*[NO_MODULE] * 200, MISMATCH], {"renew_after": 120}, False, 319),
         ([NO_MODULE], {"renew_after": 120, "timeout": 500}, False, 500),
         ([HUNG], {"renew_after": 120, "timeout": 500}, False, 500),

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import open_http
+from gpuvigil.config.fleet import Config
 from gpuvigil.core.model.agent_report import AgentUnreachable
 from gpuvigil.core.model.findings import Code, Kind
 from gpuvigil.core.model.inventory import Agent
 from gpuvigil.core.monitoring.detection import DetectionConfig
-from gpuvigil.core.monitoring.report import AuditRequirements, Verdict
+from gpuvigil.core.monitoring.report import Verdict
 from gpuvigil.fleet.audit import Audit
 from gpuvigil.formats.slurm.gres import Gres
 from gpuvigil.platforms.slurm.cluster import SlurmCluster
@@ -54,9 +55,9 @@ def searched(records, exporters, then, port=None, settle_time=0.0):
 
 def audited(records, exporters, **options):
     async def audit(platform):
-        run = Audit(platform, DetectionConfig(0.2, quick=True, settle_time=0.1))
+        run = Audit(platform, Config(detection=DetectionConfig(0.2, quick=True, settle_time=0.1)))
         await run.run()
-        return run.report(AuditRequirements(), datetime.now(UTC))
+        return run.report(datetime.now(UTC))
 
     return searched(records, exporters, audit, **options)
 

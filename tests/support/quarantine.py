@@ -4,12 +4,12 @@ import asyncio
 from asyncio import sleep
 from contextlib import asynccontextmanager, suppress
 
+from gpuvigil.config.fleet import Config
 from gpuvigil.controllers.quarantine import QuarantineController
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
-from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.remediation.quarantine import QuarantineConfig
-from gpuvigil.fleet.watch import Settings, Watch
+from gpuvigil.fleet.watch import Watch
 from gpuvigil.formats.metrics.page import read_page
 from gpuvigil.sim.agent import SimAgent
 from gpuvigil.sim.gpu import gpus_of
@@ -68,13 +68,15 @@ class Fleet(SimPlatform):
             self.events.append,
             LedgerClient(self.store, steady_clock(self.date, now)),
         )
-        self.watch = Watch(self, DetectionConfig(), Settings(hold=HOLD), emit, ledger_client.clock)
+        self.watch = Watch(
+            self, Config(quarantine=QuarantineConfig(HOLD)), emit, ledger_client.clock
+        )
         with suppress(PlatformError):
-            self.watch.adopt(await ledger_client.read())
+            self.watch.ledger_sync.adopt(await ledger_client.read())
         acts = (self.isolator, self.store) if acting else None
         async with asyncio.TaskGroup() as tasks:
             loops = (
-                self.watch.run(),
+                self.watch.scheduler.run(),
                 QuarantineController(
                     self.watch, ledger_client, emit, QuarantineConfig(HOLD, percent), acts
                 ).run(15),

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
+from gpuvigil.config.fleet import Config
 from gpuvigil.controllers.release import release
 from gpuvigil.controllers.repair import RepairController
 from gpuvigil.controllers.repair_runner import RepairRunner
@@ -17,10 +18,9 @@ from gpuvigil.core.model.inventory import State, Unavailability
 from gpuvigil.core.model.restart_targets import Refusal, Role, SkipReason
 from gpuvigil.core.model.scrape import Gpu, Page
 from gpuvigil.core.monitoring.causes import Diagnostics, HostengineStatus
-from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.remediation.budget import Budget
 from gpuvigil.core.remediation.repair_steps import RepairTimeouts
-from gpuvigil.fleet.watch import Settings, Watch
+from gpuvigil.fleet.watch import Watch
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.host import SimHost
 from gpuvigil.sim.platform import MemoryStore, SimPlatform
@@ -179,9 +179,7 @@ class Fleet(SimPlatform):
 
     def attempts(self, **options):
         ledger_client = LedgerClient(self, steady_clock(self.date, now))
-        self.watch = Watch(
-            self, DetectionConfig(), Settings(), self.events.append, ledger_client.clock
-        )
+        self.watch = Watch(self, Config(), self.events.append, ledger_client.clock)
         return RepairRunner(
             self.watch, self, ledger_client, self.events.append, RepairTimeouts(), **options
         )
@@ -193,10 +191,10 @@ class Fleet(SimPlatform):
             attempts, budget or Budget(), self.store if repair else None
         )
         with suppress(PlatformError):
-            attempts.view.adopt(await attempts.ledger_client.read())
+            attempts.watch.ledger_sync.adopt(await attempts.ledger_client.read())
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.repairer.run(15))
-            await attempts.view.run()
+            await attempts.watch.scheduler.run()
 
     @asynccontextmanager
     async def watched(self, **options):
@@ -209,7 +207,7 @@ class Fleet(SimPlatform):
                 await task
 
     def codes(self, name="n0"):
-        (node,) = (node for node in self.watch.report().nodes if node.name == name)
+        (node,) = (node for node in self.watch.reporter.report().nodes if node.name == name)
         return [it.code for it in node.findings if it.code is not Code.MEMORY_UNKNOWN]
 
 

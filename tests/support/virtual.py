@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from gpuvigil.config.fleet import Config, ScrapeConfig
 from gpuvigil.core.model.findings import Kind
 from gpuvigil.core.model.inventory import Exporter, Inventory, Node
 from gpuvigil.core.model.scrape import Failure
@@ -93,11 +94,16 @@ def run(
     platform = ScriptedPlatform((*plain, *nodes), scripts, diagnostics)
 
     async def main():
-        audit = Audit(platform, detection or DetectionConfig(), **options)
+        config = Config(
+            detection=detection or DetectionConfig(),
+            requirements=requirements or AuditRequirements(),
+            scrape=ScrapeConfig(**options),
+        )
+        audit = Audit(platform, config)
         try:
             await asyncio.wait_for(audit.run(), stop_at or 3600)
         except TimeoutError:
             assert stop_at, "the audit never ended"
-        return audit.report(requirements or AuditRequirements(), NOON)
+        return audit.report(NOON)
 
     return Outcome(*on_virtual_clock(main()), platform.scrapes)

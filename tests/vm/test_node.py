@@ -9,11 +9,11 @@ import msgspec
 import pytest
 import yaml
 
+from gpuvigil.config.webhook import WebhookConfig
 from gpuvigil.core.model.injection import GATE_CONTAINER
-from gpuvigil.platforms.kubernetes.client.objects import PodObject
+from gpuvigil.formats.kubernetes.pods import PodObject
 from gpuvigil.platforms.kubernetes.discovery.pods import pod_facts
-from gpuvigil.webhook.objects import Pod
-from gpuvigil.webhook.pods import WebhookConfig, mutate_pod
+from gpuvigil.webhook.pods import Pod, mutate_pod
 from tests.support.kubernetes import dra
 from tests.support.kubernetes.chart import HOME, IMAGE, helm, switched_on
 from tests.support.kubernetes.control_plane import control_plane

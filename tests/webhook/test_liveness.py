@@ -10,8 +10,8 @@ from contextlib import ExitStack
 import pytest
 from msgspec.structs import replace
 
+from gpuvigil.formats.kubernetes.pods import Container, Endpoint, Probe, Variable
 from gpuvigil.webhook.liveness import exporter_probe, hostengine_probe
-from gpuvigil.webhook.objects import Container, HttpGet, Probe, Variable
 from tests.support import servers
 from tests.support.kubernetes.images import as_the_kubelet_expands, image_with
 
@@ -172,7 +172,8 @@ def test_an_exporter_that_answers_nothing_fails(serve, exporter_passes, full_que
 )
 def test_it_fails_where_the_probe_that_it_replaces_would(serve, tmp_path, path, handler):
     spec = replace(
-        container(LISTEN=f":{serve(handler).port}"), liveness_probe=Probe(http_get=HttpGet(path))
+        container(LISTEN=f":{serve(handler).port}"),
+        liveness_probe=Probe(http_get=Endpoint(path=path)),
     )
     assert not run(exporter_probe(spec), image_with(tmp_path / "image"), "1")
 

@@ -7,8 +7,9 @@ import ssl
 import pytest
 import trustme
 
+from gpuvigil.config.webhook import WebhookConfig
 from gpuvigil.core.model.injection import TOLERATED_TAINTS
-from gpuvigil.webhook.pods import ON_REQUEST, WebhookConfig
+from gpuvigil.webhook.pods import ON_REQUEST
 from gpuvigil.webhook.review import answer
 from gpuvigil.webhook.server import MAX_REQUEST
 from tests.support.command import gpuvigil

@@ -1,28 +1,23 @@
-"""A whole watch, put together: what looks, what acts and what is served."""
+"""Joins the parts of a watch: the checks, the controllers and the web server."""
 
 import asyncio
 import logging
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
 
 from gpuvigil.app.output import dropped_lines
-from gpuvigil.app.site import Site
+from gpuvigil.config.fleet import Config
 from gpuvigil.controllers.quarantine import QuarantineController
 from gpuvigil.controllers.repair import RepairController
 from gpuvigil.controllers.repair_runner import RepairRunner
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.interfaces import Restarter
+from gpuvigil.core.health.node_condition import NodeConditions
 from gpuvigil.core.model.events import Emit, Event, EventType
 from gpuvigil.core.model.inventory import narrowed
-from gpuvigil.core.monitoring.detection import DetectionConfig
-from gpuvigil.core.remediation.budget import Budget
-from gpuvigil.core.remediation.quarantine import QuarantineConfig
-from gpuvigil.core.remediation.repair_steps import RepairTimeouts
 from gpuvigil.fleet.audit import CoverageQuery
-from gpuvigil.fleet.watch import Settings, Watch
+from gpuvigil.fleet.watch import Watch
 from gpuvigil.formats.address import spelled_address
 from gpuvigil.node import sockets
-from gpuvigil.platforms.kubernetes.actions.condition_publisher import NodeConditions
+from gpuvigil.platforms.backend import Backend
 from gpuvigil.report.metrics import Totals, WatchMetrics
 from gpuvigil.report.server import watch_server
 from gpuvigil.storage.ledger_client import LedgerClient
@@ -30,101 +25,77 @@ from gpuvigil.storage.ledger_client import LedgerClient
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Orders:
-    detection: DetectionConfig
-    settings: Settings
-    timeouts: RepairTimeouts
-    config: QuarantineConfig
-    budget: Budget
-    repair: bool
-
-
 class WatchApp:
-    """It quarantines if the site has a marker."""
+    """It quarantines only if the backend has an isolator."""
 
     def __init__(
         self,
-        platform: Restarter,
-        site: Site,
-        orders: Orders,
-        tell: Emit,
+        backend: Backend,
+        config: Config,
+        on_event: Emit,
         query_coverage: CoverageQuery | None = None,
     ) -> None:
-        assert site.leader
-        self._site, self._leader, self._tell = site, site.leader, tell
-        self._settings = orders.settings
-        self._may_act = orders.repair or site.isolator is not None
-        self._totals, self._ledger_client = Totals(), LedgerClient(site.store)
-        self._view = Watch(
-            platform,
-            orders.detection,
-            orders.settings,
-            self._emit,
-            self._ledger_client.clock,
-            query_coverage,
-        )
-        runner = RepairRunner(
-            self._view, platform, self._ledger_client, self._emit, orders.timeouts
-        )
-        self._repairer = RepairController(
-            runner, orders.budget, site.leader if orders.repair else None
-        )
-        acting = (site.isolator, site.leader) if site.isolator else None
-        self._quarantiner = QuarantineController(
-            self._view, self._ledger_client, self._emit, orders.config, acting
+        platform, leader, repair = backend.platform, backend.leader, config.repair
+        self._backend, self._config, self._on_event = backend, config, on_event
+        self._may_act = repair.enabled or backend.isolator is not None
+        self._totals = Totals()
+        self._ledger_client = client = LedgerClient(backend.store)
+        self._watch = watch = Watch(platform, config, self._emit, client.clock, query_coverage)
+        runner = RepairRunner(watch, platform, client, self._emit, repair.timeouts)
+        self._repair = RepairController(runner, repair.budget, leader if repair.enabled else None)
+        acting = (backend.isolator, leader) if backend.isolator else None
+        self._quarantine = QuarantineController(
+            watch, client, self._emit, config.quarantine, acting
         )
 
-    async def run(self, listen: tuple[str | None, int] | None = None) -> None:
-        view, interval = self._view, self._settings.interval
+    async def run(self, serve: bool = True) -> None:
+        backend, watch, interval = self._backend, self._watch, self._config.watch.interval
         async with AsyncExitStack() as listening, asyncio.TaskGroup() as tasks:
-            for loop in self._site.loops:
-                tasks.create_task(loop())
-            if listen:
-                listener = listening.enter_context(sockets.listen(*listen))
-                server = watch_server(self.readings, lambda: view.is_alive, interval)
+            for task in backend.tasks:
+                tasks.create_task(task())
+            if serve:
+                host, port = self._config.watch.listen
+                listener = listening.enter_context(sockets.listen(host, port))
+                server = watch_server(self._metrics, lambda: watch.scheduler.is_alive, interval)
                 tasks.create_task(server.run(listener))
-                port = listener.getsockname()[1]
-                log.info("serving on http://%s", spelled_address(listen[0], port))
-            # The repairer says what is wrong with the ledger, once it runs.
+                log.info("serving on http://%s", spelled_address(host, listener.getsockname()[1]))
+            # The repair controller reports a problem with the ledger once it runs.
             with suppress(PlatformError):
-                view.adopt(await self._ledger_client.read())
-            narrowed(await view.take_inventory(), self._settings.only)
+                watch.ledger_sync.adopt(await self._ledger_client.read())
+            narrowed(await watch.nodes.take_inventory(), self._config.platform.nodes)
             if self._may_act:
-                tasks.create_task(self._leader.keep())
-            if self._site.publisher:
-                tasks.create_task(
-                    self._site.publisher.run(self._node_conditions, self._is_off, interval)
-                )
-            tasks.create_task(self._repairer.run(interval))
-            tasks.create_task(self._quarantiner.run(interval))
-            await view.run()
+                tasks.create_task(backend.leader.keep())
+            if backend.conditions:
+                tasks.create_task(backend.conditions.run(self._conditions, self._is_off, interval))
+            tasks.create_task(self._repair.run(interval))
+            tasks.create_task(self._quarantine.run(interval))
+            await watch.scheduler.run()
 
-    def readings(self) -> WatchMetrics:
+    def _metrics(self) -> WatchMetrics:
         return WatchMetrics(
-            self._view.report(),
-            self._totals,
-            self._ledger_client.ledger,
-            self._repairer.ledger_trouble is None,
-            self._repairer.refusals | self._quarantiner.refusals,
-            self._leader.held,
-            self._view.sweeps,
-            self._view.last_sweep,
-            self._may_act,
-            self._ledger_client.clock(),
-            dropped_lines(),
+            report=self._watch.reporter.report(),
+            totals=self._totals,
+            ledger=self._ledger_client.ledger,
+            ledger_works=self._repair.ledger_trouble is None,
+            refusals=self._repair.refusals | self._quarantine.refusals,
+            acts=self._backend.leader.held,
+            sweeps=self._watch.nodes.sweeps,
+            last_sweep=self._watch.scheduler.last_sweep,
+            may_act=self._may_act,
+            now=self._ledger_client.clock(),
+            dropped_lines=dropped_lines(),
         )
 
     def _emit(self, event: Event) -> None:
-        self._tell(event)
+        self._on_event(event)
         self._totals.count(event)
-        # Of several replicas, one speaks.
-        speaks = self._leader.held or not self._may_act or event.event is EventType.ACTED
-        if self._site.node_events and speaks:
-            self._site.node_events.add(event)
+        # Of several replicas, only the leader publishes what all of them see.
+        is_ours = self._backend.leader.held or not self._may_act or event.event is EventType.ACTED
+        if self._backend.events and is_ours:
+            self._backend.events.add(event)
 
-    def _node_conditions(self) -> NodeConditions | None:
-        return self._view.fleet_faults.node_conditions() if self._leader.held else None
+    def _conditions(self) -> NodeConditions | None:
+        return self._watch.nodes.faults.node_conditions() if self._backend.leader.held else None
 
     def _is_off(self) -> bool:
         return bool(self._ledger_client.switched_off)

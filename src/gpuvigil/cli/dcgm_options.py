@@ -1,21 +1,20 @@
 """dcgm-exporter's flags and variables, so that the agent can take its place unchanged."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from gpuvigil.cli.options import Address, Decorator, Duration, several
-
-DEFAULT_COUNTERS = Path("/etc/dcgm-exporter/default-counters.csv")
+from gpuvigil.cli.command import Command
+from gpuvigil.cli.options import Decorator, several
+from gpuvigil.cli.value_types import Address, Duration
 
 _NO_DCGM = "the agent uses no DCGM"
 _ONLY_A_LABEL = f"{_NO_DCGM}, and takes only the host label from it, unless -k is given"
 _NO_API = "the agent holds no cluster credentials"
 _BY_ITSELF = "the agent does that by itself"
-_NOT_HERE = "the agent has no such thing"
+_NOT_HERE = "the agent does not have this feature"
 # The flags, the variable, whether it is a switch, and why it has no effect.
 _WITHOUT_EFFECT = (
     ("-r --remote-hostengine-info", "DCGM_REMOTE_HOSTENGINE_INFO", False, _ONLY_A_LABEL),
@@ -52,10 +51,22 @@ _WITHOUT_EFFECT = (
 )
 
 
-class GoStyleCommand(click.Command):
-    """Go takes one dash or two before any flag, and `=` after a short one."""
+class DcgmCommand(Command):
+    """Parses flags as Go does, and passes `warnings` about those that have no effect."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        ctx.params["warnings"] = warnings = []
+        for flags, variable, _, why in _WITHOUT_EFFECT:
+            name, source = _name(flags), ctx.get_parameter_source(_name(flags))
+            value = ctx.params[name] if name in self._defaults else ctx.params.pop(name)
+            if value and source is not ParameterSource.DEFAULT:
+                typed = source is ParameterSource.COMMANDLINE
+                given = flags.split()[-1] if typed else variable.replace("*", "DCGM_EXPORTER")
+                warnings.append(f"{given} has no effect: {why}")
+        return super().invoke(ctx)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # Go takes one dash or two before any flag, and `=` after a short one.
         long_names = {
             flag.lstrip("-"): max(it.opts, key=len) for it in self.params for flag in it.opts
         }
@@ -94,80 +105,78 @@ def _switch(flags: str, variable: str, **settings: Any) -> Decorator:
 
 
 dcgm_options = several(
-    _option("-a --address", "*_LISTEN", type=Address(), default=":9400", help="Where to listen."),
+    _option("-a --address", "*_LISTEN", type=Address(), help="Where to listen."),
     _option(
         "-c --collect-interval",
         "*_INTERVAL",
         type=_Milliseconds(),
-        default="30000",
         help="Time between samples.",
     ),
     _option(
         "-f --collectors",
         "*_COLLECTORS",
         type=click.Path(path_type=Path),
-        default=DEFAULT_COUNTERS,
-        help="The counters file. Without the default one, the same fields are built in.",
+        help="The counters file. If the default file is missing, its fields are built in.",
     ),
-    _option("-d --devices", "*_DEVICES_STR", default="f", help="f, g, i, g+i, or as in g:0,2-4."),
+    _option("-d --devices", "*_DEVICES_STR", help="Which GPUs: f, g, i, g+i or as g:0,2-4."),
     _switch("-n --no-hostname", "*_NO_HOSTNAME", help="Leave the host label out."),
-    _switch("-o --use-old-namespace", "*_USE_OLD_NAMESPACE", help="The labels of 1.x."),
+    _switch("-o --use-old-namespace", "*_USE_OLD_NAMESPACE", help="Use the label names of 1.x."),
     _switch(
         "--rbmn --replace-blanks-in-model-name",
         "*_REPLACE_BLANKS_IN_MODEL_NAME",
-        help="With dashes.",
+        help="Replace blanks in the model name with dashes.",
     ),
     _switch("-k --kubernetes", "*_KUBERNETES", help="Add pod labels, from the kubelet."),
-    _switch("--kubernetes-virtual-gpus", "KUBERNETES_VIRTUAL_GPUS", help="Rows for each sharer."),
-    _switch("--kubernetes-enable-dra", "KUBERNETES_ENABLE_DRA", help="Also for DRA's whole GPUs."),
+    _switch("--kubernetes-virtual-gpus", "KUBERNETES_VIRTUAL_GPUS", help="One row for each pod."),
+    _switch("--kubernetes-enable-dra", "KUBERNETES_ENABLE_DRA", help="Pod labels for DRA too."),
     _option(
         "--pod-resources-kubelet-socket",
         "DCGM_POD_RESOURCES_KUBELET_SOCKET",
         type=click.Path(path_type=Path),
-        default="/var/lib/kubelet/pod-resources/kubelet.sock",
     ),
     _option(
         "--nvidia-resource-names",
         "NVIDIA_RESOURCE_NAMES",
         multiple=True,
         metavar="NAMES",
-        help="Further resources that are GPUs.",
+        help="More resource names that are GPUs.",
     ),
     _option(
         "--hpc-job-mapping-dir",
         "DCGM_HPC_JOB_MAPPING_DIR",
         metavar="FOLDER",
-        help="Add hpc_job labels from here.",
+        help="Add hpc_job labels from the files in this folder.",
     ),
     _option(
         "-x --xid-count-window-size",
         "*_XID_COUNT_WINDOW_SIZE",
         type=_Milliseconds(),
-        default="300000",
     ),
     _option(
         "--clock-events-count-window-size",
         "*_CLOCK_EVENTS_COUNT_WINDOW_SIZE",
         type=_Milliseconds(),
-        default="300000",
     ),
     _option("--web-config-file", "*_WEB_CONFIG_FILE", metavar="FILE", help="TLS and basic auth."),
     _switch("--web-systemd-socket", "*_SYSTEMD_SOCKET", help="Listen on systemd's socket."),
-    _option("--web-read-timeout", "*_WEB_READ_TIMEOUT", type=Duration(), default="10s"),
-    _option("--web-write-timeout", "*_WEB_WRITE_TIMEOUT", type=Duration(), default="30s"),
+    _option(
+        "--web-read-timeout",
+        "*_WEB_READ_TIMEOUT",
+        type=Duration(),
+    ),
+    _option(
+        "--web-write-timeout",
+        "*_WEB_WRITE_TIMEOUT",
+        type=Duration(),
+    ),
     _switch("--debug", "*_DEBUG", help="Log more."),
-    _option("--log-format", "*_LOG_FORMAT", type=click.Choice(["text", "json"]), default="text"),
+    _option(
+        "--log-format",
+        "*_LOG_FORMAT",
+        type=click.Choice(["text", "json"]),
+    ),
     *(
         (_switch if is_switch else _option)(flags, variable, hidden=True)
         for flags, variable, is_switch, _ in _WITHOUT_EFFECT
     ),
 )
-
-
-def warnings(context: click.Context) -> Iterator[str]:
-    for flags, variable, _, why in _WITHOUT_EFFECT:
-        source = context.get_parameter_source(_name(flags))
-        if context.params[_name(flags)] and source is not ParameterSource.DEFAULT:
-            typed = source is ParameterSource.COMMANDLINE
-            given = flags.split()[-1] if typed else variable.replace("*", "DCGM_EXPORTER")
-            yield f"{given} has no effect: {why}"

@@ -1,111 +1,120 @@
-"""The options that say which fleet to look at, and how."""
+"""The options that say which fleet to check, how to reach it, and where its ledger is."""
 
 import os
 
 import click
+from click import option
 
-from gpuvigil.cli.access import access_options
-from gpuvigil.cli.options import FILE, Duration, host_root_option, key_file_option, several
-from gpuvigil.cli.slurm import slurm_options
-from gpuvigil.fleet.request_limiter import DEFAULT_CONCURRENCY
+from gpuvigil.cli.options import (
+    access_options,
+    host_root_option,
+    key_file_option,
+    several,
+    state_dir_option,
+)
+from gpuvigil.cli.value_types import FILE, PORT, Duration
 from gpuvigil.formats.slurm.host_list import expanded
 
 
 def _node_names(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
-    # A saved page is a node too, by the name of its file.
+    # A saved page is a node too, with the name of its file.
     return tuple(
         name for it in texts for name in ([it] if os.access(it, os.F_OK) else expanded(it))
     )
 
 
-targets_argument = click.argument(
-    "targets", nargs=-1, type=click.Path(readable=False), metavar="[TARGET]..."
-)
+def checked_namespace(_: click.Context, __: click.Parameter, name: str | None) -> str | None:
+    if name and not (name.isascii() and name.replace("-", "").isalnum()):
+        raise click.BadParameter(f"{name!r} is no namespace")
+    return name
+
+
 cluster_options = several(
-    click.option("--kubeconfig", type=FILE, help="As for kubectl."),
-    click.option("--context", metavar="NAME", help="As for kubectl."),
+    option("--kubeconfig", type=FILE, help="The same as for kubectl."),
+    option("--context", metavar="NAME", help="The same as for kubectl."),
 )
-platform_option = click.option(
-    "--platform",
-    type=click.Choice(["auto", "kubernetes", "slurm", "local"]),
-    default="auto",
-    help="Where the inventory comes from.",
+platform_options = several(
+    option(
+        "--platform",
+        type=click.Choice(["auto", "kubernetes", "slurm", "local"]),
+        help="Where the list of nodes comes from.",
+    ),
+    cluster_options,
 )
-reach_options = several(
-    platform_option,
-    click.option("--expect-gpus", type=click.IntRange(1, 1024), help="GPUs on each node."),
-    click.option(
+ledger_options = several(
+    option("--namespace", "-n", callback=checked_namespace, help="The namespace of the ledger."),
+    state_dir_option,
+)
+scrape_options = several(
+    platform_options,
+    option("--expect-gpus", type=click.IntRange(1, 1024), help="How many GPUs each node has."),
+    option(
         "--collect-interval",
         type=Duration(),
-        help="How often the exporters collect. Frozen means still for three of these.  "
-        "[default: the pod's own, else 30s]",
+        help="How often the exporters collect. Values that do not change for three intervals "
+        "are frozen.  [default: the pod's own setting, else 30s]",
     ),
-    click.option(
-        "--timeout", type=Duration(), default="10s", show_default=True, help="For a whole request."
-    ),
-    click.option(
-        "--concurrency",
-        type=click.IntRange(1),
-        default=DEFAULT_CONCURRENCY,
-        show_default=True,
-        help="Scrapes at a time.",
-    ),
-    click.option(
-        "--exporter-port",
-        type=click.IntRange(1, 65535),
-        default=9400,
-        show_default=True,
-        help="For hosts without a port.",
-    ),
-    click.option(
-        "--agent-port",
-        type=click.IntRange(1, 65535),
-        help="For hosts where an agent runs beside the exporter.  [default: the exporter's]",
-    ),
+    option("--timeout", type=Duration(), help="The time limit for one request."),
+    option("--concurrency", type=click.IntRange(1), help="How many scrapes may run at a time."),
+    option("--exporter-port", type=PORT, help="The port for hosts that are given without one."),
+    option("--agent-port", type=PORT, help="The port of an agent that runs beside the exporter."),
     key_file_option,
     host_root_option,
-    slurm_options,
-    cluster_options,
-    click.option(
+    option(
+        "--exporter-url",
+        metavar="URL",
+        help="For Slurm: the Service in front of the exporters.  "
+        "[default: in a pod, the GPU Operator's]",
+    ),
+    option(
+        "--resolv-conf",
+        type=FILE,
+        help="For Slurm: the file that shows whether this is a pod.  [default: /etc/resolv.conf]",
+    ),
+    option(
         "--via",
         type=click.Choice(["auto", "direct", "proxy"]),
-        default="auto",
-        help="Reach pods directly, or through the API server.  [default: direct inside a cluster]",
+        help="Reach pods directly, or through the API server. auto is direct inside a cluster.",
     ),
-    click.option("--exporter-selector", metavar="LABELS", help="Find exporter pods by these."),
-    click.option(
+    option("--exporter-selector", metavar="LABELS", help="Find exporter pods by these labels."),
+    option(
         "--grace",
         type=Duration(allow_zero=True),
-        default="2m",
-        show_default=True,
-        help="A container younger than this is starting, not broken.",
+        help="A container that is younger than this is starting, and not broken.",
     ),
-    click.option("--use-proxy", is_flag=True, help="Honour http_proxy, https_proxy and no_proxy."),
+    option("--use-proxy", is_flag=True, help="Use http_proxy, https_proxy and no_proxy."),
     access_options("the exporters"),
 )
 fleet_options = several(
-    targets_argument,
-    click.option(
+    click.argument("targets", nargs=-1, type=click.Path(readable=False), metavar="[TARGET]..."),
+    option(
         "--node",
         multiple=True,
         metavar="NAME",
         callback=_node_names,
-        help="Only this node, or these, as in gpu[01-04]. Repeatable.",
+        help="Check only this node, or a list such as gpu[01-04]. Repeatable.",
     ),
-    click.option("--expect-total", type=click.IntRange(1), help="GPUs in the whole fleet."),
-    reach_options,
-    click.option("--prometheus", metavar="URL", help="Also prove that this has each GPU."),
-    click.option("--prometheus-tenant", metavar="NAME", help="Sent as X-Scope-OrgID."),
-    click.option(
-        "--prometheus-tenant-header",
-        metavar="NAME",
-        default="X-Scope-OrgID",
-        help="Another header for the tenant.",
-    ),
-    click.option(
+    option("--expect-total", type=click.IntRange(1), help="How many GPUs the whole fleet has."),
+    scrape_options,
+    option("--prometheus", metavar="URL", help="Also check that this Prometheus has each GPU."),
+    option("--prometheus-tenant", metavar="NAME", help="The tenant, for Mimir or Thanos."),
+    option("--prometheus-tenant-header", metavar="NAME", help="The header for the tenant."),
+    option(
         "--prometheus-max-age",
         type=Duration(),
         help="An older sample is stale.  [default: three scrape intervals]",
     ),
-    access_options("Prometheus", "prometheus-"),
+    access_options("Prometheus", "--prometheus-"),
+)
+restart_options = several(
+    option("--step-timeout", type=Duration(), help="The time limit for each step of a repair."),
+    option(
+        "--restart-command",
+        metavar="COMMAND",
+        help="Your command to restart a target. It runs with no shell. {node}, {host} and "
+        "{component} are filled in.",
+    ),
+    option("--exporter-unit", metavar="UNIT", help="The systemd unit of this host's exporter."),
+    option("--hostengine-unit", metavar="UNIT", help="The systemd unit of its hostengine."),
+    option("--hostengine-port", type=PORT, help="The port of its hostengine."),
 )

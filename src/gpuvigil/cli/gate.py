@@ -3,66 +3,46 @@
 import math
 import signal
 import sys
-from typing import Any
 
 import click
+from click import option
 
-from gpuvigil.cli.options import Duration, driver_root_option, host_root_option
-from gpuvigil.formats.text import printable
+from gpuvigil.cli.command import Command, say, warn
+from gpuvigil.cli.options import driver_root_option, host_root_option
+from gpuvigil.cli.value_types import Duration
+from gpuvigil.config.gate import GateConfig
 from gpuvigil.node.driver_probe import DriverProbe
-from gpuvigil.node.gate import GateConfig, Outcome, wait_for_driver
+from gpuvigil.node.gate import Outcome, wait_for_driver
 
 
-@click.command(short_help="Wait until the driver and NVML really work here.")
-@click.option("--timeout", type=Duration(), help="Stop waiting after this long.  [default: never]")
-@click.option("--give-way", is_flag=True, help="Exit 0 all the same when --timeout has passed.")
-@click.option(
-    "--expect-gpus",
-    type=click.IntRange(min=1),
-    default=GateConfig.gpus,
-    show_default=True,
-    metavar="N",
-    help="How many GPUs must answer.",
-)
-@click.option(
-    "--deadline",
-    type=Duration(),
-    default="1m",
-    show_default=True,
-    help="A try that takes longer is a hang.",
-)
-@click.option(
+@click.command(cls=Command, settings=GateConfig, short_help="Wait until the driver and NVML work.")
+@option("--timeout", type=Duration(), help="Stop waiting after this time.  [default: never]")
+@option("--give-way", is_flag=True, help="Exit 0 and not 1 when --timeout has passed.")
+@option("--expect-gpus", type=click.IntRange(min=1), metavar="N", help="How many GPUs must answer.")
+@option("--deadline", type=Duration(), help="A try that takes longer counts as a hang.")
+@option(
     "--renew-after",
     type=Duration(),
     help="Exit 1, to get a new container, once NVML has failed this long with the module loaded.",
 )
-@click.option("--nvidia-smi", is_flag=True, help="Ask `nvidia-smi -L` in place of the library.")
+@option("--nvidia-smi", is_flag=True, help="Run `nvidia-smi -L` instead of loading the library.")
 @host_root_option
 @driver_root_option
-def gate(**options: Any) -> None:
-    """Wait until the kernel module is loaded, NVML loads here and matches it, and a GPU answers.
+def gate(config: GateConfig) -> None:
+    """Wait until the kernel module is loaded, NVML matches it, and a GPU answers.
 
-    It trusts no ready file and never loads the module. Exits 0 once that is proven, and 1 at the
-    timeout, or at once if the module is loaded but this container has no library.
+    It reads no ready file, and never loads the module. Exits 0 when all of that holds. Exits 1 at
+    the timeout, or at once if the module is loaded but this container has no NVML library.
     """
-    if options["give_way"] and (not options["timeout"] or options["renew_after"]):
+    if config.give_way and (config.timeout == math.inf or config.renew_after != math.inf):
         raise click.UsageError("--give-way needs --timeout, and does not go with --renew-after")
-    config = GateConfig(
-        gpus=options["expect_gpus"],
-        timeout=options["timeout"] or math.inf,
-        deadline=options["deadline"],
-        renew_after=options["renew_after"] or math.inf,
-        gives_way=options["give_way"],
-        library_may_come=options["driver_root"] is not None,
-    )
-    tries = DriverProbe(
-        options["host_root"], options["driver_root"], config.gpus, options["nvidia_smi"]
-    )
+    host = config.host
+    probe = DriverProbe(host.host_root, host.driver_root, config.expect_gpus, config.nvidia_smi)
     # A container's first process ignores a signal that it has no handler for.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        outcome = wait_for_driver(tries, config, lambda it: click.echo(printable(it), err=True))
+        outcome = wait_for_driver(probe, config, warn)
     except KeyboardInterrupt:
         outcome = Outcome(False, "stopped before the driver was ready")
-    click.echo(printable(outcome.reason))
+    say(outcome.reason)
     sys.exit(0 if outcome.is_open else 1)

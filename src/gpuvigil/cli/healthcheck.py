@@ -1,36 +1,12 @@
 """`gpuvigil-healthcheck`."""
 
-import asyncio
-import logging
-import os
-import subprocess
 import sys
 
 import click
 
 from gpuvigil import __version__
-from gpuvigil.app.healthcheck.check import check
-from gpuvigil.app.healthcheck.checkpoint import load
-from gpuvigil.app.healthcheck.lock import Result, run_once
-from gpuvigil.app.healthcheck.syslog import log_to_syslog
-from gpuvigil.clients.restart_command import RestartCommand
-from gpuvigil.config.healthcheck import (
-    DEFAULT_FILE,
-    VARIABLE,
-    HealthcheckConfig,
-    load_settings,
-    own_name,
-)
-from gpuvigil.core.errors import InputError, PlatformError
-from gpuvigil.core.health.fault_findings import described
-from gpuvigil.formats.address import exporter_url
-from gpuvigil.node.state import StateFolder
-
-log = logging.getLogger(__name__)
-
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/opt/slurm/bin"
-_PROLOG, _EPILOG = "prolog_slurmd", "epilog_slurmd"
-_LONGEST_WAIT = 15.0
+from gpuvigil.app.healthcheck.main import run_healthcheck
+from gpuvigil.config.healthcheck import DEFAULT_FILE, VARIABLE
 
 
 @click.command(
@@ -39,71 +15,10 @@ _LONGEST_WAIT = 15.0
 )
 @click.version_option(__version__, prog_name="gpuvigil-healthcheck")
 def healthcheck() -> None:
-    """Slurm's HealthCheckProgram, Prolog or Epilog: look for faults of this node's GPUs. If its
-    settings allow, it drains and undrains the node, and repairs its exporter.
+    """Check this node's GPUs for faults, as Slurm's HealthCheckProgram, Prolog or Epilog.
 
-    Exits 1 while a GPU has a fault, 2 if the check could not be made, and else 0. As a Prolog or
-    an Epilog it fails only for a fault.
+    If its settings allow, it drains and undrains the node, and repairs its exporter. Exits 1 while
+    a GPU has a fault, 2 if the check could not run, and else 0. As a Prolog or an Epilog it fails
+    only for a fault.
     """
-    log_to_syslog(and_stdout=True)
-    os.environ.setdefault("PATH", _PATH)
-    context = os.environ.get("SLURM_SCRIPT_CONTEXT", "")
-    for_a_job = context in (_PROLOG, _EPILOG)
-    try:
-        settings = load_settings()
-        result = _result(settings, for_a_job)
-        for level, line in result.lines:
-            log.log(level, "%s", line)
-        if settings.repair and result.gpus_answer and not (result.has_fault or for_a_job):
-            _start_repair(settings)
-        sys.exit(_fails_the_job(result, settings, context) if for_a_job else result.has_fault)
-    except (InputError, PlatformError) as error:
-        log.error("not checked: %s", error)
-    except Exception:
-        # Python would exit 1, for which NHC drains the node.
-        log.exception("not checked")
-    # Slurm drains a node for any failure of a prolog or an epilog.
-    sys.exit(0 if for_a_job else 2)
-
-
-def _result(settings: HealthcheckConfig, for_a_job: bool) -> Result:
-    if settings.slurm_conf:
-        os.environ["SLURM_CONF"] = str(settings.slurm_conf)
-    state = StateFolder(settings.state_dir)
-    _keep_workers_off_stderr()
-    patience = min(settings.deadline, _LONGEST_WAIT)
-    result = run_once(
-        state, patience, lambda: asyncio.run(check(own_name(), settings, state, for_a_job))
-    )
-    if result:
-        return result
-    tracked_faults = load(state).tracked_faults.values()
-    faults = [it.fault for it in tracked_faults if not it.acknowledged and it.healthy_since is None]
-    lines = [(logging.ERROR, f"faulty: {it.code}: {described(it)}") for it in faults]
-    busy = (logging.WARNING, "unknown: another health check is still running")
-    return Result((*lines, busy), has_fault=bool(faults))
-
-
-def _fails_the_job(result: Result, settings: HealthcheckConfig, context: str) -> bool:
-    """Slurm then drains the node, with no budget. So where we drain, only a prolog fails, on a
-    node that is drained already: that keeps its job from starting."""
-    if not result.has_fault or result.is_recovered:
-        return False
-    return not settings.drain or (context == _PROLOG and result.is_drained)
-
-
-def _start_repair(settings: HealthcheckConfig) -> None:
-    """It takes longer than Slurm lets us live, so it gets a session of its own."""
-    # That process has nobody to tell of a bad setting.
-    exporter_url(settings.exporter, "http", 9400)
-    if settings.restart_command:
-        RestartCommand.parse(settings.restart_command, 0)
-    command = [sys.executable, "-P", "-m", "gpuvigil.app.healthcheck.repair"]
-    nowhere = subprocess.DEVNULL
-    subprocess.Popen(command, stdin=nowhere, stdout=nowhere, start_new_session=True)
-
-
-def _keep_workers_off_stderr() -> None:
-    """One that is stuck in the driver would hold our caller's pipe open."""
-    sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    sys.exit(run_healthcheck())

@@ -1,48 +1,45 @@
 """`gpuvigil pause`."""
 
-import os
-import time
-from pathlib import Path
+import sys
 
 import click
+from click import option
 
-from gpuvigil.cli.options import Duration, state_dir_option
+from gpuvigil.cli.command import Command, say, warn
+from gpuvigil.cli.options import state_dir_option
+from gpuvigil.cli.value_types import Duration
+from gpuvigil.config.host import HostConfig
 from gpuvigil.core.text import span
-from gpuvigil.node.state import StateFolder, default_state_dir
+from gpuvigil.node.state import StateFolder
 
 
 @click.command(
-    short_help="Maintenance on this host: the agent lets go of the driver, repairs stop.",
-    context_settings={"show_default": True},
+    cls=Command, settings=HostConfig, short_help="Free this host's driver for maintenance."
 )
-@click.option("--duration", type=Duration(), default="1h", help="Until it ends by itself.")
-@click.option("--timeout", type=Duration(), default="30s", help="For the agent to let go.")
+@option("--duration", type=Duration(), default="1h", help="The pause ends after this time.")
+@option("--timeout", type=Duration(), default="30s", help="How long to wait for the agent.")
 @state_dir_option
-def pause(duration: float, timeout: float, state_dir: Path | None) -> None:
-    """Make this host's agent let go of the driver, and stop the actions of its watch.
+def pause(config: HostConfig, duration: float, timeout: float) -> None:
+    """Make this host's agent close NVML, and stop the actions of its watch.
 
-    It returns once no process of the agent has NVML loaded. Exits 1 if one is stuck in the driver,
+    It returns when no process of the agent has NVML loaded. Exits 1 if one is stuck in the driver,
     and 3 if no agent or watch has used the state folder.
     """
-    state = StateFolder(state_dir or default_state_dir(os.environ))
+    state = StateFolder(config.state_folder)
     state.pause(duration)
-    give_up = time.monotonic() + timeout
     if not state.has_had_an_agent():
-        click.echo(
-            f"No agent has used {state.folder}. If one runs here, it still holds the driver: "
-            "pause as its user, or give its --state-dir.",
-            err=True,
+        warn(
+            f"No agent has used {state.folder}. If an agent runs here, it still uses the driver. "
+            "Run this command as the agent's user, or give the agent's --state-dir."
         )
         if not state.has_had_a_watch():
-            click.get_current_context().exit(3)
-    while state.has_had_an_agent() and not state.nvml_is_free():
-        if time.monotonic() > give_up:
-            raise click.ClickException(
-                f"paused, but after {span(timeout)} a worker of the agent still has NVML loaded. "
-                "If it is stuck in the driver, only a reboot may free it."
-            )
-        time.sleep(0.05)
-    click.echo(
-        f"No agent or watch that uses {state.folder} holds the driver or acts, "
-        f"for {span(duration)} or until `gpuvigil resume`."
+            sys.exit(3)
+    elif not state.wait_until_nvml_is_free(timeout):
+        raise click.ClickException(
+            f"paused, but after {span(timeout)} a worker of the agent still has NVML loaded. "
+            "If it is stuck in the driver, reboot the node."
+        )
+    say(
+        f"Paused for {span(duration)}, or until `gpuvigil resume`. No agent or watch with the "
+        f"state folder {state.folder} uses the driver or changes anything."
     )

@@ -1,40 +1,29 @@
 """`gpuvigil release`."""
 
 import asyncio
-from typing import Any
 
 import click
 
-from gpuvigil.cli.fleet_options import cluster_options, platform_option
-from gpuvigil.cli.options import Options
-from gpuvigil.cli.site import existing_site
-from gpuvigil.cli.state import ledger_options
-from gpuvigil.controllers import release as releasing
-from gpuvigil.formats.text import printable
-from gpuvigil.storage.ledger_client import LedgerClient
+from gpuvigil.app.release import run_release
+from gpuvigil.cli.command import Command, say
+from gpuvigil.cli.fleet_options import ledger_options, platform_options
+from gpuvigil.config.fleet import Config
 
 
-@click.command(short_help="Accept a node or a GPU as it is, and lift our marks.")
-@click.argument("node", required=False)
+@click.command(cls=Command, settings=Config, short_help="End the quarantine of a node or a GPU.")
+@click.argument("name", metavar="[NODE]", required=False)
 @click.argument("gpu", required=False)
-@click.option("--all", is_flag=True, help="Every node.")
-@platform_option
-@cluster_options
+@click.option("--all", is_flag=True, help="Release every node.")
+@platform_options
 @ledger_options
-def release(node: str | None, gpu: str | None, **options: Any) -> None:
-    """Accept NODE as it is: lift our marks, forget the GPUs and fields that it had, and give it a
-    new budget. With a GPU, by UUID or PCI address, lift only the marks on that one.
+def release(config: Config, name: str | None, gpu: str | None, all: bool) -> None:
+    """Accept NODE as it is, and remove our taints, cordon or drain from it.
 
-    Exits 1 if a mark could not be lifted, or another has taken its place.
+    gpuvigil then forgets which GPUs and fields the node had, and resets its repair budget. With a
+    GPU, by UUID or PCI address, it releases only that GPU.
+
+    Exits 1 if the node stays out of service.
     """
-    if bool(node) == options["all"]:
+    if bool(name) == all:
         raise click.UsageError("give a NODE or --all")
-    click.get_current_context().exit(not asyncio.run(_release(node, gpu, options)))
-
-
-async def _release(node: str | None, gpu: str | None, options: Options) -> bool:
-    async with existing_site(options) as site:
-        ledger_client = LedgerClient(site.store)
-        return await releasing.release(
-            ledger_client, site.isolator, node, gpu, lambda line: click.echo(printable(line))
-        )
+    click.get_current_context().exit(not asyncio.run(run_release(config, name, gpu, say)))

@@ -1,17 +1,16 @@
 """`gpuvigil resume`."""
 
-import os
-from pathlib import Path
-
 import click
 
+from gpuvigil.cli.command import Command
 from gpuvigil.cli.options import state_dir_option
-from gpuvigil.node.state import StateFolder, default_state_dir
+from gpuvigil.config.host import HostConfig
+from gpuvigil.node.state import StateFolder
 
 
-@click.command(short_help="End a pause.")
+@click.command(cls=Command, settings=HostConfig, short_help="End a pause.")
 @state_dir_option
-def resume(state_dir: Path | None) -> None:
-    """Let this host's agent sample again, and its watch act."""
-    was_paused = StateFolder(state_dir or default_state_dir(os.environ)).resume()
-    click.echo("Sampling and repairs go on." if was_paused else "There was no pause.")
+def resume(config: HostConfig) -> None:
+    """End a pause, so that this host's agent reads the GPUs again and its watch may act."""
+    was_paused = StateFolder(config.state_folder).resume()
+    click.echo("The pause has ended." if was_paused else "There was no pause.")

@@ -21,6 +21,11 @@ class Access:
     key: bytes | None = field(default=None, repr=False)
     """What an agent's report must be signed with."""
 
+    @property
+    def scheme(self) -> str:
+        """The scheme for an address that has none."""
+        return "https" if self.tls else "http"
+
 
 def tls_context(
     ca_file: Path | None, cert_file: Path | None, key_file: Path | None, verify: bool = True

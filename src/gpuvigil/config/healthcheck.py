@@ -10,13 +10,16 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gpuvigil.clients.files import read_text
+from gpuvigil.config.agent import FaultConfig
+from gpuvigil.config.host import HostConfig, default_state_dir
+from gpuvigil.config.repair import RepairConfig
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.agent_report import Xid
 from gpuvigil.core.remediation.quarantine import QuarantineConfig
 from gpuvigil.core.text import span
+from gpuvigil.formats.address import EXPORTER_PORT
 from gpuvigil.formats.duration import parse_duration
 from gpuvigil.formats.text import BLANKS
-from gpuvigil.node.state import default_state_dir
 
 VERSION = 1
 VARIABLE = "GPUVIGIL_HEALTHCHECK_SETTINGS"
@@ -33,10 +36,10 @@ class HealthcheckConfig(Struct, frozen=True, forbid_unknown_fields=True, kw_only
     drain: bool = False
     require_gpus: bool = False
     repair: bool = False
-    max_quarantine_percent: Annotated[float, Meta(gt=0, le=100)] = QuarantineConfig().percent
+    max_quarantine_percent: Annotated[float, Meta(gt=0, le=100)] = QuarantineConfig().max_percent
     hold: Seconds = Seconds(QuarantineConfig().hold)
     deadline: Seconds = Seconds(20)
-    hung_after: Seconds = Seconds(120)
+    hung_after: Seconds = Seconds(FaultConfig().hung_after)
 
     fatal_xids: frozenset[Xid] = frozenset()
     harmless_xids: frozenset[Xid] = frozenset()
@@ -45,14 +48,14 @@ class HealthcheckConfig(Struct, frozen=True, forbid_unknown_fields=True, kw_only
     scontrol: str = "scontrol"
     slurm_conf: Path | None = None
     state_dir: Path = msgspec.field(default_factory=lambda: default_state_dir({}))
-    kernel_log: Path = Path("/dev/kmsg")
-    host_root: Path = Path("/")
+    kernel_log: Path = FaultConfig().kernel_log
+    host_root: Path = HostConfig().host_root
     driver_root: Path | None = None
 
-    exporter: str = "127.0.0.1:9400"
+    exporter: str = f"127.0.0.1:{EXPORTER_PORT}"
     collect_interval: Seconds | None = None
-    exporter_unit: str = "nvidia-dcgm-exporter"
-    hostengine_unit: str = "nvidia-dcgm"
+    exporter_unit: str = RepairConfig().exporter_unit
+    hostengine_unit: str = RepairConfig().hostengine_unit
     restart_command: str = ""
 
     def __post_init__(self) -> None:
@@ -63,6 +66,15 @@ class HealthcheckConfig(Struct, frozen=True, forbid_unknown_fields=True, kw_only
             )
         if both := self.fatal_xids & self.harmless_xids:
             raise ValueError(f"XID {min(both)} is in both `fatal_xids` and `harmless_xids`")
+
+    @property
+    def repair_config(self) -> RepairConfig:
+        return RepairConfig(
+            self.repair,
+            restart_command=self.restart_command,
+            exporter_unit=self.exporter_unit,
+            hostengine_unit=self.hostengine_unit,
+        )
 
 
 def load_settings() -> HealthcheckConfig:

@@ -28,7 +28,7 @@ async def repair_now(runner: RepairRunner, name: str, pause: float, say: Say) ->
 
     while True:
         await _wait_for_turn(runner, pause, say)
-        runner.view.adopt(ledger_client.ledger)
+        runner.watch.ledger_sync.adopt(ledger_client.ledger)
         context = await _decided(runner, name, pause, say)
         if context is None:
             return End(Outcome.STOPPED, "the node is gone")
@@ -60,7 +60,7 @@ async def _decided(runner: RepairRunner, name: str, pause: float, say: Say) -> R
     say(f"looking at {name}")
     give_up = runner.ledger_client.clock() + runner.timeouts.step_timeout
     while True:
-        context = await runner.view.check_now(name)
+        context = await runner.watch.collector.check_now(name)
         open_question = context and Code.UNDECIDED in context.diagnosis.problems
         if not open_question or runner.ledger_client.clock() > give_up:
             return context

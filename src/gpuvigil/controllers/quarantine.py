@@ -7,7 +7,6 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gpuvigil.controllers.restore import restored_isolation
-from gpuvigil.controllers.views import FaultView
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.health.fault_findings import described, release_command
 from gpuvigil.core.health.fault_tracking import TrackedFaults
@@ -25,6 +24,7 @@ from gpuvigil.core.remediation.quarantine import (
     to_mark,
     with_orphan_marks,
 )
+from gpuvigil.fleet.watch import Watch
 from gpuvigil.storage.ledger_client import LedgerClient
 
 _LONGEST_PAUSE = 5.0
@@ -36,7 +36,7 @@ class QuarantineController:
 
     def __init__(
         self,
-        view: FaultView,
+        watch: Watch,
         ledger_client: LedgerClient,
         emit: Emit,
         config: QuarantineConfig,
@@ -44,7 +44,7 @@ class QuarantineController:
     ) -> None:
         self.refusals: dict[str, SkipReason] = {}
         """The faulty nodes whose marks are not as they should be."""
-        self._view, self._faults = view, view.fleet_faults
+        self._watch, self._faults = watch, watch.nodes.faults
         self._ledger_client = ledger_client
         self._emit = emit
         self._config = config
@@ -121,10 +121,10 @@ class QuarantineController:
         def edit(stored: Ledger) -> Ledger | None:
             nonlocal refusals
             now = self._ledger_client.clock()
-            self._view.adopt(ledger := with_orphan_marks(stored, isolation, now))
+            self._watch.ledger_sync.adopt(ledger := with_orphan_marks(stored, isolation, now))
             tracked_faults, nodes = (
                 self._faults.tracked_faults(isolation.machines),
-                self._view.fleet_counts().nodes,
+                self._watch.nodes.counts().nodes,
             )
             plan = plan_quarantine(ledger, tracked_faults, isolation, nodes, self._config, now)
             refusals = plan.refusals
@@ -134,7 +134,7 @@ class QuarantineController:
             )
 
         await self._ledger_client.change(edit)
-        self._view.adopt(self._ledger_client.ledger)
+        self._watch.ledger_sync.adopt(self._ledger_client.ledger)
         return refusals
 
     async def _reconcile(
@@ -191,7 +191,7 @@ class QuarantineController:
             return {}
         standing = {name: it for name, it in before.items() if name in tracked_faults}
         ledger = replace(self._ledger_client.ledger, quarantines=standing)
-        nodes, now = self._view.fleet_counts().nodes, self._ledger_client.clock()
+        nodes, now = self._watch.nodes.counts().nodes, self._ledger_client.clock()
         plan = plan_quarantine(
             ledger, tracked_faults, self._faults.isolation_state(), nodes, self._config, now
         )

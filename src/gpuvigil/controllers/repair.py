@@ -36,9 +36,9 @@ class RepairController:
         self._runner = replace(
             runner,
             may_act=lambda: self.acts,
-            is_outage=lambda: runner.view.fleet_counts().is_outage(budget),
+            is_outage=lambda: runner.watch.nodes.counts().is_outage(budget),
         )
-        self._view, self._ledger_client = runner.view, runner.ledger_client
+        self._watch, self._ledger_client = runner.watch, runner.ledger_client
         self._budget = budget
         self._leader = leader
         self._said: dict[str, tuple[object, ...]] = {}
@@ -60,21 +60,21 @@ class RepairController:
                 "%s", f"{trouble}; nothing is repaired" if trouble else "the ledger is back"
             )
         self.ledger_trouble = trouble
-        self._view.note_ledger_trouble(trouble)
+        self._watch.ledger_sync.note_trouble(trouble)
         if self._leader and not self._leader.held:
             self.refusals.clear()
             return
         if self.acts and not trouble:
             await asyncio.gather(*map(self._advance, self._ledger_client.ledger.open_attempts))
-            self._view.adopt(self._ledger_client.ledger)
+            self._watch.ledger_sync.adopt(self._ledger_client.ledger)
 
         busy = {attempt.node for attempt in self._ledger_client.ledger.open_attempts if not trouble}
-        waiting = self._view.fleet_counts().failing - busy
+        waiting = self._watch.nodes.counts().failing - busy
         self._said = {name: said for name, said in self._said.items() if name in waiting}
         self.refusals = {name: why for name, why in self.refusals.items() if name in waiting}
         self._queue = queued(self._queue, waiting, self._ledger_client.ledger)
         # Side by side, since the attempts that are under way stand still meanwhile.
-        places = self._budget.at_a_time(self._view.fleet_counts().nodes)
+        places = self._budget.at_a_time(self._watch.nodes.counts().nodes)
         queue = self._queue.copy()
         while queue:
             free = max(1, places - len(self._ledger_client.ledger.open_attempts))
@@ -84,10 +84,10 @@ class RepairController:
     async def _keep_ledger(self) -> str | None:
         try:
             ledger = await self._ledger_client.read()
-            self._view.adopt(ledger)
-            if self._view.with_knowledge(ledger):
-                await self._ledger_client.change(self._view.with_knowledge)
-                self._view.adopt(self._ledger_client.ledger)
+            self._watch.ledger_sync.adopt(ledger)
+            if self._watch.ledger_sync.updated(ledger):
+                await self._ledger_client.change(self._watch.ledger_sync.updated)
+                self._watch.ledger_sync.adopt(self._ledger_client.ledger)
         except PlatformError as error:
             return str(error)
         return None
@@ -101,11 +101,11 @@ class RepairController:
                 await self._runner.end(attempt, ORPHANED)
 
     async def _consider(self, name: str) -> None:
-        context = self._view.context(name)
+        context = self._watch.nodes.context(name)
         decision = self._decide(context)
         if isinstance(decision, RepairPlan) and self.acts:
             try:
-                context = await self._view.check_now(name)
+                context = await self._watch.collector.check_now(name)
                 decision = self._decide(context)
                 if context and isinstance(decision, RepairPlan):
                     decision = await self._begin(context, decision)
@@ -138,7 +138,7 @@ class RepairController:
         if self._ledger_client.switched_off:
             return Refusal(SkipReason.SWITCHED_OFF, self._ledger_client.switched_off)
         return over_budget(
-            name, ledger, self._view.fleet_counts(), self._budget, self._ledger_client.clock()
+            name, ledger, self._watch.nodes.counts(), self._budget, self._ledger_client.clock()
         )
 
     def _announce(self, context: RepairContext, decision: RepairPlan | Refusal) -> None:

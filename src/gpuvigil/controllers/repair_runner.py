@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from gpuvigil.controllers.views import FleetView
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.interfaces import Restarter
 from gpuvigil.core.model.events import Emit, Event, EventType
@@ -30,6 +29,7 @@ from gpuvigil.core.remediation.repair_steps import (
     overdue,
 )
 from gpuvigil.core.text import clipped
+from gpuvigil.fleet.watch import Watch
 from gpuvigil.storage.ledger_client import LedgerClient
 from gpuvigil.storage.ledger_json import pack_evidence
 
@@ -38,7 +38,7 @@ _LONGEST_NOTE = 400
 
 @dataclass
 class RepairRunner:
-    view: FleetView
+    watch: Watch
     platform: Restarter
     ledger_client: LedgerClient
     emit: Emit
@@ -90,7 +90,7 @@ class RepairRunner:
         taken_up = self._taken_up.setdefault((attempt.node, attempt.started), now)
         waited = now - max(attempt.step_since, taken_up)
         try:
-            context = await self.view.check_now(attempt.node)
+            context = await self.watch.collector.check_now(attempt.node)
             if context is None:
                 step: RepairStep = End(Outcome.STOPPED, "the node is gone")
             else:
@@ -140,7 +140,7 @@ class RepairRunner:
             else:
                 self._tell(attempt, f"restart-{component.role}", f"restarted {component.name}")
                 if component.role is Role.EXPORTER:
-                    self.view.restarted(node.name)
+                    self.watch.nodes.note_restart(node.name)
         return Wait(f"the {component.role}")
 
     async def _record(self, attempt: Attempt, **changes: object) -> bool:

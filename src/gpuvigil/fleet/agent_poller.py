@@ -1,7 +1,7 @@
 """A question kept open to each agent, so that a fault arrives at once."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from gpuvigil.core.interfaces import LongPoll, Platform
 from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
@@ -45,7 +45,7 @@ class AgentPoller:
         before = self._open[name][0] if name in self._open else self._without_room.get(name)
         if agent == before:
             return
-        self.drop(name)
+        self._drop(name)
         if before:
             self._on_answer(known, None)
         if agent and len(self._open) >= self._most:
@@ -53,7 +53,11 @@ class AgentPoller:
         elif agent:
             self._open[name] = agent, self._tasks.create_task(self._listen(known, agent))
 
-    def drop(self, name: str) -> None:
+    def keep_only(self, names: Set[str]) -> None:
+        for name in {*self._open, *self._without_room} - names:
+            self._drop(name)
+
+    def _drop(self, name: str) -> None:
         self._without_room.pop(name, None)
         if name in self._open:
             self._open.pop(name)[1].cancel()

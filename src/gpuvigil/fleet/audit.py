@@ -1,11 +1,12 @@
 """Look at every node until it is decided."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence, Set
+from collections.abc import Awaitable, Callable, Set
 from datetime import datetime
 
 from msgspec.structs import replace
 
+from gpuvigil.config.fleet import Config
 from gpuvigil.core.health.fault_findings import reported, with_faults
 from gpuvigil.core.interfaces import Platform
 from gpuvigil.core.model.agent_report import AgentUnreachable
@@ -14,11 +15,10 @@ from gpuvigil.core.model.inventory import Inventory, Node, SavedPage, narrowed
 from gpuvigil.core.model.scrape import Failure, Page, Scrape
 from gpuvigil.core.monitoring import prometheus_coverage
 from gpuvigil.core.monitoring.causes import Diagnostics, allow_for_start, explain, needs_diagnostics
-from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.monitoring.diagnosis import Diagnosis, diagnose, next_scrape_time
-from gpuvigil.core.monitoring.report import AuditRequirements, Report, conclude
+from gpuvigil.core.monitoring.report import Report, conclude
 from gpuvigil.core.monitoring.scrape_state import ScrapeState, agent_of, observe, with_agent_answer
-from gpuvigil.fleet.request_limiter import DEFAULT_CONCURRENCY, RequestLimiter
+from gpuvigil.fleet.request_limiter import RequestLimiter
 
 _CUT_SHORT = Finding(Code.UNDECIDED, "the audit was stopped early", "Let it finish.")
 
@@ -30,18 +30,14 @@ class Audit:
     """`report` is good at any moment, also after `run` was cancelled. Time is the loop's."""
 
     def __init__(
-        self,
-        platform: Platform,
-        detection: DetectionConfig,
-        query_coverage: CoverageQuery | None = None,
-        only: Sequence[str] = (),
-        concurrency: int = DEFAULT_CONCURRENCY,
+        self, platform: Platform, config: Config, query_coverage: CoverageQuery | None = None
     ) -> None:
         self._platform = platform
-        self._detection = detection
+        self._detection = config.detection
+        self._requirements = config.requirements
         self._query_coverage = query_coverage
-        self._only = only
-        self._limiter = RequestLimiter(concurrency)
+        self._only = config.platform.nodes
+        self._limiter = RequestLimiter(config.scrape.concurrency)
         self._inventory = Inventory("unknown", "nothing yet", (), (_CUT_SHORT,))
         self._scrapes_by_node: dict[str, ScrapeState] = {}
         self._diagnostics: dict[str, Diagnostics | None] = {}
@@ -64,13 +60,13 @@ class Audit:
                 prometheus_coverage.exported_uuids(self._diagnoses())
             )
 
-    def report(self, requirements: AuditRequirements, time: datetime) -> Report:
+    def report(self, time: datetime) -> Report:
         inventory, diagnoses, coverage = self._inventory, self._diagnoses(), self._coverage
         if isinstance(coverage, prometheus_coverage.PrometheusCoverage):
             diagnoses = [prometheus_coverage.join(diagnosis, coverage) for diagnosis in diagnoses]
         elif coverage and coverage not in inventory.findings:
             inventory = replace(inventory, findings=(*inventory.findings, coverage))
-        return conclude(inventory, map(allow_for_start, diagnoses), requirements, time)
+        return conclude(inventory, map(allow_for_start, diagnoses), self._requirements, time)
 
     def _diagnoses(self) -> list[Diagnosis]:
         return [*map(self._diagnosis, self._inventory.nodes)]

@@ -8,7 +8,6 @@ from gpuvigil.core.model.findings import Code
 from gpuvigil.core.monitoring.scrape_state import ScrapeState
 from gpuvigil.node.sockets import most_files
 
-DEFAULT_CONCURRENCY = 128
 _SPARE_FILES = 32
 _MAY_STALL = (Code.EXPORTER_HUNG, Code.NO_ACCESS)
 

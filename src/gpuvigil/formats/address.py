@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.inventory import Agent
 
+EXPORTER_PORT = 9400
+
 _HOST = re.compile(r"\w[\w.-]{0,252}")
 _IPV6 = re.compile(r"[\da-f:.]+(?:%[\w.-]+)?", re.ASCII)
 

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -12,14 +13,6 @@ from typing import BinaryIO
 MAX_BYTES = 32 * 1024 * 1024
 _CHUNK = 1 << 18
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _UNPRINTABLE = re.compile(
     "[\x00-\x1f\x7f-\x9f\u061c\u200b-\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
 )
@@ -41,7 +34,7 @@ def unpack(data: bytes | bytearray) -> bytes | bytearray:
 
 def decode(data: bytes | bytearray) -> str:
     data = unpack(data)
-    text = data.decode(_encoding(bytes(data[:64])), errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     return text if "\n" in text else text.replace("\r", "\n")
 
 
@@ -49,7 +42,10 @@ def utf8_chunks(stream: BinaryIO) -> Iterator[bytes]:
     """As `decode`, for a stream of any size. UTF-8 is passed on as it is, which is much faster."""
     chunks = _chunks(stream)
     head = next(chunks, b"")
-    encoding = _encoding(head[:64])
+    # A crash or `copytruncate` leaves NULs at the start of a log, which would read as UTF-32.
+    if head.startswith(bytes(4)):
+        head = next(filter(None, (it.lstrip(b"\0") for it in chain([head], chunks))), b"")
+    encoding = json.detect_encoding(head)
     # A crash leaves runs of NULs in a log, so those prove nothing.
     if looks_binary(head[:1024].decode(encoding, "replace").replace("\0", "")):
         raise UnreadableError("it is binary data: unpack it, or print it with journalctl")
@@ -79,16 +75,6 @@ def _gunzip(data: bytes | bytearray) -> bytes:
     if len(plain) > MAX_BYTES:
         raise UnreadableError(f"its gzip data is larger than the limit of {MAX_BYTES >> 20} MiB")
     return plain
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if min(even, odd) == 0 and max(even, odd) > len(head) / 4:
-        return "utf-16-be" if even else "utf-16-le"
-    return "utf-8"
 
 
 def looks_binary(text: str) -> bool:

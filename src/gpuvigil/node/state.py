@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -16,14 +16,6 @@ from gpuvigil.node.driver import boot_id
 PAUSE_VERSION = CLOCK_VERSION = 1
 LEDGER, LEAD_LOCK = "ledger.json", "lead.lock"
 _NVML_LOCK = "nvml.lock"
-
-
-def default_state_dir(environment: Mapping[str, str]) -> Path:
-    if told := environment.get("STATE_DIRECTORY"):  # systemd's
-        return Path(told.partition(":")[0])
-    if os.geteuid() == 0:
-        return Path("/var/lib/gpuvigil")
-    return Path(environment.get("XDG_STATE_HOME") or Path.home() / ".local/state", "gpuvigil")
 
 
 class StateFolder:
@@ -134,11 +126,17 @@ class StateFolder:
     def has_had_an_agent(self) -> bool:
         return (self.folder / _NVML_LOCK).exists()
 
-    def nvml_is_free(self) -> bool:
-        with self.open_nvml_lock() as file, suppress(BlockingIOError):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        return False
+    def wait_until_nvml_is_free(self, timeout: float) -> bool:
+        """Return False if one of our processes still has NVML loaded after `timeout`."""
+        give_up = time.monotonic() + timeout
+        with self.open_nvml_lock() as file:
+            while True:
+                with suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    return True
+                if time.monotonic() > give_up:
+                    return False
+                time.sleep(0.05)
 
 
 @cache

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from gpuvigil.clients import agent as agents
 from gpuvigil.clients import exporter
 from gpuvigil.clients.access import Access
@@ -11,10 +13,21 @@ from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
 from gpuvigil.core.model.inventory import Agent, Exporter, Node
 from gpuvigil.core.model.restart_targets import Refusal, RestartTargets, SkipReason
 from gpuvigil.core.model.scrape import Failure, Page
+from gpuvigil.formats.address import EXPORTER_PORT
 
 NO_COMMAND = RestartTargets(
     blocker=Refusal(SkipReason.NOT_OURS, "give --restart-command to have it restarted")
 )
+
+
+class TargetDefaults(Struct, frozen=True):
+    """The values for an address that does not give its own."""
+
+    scheme: str = "http"
+    port: int = EXPORTER_PORT
+    gpus: int | None = None
+    agent_port: int | None = None
+    """Set where an agent runs beside each exporter."""
 
 
 @dataclass

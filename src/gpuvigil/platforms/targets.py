@@ -1,13 +1,16 @@
 """The exporters and saved pages that the user names, as an inventory."""
 
+import io
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
 from gpuvigil.clients.files import read_file
+from gpuvigil.config.fleet import Config
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.inventory import Exporter, Inventory, Node, SavedPage
 from gpuvigil.core.text import clipped, counted
@@ -17,6 +20,7 @@ from gpuvigil.formats.metrics.saved_page import read_saved_page
 from gpuvigil.formats.slurm.host_list import expanded
 from gpuvigil.formats.target_list import read_target_list
 from gpuvigil.formats.text import MAX_BYTES, UnreadableError
+from gpuvigil.platforms.direct import TargetDefaults
 
 MAX_TARGETS = 20_000
 STANDARD_INPUT = "-"
@@ -26,23 +30,26 @@ _HOST_RANGE = re.compile(r"(https?://)?(\w[^\s:/@\[]*+\[[^\s:/@]++)([:/]\S*)?")
 
 
 @dataclass(frozen=True)
-class TargetDefaults:
-    """What a target leaves unsaid."""
-
-    scheme: str = "http"
-    port: int = 9400
-    gpus: int | None = None
-    agent_port: int | None = None
-    """Where an agent runs beside each exporter."""
-
-
-@dataclass(frozen=True)
 class _Target:
     name: str
     place: str | Path
     """A canonical URL, a resolved path, or standard input: equal for duplicates."""
     gpus: int | None = None
     list_name: str | None = None
+
+
+def configured_targets(arguments: Sequence[str], config: Config, scheme: str) -> Inventory:
+    """Return the inventory of these targets, with the defaults that the settings give."""
+    scrape = config.scrape
+    defaults = TargetDefaults(
+        scheme, scrape.exporter_port, config.platform.expect_gpus, scrape.agent_port
+    )
+    stdin = sys.stdin.buffer if sys.stdin else io.BytesIO()
+    inventory = target_inventory(arguments, defaults, stdin)
+    saved = [node.name for node in inventory.nodes if isinstance(node.source, SavedPage)]
+    if saved and config.command != "audit":
+        raise InputError(f"{saved[0]} is a saved page, which only an audit can judge")
+    return inventory
 
 
 def target_inventory(

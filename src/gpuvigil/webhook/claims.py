@@ -4,7 +4,8 @@ They go into each claim as it is made. Its template cannot be changed, and may b
 """
 
 from gpuvigil.core.model.injection import TOLERATED_EFFECT, untolerated
-from gpuvigil.webhook.objects import Changes, Claim, DeviceRequest, append, warn
+from gpuvigil.formats.kubernetes.dra import ClaimObject, DeviceRequest
+from gpuvigil.webhook.patch import Changes, append, warn
 
 # A claim has none of its pod's labels, so it is known by that pod's name.
 _PODS = ("nvidia-dcgm-", "nvidia-dra-validator-")
@@ -12,7 +13,7 @@ _DEVICE_CLASS = "gpu.nvidia.com"
 _MOST_TOLERATIONS = 16
 
 
-def mutate_claim(claim: Claim) -> Changes:
+def mutate_claim(claim: ClaimObject) -> Changes:
     changes, owners = Changes(), claim.metadata.owner_references
     if any(it.kind == "Pod" and it.name.startswith(_PODS) for it in owners):
         for index, request in enumerate(claim.spec.devices.requests):

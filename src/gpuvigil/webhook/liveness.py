@@ -10,7 +10,7 @@ from typing import Any
 
 from gpuvigil.core.model.injection import PROBE_MARKER
 from gpuvigil.formats.container_args import arguments_of, flag_in
-from gpuvigil.webhook.objects import Container
+from gpuvigil.formats.kubernetes.pods import Container
 
 _ALLOWANCE = 120
 _PERIOD = 30
@@ -43,8 +43,8 @@ def exporter_probe(container: Container) -> dict[str, Any] | None:
     # Exporters before 4.0 serve an empty page for their first interval.
     interval = flag_in(words, ("c", "collect-interval")) or container.variable(_INTERVAL)
     first_page = int(interval) // 1000 if re.fullmatch(r"[0-9]{1,9}", interval) else 0
-    path = container.liveness_probe.http_get.path
-    path = path if re.fullmatch(r"/[\w./-]*", path, re.ASCII) else ""
+    http = container.liveness_probe.http_get
+    path = http.path if http and re.fullmatch(r"/[\w./-]*", http.path, re.ASCII) else ""
     return _probe("exporter", host, port, _ALLOWANCE + first_page, _EXPORTER_FAILURES, path)
 
 

@@ -5,12 +5,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from gpuvigil.config.webhook import WebhookConfig
 from gpuvigil.core.model.injection import GATE_CONTAINER, has_probe
+from gpuvigil.formats.kubernetes.meta import ApiObject
+from gpuvigil.formats.kubernetes.pods import Container, PodSpec
 from gpuvigil.webhook.liveness import exporter_probe, hostengine_probe
-from gpuvigil.webhook.objects import Changes, Container, Pod, append, put, warn
+from gpuvigil.webhook.patch import Changes, append, put, warn
 
 _NRI_ANNOTATION = "nvidia.cdi.k8s.io/container."
 _VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
+
+
+class _Metadata(ApiObject, frozen=True):
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class Pod(ApiObject, frozen=True):
+    """A pod that is being created. Unlike `PodObject`, it keeps every annotation."""
+
+    spec: PodSpec
+    metadata: _Metadata = _Metadata()
 
 
 @dataclass(frozen=True)
@@ -32,15 +47,6 @@ _OPERANDS = {
     "nvidia-mig-manager": Operand("nvidia-mig-manager", on_request="mig-manager"),
 }
 ON_REQUEST = tuple(it.on_request for it in _OPERANDS.values() if it.on_request)
-
-
-@dataclass(frozen=True)
-class WebhookConfig:
-    image: str
-    pull_secrets: tuple[str, ...] = ()
-    also_gate: frozenset[str] = frozenset()
-    give_way_after: float = 300.0
-    pull_policy: str = "IfNotPresent"
 
 
 def mutate_pod(pod: Pod, settings: WebhookConfig) -> Changes:

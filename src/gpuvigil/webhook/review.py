@@ -6,11 +6,14 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Raw
 
+from gpuvigil.config.webhook import WebhookConfig
 from gpuvigil.core.errors import InputError
+from gpuvigil.formats.kubernetes.dra import ClaimObject
+from gpuvigil.formats.kubernetes.meta import ApiObject
 from gpuvigil.formats.text import printable
 from gpuvigil.webhook.claims import mutate_claim
-from gpuvigil.webhook.objects import ApiObject, Changes, Claim, Pod, warn
-from gpuvigil.webhook.pods import WebhookConfig, mutate_pod
+from gpuvigil.webhook.patch import Changes, warn
+from gpuvigil.webhook.pods import Pod, mutate_pod
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +65,7 @@ def _changes(request: _Request, settings: WebhookConfig) -> Changes:
             case "CREATE", "", "Pod":
                 return mutate_pod(msgspec.json.decode(request.object, type=Pod), settings)
             case "CREATE", "resource.k8s.io", "ResourceClaim":
-                return mutate_claim(msgspec.json.decode(request.object, type=Claim))
+                return mutate_claim(msgspec.json.decode(request.object, type=ClaimObject))
     except _UNREADABLE as error:
         return warn(f"left alone, since it cannot be read: {error}")
     return Changes()

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from aiohttp import web
 
+from gpuvigil.config.webhook import WebhookConfig
 from gpuvigil.core.errors import InputError
 from gpuvigil.node.reloading_file import ReloadingFile
-from gpuvigil.webhook.pods import WebhookConfig
 from gpuvigil.webhook.review import answer
 
 MAX_REQUEST = 4 << 20

@@ -43,7 +43,7 @@ def test_pause_returns_only_once_the_agent_has_let_go(machine, agent):
 def test_a_pause_ends_a_hanging_worker_and_expires(machine, agent):
     running = agent(machine, "--deadline=1h").ready()
     machine.misbehave(HANG)
-    hung = machine.holders()
+    hung = eventually(lambda: machine.calls("hang"))
     assert gpuvigil("pause", f"--state-dir={running.state}", "--duration=6s").code == 0
     assert not set(hung) & set(machine.holders())
     machine.misbehave(None)
@@ -75,6 +75,7 @@ def test_sigterm_closes_the_session(machine, agent):
 def test_no_worker_outlives_a_killed_server(machine, agent, how):
     running = agent(machine, "--deadline=1h").ready()
     machine.misbehave(how)
+    eventually(lambda: how is None or machine.calls("hang"))
     running.process.kill()
     eventually(lambda: not machine.holders())
 

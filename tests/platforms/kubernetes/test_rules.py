@@ -15,6 +15,8 @@ from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.health.node_condition import InfoTaint, NodeCondition
 from gpuvigil.core.model.agent_report import Fault
 from gpuvigil.core.model.findings import Code
+from gpuvigil.formats.kubernetes.dra import SliceObject
+from gpuvigil.formats.kubernetes.nodes import NodeObject
 from gpuvigil.platforms.kubernetes.actions.condition_publisher import (
     MOST_INFORMING,
     ConditionPublisher,
@@ -25,7 +27,6 @@ from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
 from gpuvigil.platforms.kubernetes.client.credentials import Credentials
 from gpuvigil.platforms.kubernetes.client.kubeconfig import Kubeconfig, Server, User
-from gpuvigil.platforms.kubernetes.client.objects import NodeObject, SliceObject
 from gpuvigil.platforms.kubernetes.discovery.nodes import node_facts
 from gpuvigil.platforms.kubernetes.discovery.slices import slice_facts
 from tests.support.kubernetes import dra, manifests

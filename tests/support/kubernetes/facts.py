@@ -5,7 +5,9 @@ from datetime import timedelta
 import msgspec
 from msgspec.structs import replace
 
-from gpuvigil.platforms.kubernetes.client.objects import NodeObject, PodObject, SliceObject
+from gpuvigil.formats.kubernetes.dra import SliceObject
+from gpuvigil.formats.kubernetes.nodes import NodeObject
+from gpuvigil.formats.kubernetes.pods import PodObject
 from gpuvigil.platforms.kubernetes.discovery.inventory import (
     Facts,
     InventoryOptions,

@@ -93,12 +93,13 @@ static const char *text(const char *format, ...) {
 
 /* Misbehaves as told: with a return code, or by a hang (-1) or a crash (-2). */
 static nvmlReturn_t obey(const char *function, int gpu) {
-    for (;; usleep(10000)) {
+    for (int rounds = 0;; usleep(10000)) {
         read_file("nvml/settings", 0, settings, sizeof settings);
         int order = number(0, "%d.%s", gpu, function) ?: number(0, "%d.*", gpu)
             ?: number(0, "*.%s", function) ?: number(0, "*.*");
         if (order == -2) raise(SIGSEGV);
         if (order != -1) return order;
+        if (!rounds++) record("hang");
     }
 }
 

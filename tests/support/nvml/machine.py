@@ -124,7 +124,7 @@ class Machine:
         return True
 
     def calls(self, what):
-        """The processes that did this: load, modprobe, init or shutdown."""
+        """The processes that did this: load, modprobe, init, hang or shutdown."""
         lines = map(str.split, (self.root / "nvml/calls").read_text().splitlines())
         return [int(pid) for pid, did in lines if did == what]
 

@@ -7,8 +7,9 @@ import click
 
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import open_http
+from gpuvigil.config.fleet import Config
 from gpuvigil.core.monitoring.detection import DetectionConfig
-from gpuvigil.core.monitoring.report import AuditRequirements, Verdict
+from gpuvigil.core.monitoring.report import Verdict
 from gpuvigil.core.text import counted
 from gpuvigil.fleet.audit import Audit
 from gpuvigil.platforms.slurm.cluster import SlurmCluster
@@ -44,10 +45,11 @@ async def login_pod_audit() -> bool:
         ):
             discovery = ExporterDiscovery(http, Access(), url, "a stand-in", detection.settle_time)
             settings = NodeDefaults(port=refusing.getsockname()[1])
-            audit = Audit(SlurmCluster(http, Access(), slurm, settings, discovery), detection)
+            cluster = SlurmCluster(http, Access(), slurm, settings, discovery)
+            audit = Audit(cluster, Config(detection=detection))
             await audit.run()
 
-    report = audit.report(AuditRequirements(), datetime.now(UTC))
+    report = audit.report(datetime.now(UTC))
     click.echo(f"  {report.verdict.upper()}  {headline(report)}; {node_counts(report)}")
     click.echo(f"  From {report.detected_by}.")
     proven = [node for node in report.nodes if node.gpus.fresh == GPUS_PER_NODE]

@@ -1,25 +1,25 @@
 """The demo's acts in which a watch mends the simulated fleet, sped up."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import click
 
-from gpuvigil.app.site import Site
-from gpuvigil.app.watch import Orders, WatchApp
+from gpuvigil.app.watch import WatchApp
+from gpuvigil.config.fleet import Config, PlatformConfig, WatchConfig
+from gpuvigil.config.repair import RepairConfig
 from gpuvigil.core.model.events import Emit, Event
 from gpuvigil.core.model.ledger import Outcome
 from gpuvigil.core.monitoring.detection import DetectionConfig
-from gpuvigil.core.remediation.budget import Budget
 from gpuvigil.core.remediation.quarantine import QuarantineConfig
 from gpuvigil.core.remediation.repair_steps import RepairTimeouts
-from gpuvigil.fleet.watch import Settings
+from gpuvigil.platforms.backend import Backend
 from gpuvigil.sim.demo import BREAKING, COLLECT_INTERVAL, DEAF
 from gpuvigil.sim.isolator import SimIsolator
 from gpuvigil.sim.platform import MemoryStore, SimPlatform
 
-PACE = RepairTimeouts(step_timeout=20, grace=5)
+TIMEOUTS = RepairTimeouts(step_timeout=20, grace=5)
 _SWEEP, _HOLD, _PATIENCE = 0.25, 1.0, 60.0
 
 
@@ -56,7 +56,8 @@ async def keep_watch(platform: SimPlatform, listen: tuple[str | None, int]) -> N
     agent = platform.agents[BREAKING]
     agent.log_xid(agent.host.gpus[0], 119, "Timeout waiting for RPC from GSP!")
     isolator = SimIsolator(platform.by_name)
-    await _sentry(platform, (), isolator, lambda _: None, COLLECT_INTERVAL).run(listen)
+    config = WatchConfig(COLLECT_INTERVAL, listen)
+    await _watch_app(platform, (), isolator, lambda _: None, config).run()
 
 
 @asynccontextmanager
@@ -71,18 +72,28 @@ async def _watching(
             actions.put_nowait(event.action)
 
     async with asyncio.timeout(_PATIENCE), asyncio.TaskGroup() as tasks:
-        watching = tasks.create_task(_sentry(platform, [node], isolator, tell, _SWEEP).run())
+        app = _watch_app(platform, (node,), isolator, tell, WatchConfig(_SWEEP))
+        watching = tasks.create_task(app.run(serve=False))
         yield actions
         watching.cancel()
 
 
-def _sentry(
-    platform: SimPlatform, only: Sequence[str], isolator: SimIsolator, tell: Emit, interval: float
+def _watch_app(
+    platform: SimPlatform,
+    only: tuple[str, ...],
+    isolator: SimIsolator,
+    on_event: Emit,
+    watch: WatchConfig,
 ) -> WatchApp:
-    store, detection = MemoryStore(), DetectionConfig(COLLECT_INTERVAL, settle_time=1)
-    settings = Settings(interval, PACE.grace, only, hold=_HOLD)
-    orders = Orders(detection, settings, PACE, QuarantineConfig(_HOLD), Budget(), repair=bool(only))
-    return WatchApp(platform, Site(store, store, isolator), orders, tell)
+    store = MemoryStore()
+    config = Config(
+        platform=PlatformConfig(nodes=only),
+        detection=DetectionConfig(COLLECT_INTERVAL, settle_time=1, grace=TIMEOUTS.grace),
+        watch=watch,
+        repair=RepairConfig(enabled=bool(only), timeouts=TIMEOUTS),
+        quarantine=QuarantineConfig(_HOLD),
+    )
+    return WatchApp(Backend(platform, store, store, isolator), config, on_event)
 
 
 def _show(what: str, code: str, detail: str) -> None:

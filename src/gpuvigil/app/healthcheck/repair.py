@@ -6,7 +6,7 @@ import logging
 from gpuvigil.app.healthcheck.syslog import log_to_syslog
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import open_http
-from gpuvigil.clients.restart_command import RestartCommand
+from gpuvigil.config.fleet import Config, PlatformConfig
 from gpuvigil.config.healthcheck import HealthcheckConfig, load_settings, own_name
 from gpuvigil.controllers.repair import RepairController
 from gpuvigil.controllers.repair_runner import RepairRunner
@@ -15,18 +15,16 @@ from gpuvigil.core.model.events import Event
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.inventory import Exporter, Node
 from gpuvigil.core.monitoring.detection import DetectionConfig
-from gpuvigil.core.remediation.budget import Budget
 from gpuvigil.core.remediation.repair_steps import RepairTimeouts
-from gpuvigil.fleet import watch
-from gpuvigil.formats.address import exporter_url
-from gpuvigil.platforms.local.platform import LocalPlatform, Services
+from gpuvigil.fleet.watch import Watch
+from gpuvigil.formats.address import EXPORTER_PORT, exporter_url
+from gpuvigil.platforms.local.platform import LocalPlatform
 from gpuvigil.storage.file_store import FileStore
 from gpuvigil.storage.ledger_client import LedgerClient
 
 log = logging.getLogger("gpuvigil")
 
-_PACE = RepairTimeouts()
-_LONGEST_LIFE = 4 * _PACE.step_timeout
+_LONGEST_LIFE = 4 * RepairTimeouts().step_timeout
 _LONGEST_PAUSE = 5.0
 
 
@@ -42,23 +40,23 @@ async def _run(settings: HealthcheckConfig) -> None:
 
 
 async def _repair(name: str, settings: HealthcheckConfig, state: FileStore) -> None:
-    detection, text = DetectionConfig(settings.collect_interval), settings.restart_command
-    command = RestartCommand.parse(text, _PACE.step_timeout) if text else None
-    services = Services(settings.exporter_unit, settings.hostengine_unit, command=command)
-    node = Node(name, Exporter(exporter_url(settings.exporter, "http", 9400)))
+    config = Config(
+        platform=PlatformConfig(nodes=(name,)),
+        detection=DetectionConfig(settings.collect_interval),
+        repair=settings.repair_config,
+    )
+    detection, repair = config.detection, config.repair
+    node = Node(name, Exporter(exporter_url(settings.exporter, "http", EXPORTER_PORT)))
     async with open_http(detection.timeout) as http:
-        platform = LocalPlatform(http, Access(), node, settings.host_root, services)
+        platform = LocalPlatform(http, Access(), node, settings.host_root, repair)
         ledger_client = LedgerClient(state)
-        view = watch.Watch(
-            platform, detection, watch.Settings(only=[name]), _tell, ledger_client.clock
-        )
-        repairer = RepairController(
-            RepairRunner(view, platform, ledger_client, _tell, _PACE), Budget(), state
-        )
-        view.adopt(await ledger_client.read())
-        await view.take_inventory()
+        watch = Watch(platform, config, _tell, ledger_client.clock)
+        runner = RepairRunner(watch, platform, ledger_client, _tell, repair.timeouts)
+        repairer = RepairController(runner, repair.budget, state)
+        watch.ledger_sync.adopt(await ledger_client.read())
+        await watch.nodes.take_inventory()
         before = None
-        while context := await view.check_now(name):
+        while context := await watch.collector.check_now(name):
             await repairer.tick()
             problems = context.diagnosis.problems
             # A watch takes a finding up once two looks agree on it.

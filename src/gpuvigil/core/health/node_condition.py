@@ -1,5 +1,7 @@
 """What a platform may publish of a node, beyond the marks that keep work away."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct
 
 from gpuvigil.core.model.agent_report import DriverState, Health, ReceivedReport
@@ -25,6 +27,10 @@ class NodeCondition(Struct, frozen=True):
     message: str
     """It has no time or count in it, so that it is rewritten only when something changes."""
     info_taints: tuple[InfoTaint, ...] = ()
+
+
+NodeConditions = Mapping[str, NodeCondition | None]
+"""For each watched node. With None, its published condition stays as it is."""
 
 
 def condition_of(known: NodeState) -> NodeCondition | None:

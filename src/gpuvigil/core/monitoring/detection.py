@@ -6,6 +6,7 @@ from gpuvigil.core.model.findings import Code, Kind
 from gpuvigil.core.model.inventory import Exporter, Node
 
 DEFAULT_COLLECT_INTERVAL = 30.0
+DEFAULT_GRACE = 120.0
 # Exporters of the 3.x line cache twice, so values can rightly repeat for two intervals.
 STILL_INTERVALS = 3
 
@@ -24,6 +25,9 @@ class DetectionConfig(Struct, frozen=True):
     quick: bool = False
     settle_time: float = 5.0
     """How long a hiccup may last. A reload empties the page for up to 3 s."""
+    grace: float = DEFAULT_GRACE
+    """A container that is younger than this is starting, and not broken."""
+    memory_ceiling: float | None = None
 
     def interval(self, node: Node) -> float:
         observed = node.source.observed_interval if isinstance(node.source, Exporter) else 0.0

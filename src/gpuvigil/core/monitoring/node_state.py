@@ -33,28 +33,28 @@ _GRACES_OF_STARTING, _LEAST_STARTING = 5, 300.0
 _RESTARTS_IN_A_LOOP = 3
 
 
-class Settings(Struct, frozen=True):
+class TrackingConfig(Struct, frozen=True):
+    """The part of a watch's settings that each node's state needs."""
+
     detection: DetectionConfig
-    interval: float = 15.0
-    grace: float = 120.0
-    memory_ceiling: float | None = None
-    hold: float = 300.0
-    needs_agent: bool = False
+    interval: float
+    hold: float
+    needs_agent: bool
 
 
 class NodeState:
-    def __init__(self, node: Node, settings: Settings, ledger: Ledger) -> None:
+    def __init__(self, node: Node, config: TrackingConfig, ledger: Ledger) -> None:
         self.node = node
         self.context: RepairContext | None = None
         """As of the last look."""
         self.debounced: DebouncedStatus | None = None
-        self._settings = settings
+        self._config = config
         self._listed_at = float("-inf")
         self._starting_since: float | None = None
         self._restarts = 0
         self._memory: leak.Samples = ()
         self._memory_finding: Finding | None = None
-        self.node_faults = NodeFaults(node.name, settings.hold)
+        self.node_faults = NodeFaults(node.name, config.hold)
         self.scrapes = ScrapeState()
         self.diagnostics: Diagnostics | None = None
         self.forget()
@@ -130,7 +130,7 @@ class NodeState:
             return
         old, before, after = self.node, self.node.restart_targets, node.restart_targets
         if node.machine != old.machine:
-            self.node_faults = NodeFaults(node.name, self._settings.hold)
+            self.node_faults = NodeFaults(node.name, self._config.hold)
             self.forget()
         if not after.version:
             # Between two pods there is no version, and the next pod's is compared with the last.
@@ -146,7 +146,7 @@ class NodeState:
         self._restarts += 1
 
     def note_scrape(self, scrape: Scrape) -> None:
-        self.scrapes = observe(self.scrapes, scrape, self.node, self._settings.detection)
+        self.scrapes = observe(self.scrapes, scrape, self.node, self._config.detection)
         if isinstance(scrape.result, Page) and not self.node.partly_hidden:
             self.most_exported = max(self.most_exported, len(scrape.result.gpus))
 
@@ -160,12 +160,12 @@ class NodeState:
 
     def note_memory(self, used: float | None, now: float) -> None:
         """Where the platform does not know it, the page may."""
-        scrapes, interval = self.scrapes, self._settings.interval
+        scrapes, interval = self.scrapes, self._config.interval
         if not used and scrapes.page and not scrapes.no_metrics:
             used = scrapes.page.resident_bytes
         if used:
             self._memory = leak.with_sample(self._memory, now, used, interval)
-        ceiling = self._settings.memory_ceiling or self.node.restart_targets.memory_limit
+        ceiling = self._config.detection.memory_ceiling or self.node.restart_targets.memory_limit
         self._memory_finding = leak.leak_finding(self.node, self._memory, ceiling, interval)
 
     def conclude(
@@ -176,13 +176,13 @@ class NodeState:
         now: float,
     ) -> Diagnosis:
         """End a look. Gives what is now shown of the node."""
-        node, settings = diagnosis.node, self._settings
+        node, config = diagnosis.node, self._config
         self.diagnostics = diagnostics
         found = [*self.node_faults.findings()]
         if (rows := self.scrapes.agent_rows) and not self.scrapes.received:
             found = [*reported(rows.faults, rows.unknowns, node.name), *found]
         has_agent = node.agent or self.scrapes.by_agent or Code.AGENT_UNHEARD in diagnosis.problems
-        if settings.needs_agent and not (has_agent or node.unavailable):
+        if config.needs_agent and not (has_agent or node.unavailable):
             found.append(agent_findings.NO_AGENT)
         diagnosis = explain(with_faults(diagnosis, found), diagnostics)
         if self._memory_finding and node.source and not self.scrapes.by_agent:
@@ -198,9 +198,9 @@ class NodeState:
         self._update_suspected_dead(context, now)
         self.context = replace(context, suspected_dead=self._suspected_dead)
 
-        detection = settings.detection
-        hold = 2 * max(detection.frozen_after(node), detection.settle_time, settings.interval)
-        hold += settings.grace if node.starting else 0
+        detection = config.detection
+        hold = 2 * max(detection.frozen_after(node), detection.settle_time, config.interval)
+        hold += detection.grace if node.starting else 0
         self.debounced = debounce(self.debounced, allow_for_start(diagnosis), now, hold)
         return self.debounced.shown
 
@@ -210,7 +210,7 @@ class NodeState:
         if may_have_a_dead_gpu(context):
             self._suspect_since = now if self._suspect_since is None else self._suspect_since
             # A page that freezes whole can do so over two collections.
-            lasted = now - self._suspect_since > 2 * self._settings.detection.interval(self.node)
+            lasted = now - self._suspect_since > 2 * self._config.detection.interval(self.node)
             self._suspected_dead = self._suspected_dead or lasted
             return
         self._suspect_since = None
@@ -225,7 +225,7 @@ class NodeState:
             return node
         self._starting_since = now if self._starting_since is None else self._starting_since
         age = now - self._starting_since
-        if age < max(_GRACES_OF_STARTING * self._settings.grace, _LEAST_STARTING):
+        if age < max(_GRACES_OF_STARTING * self._config.detection.grace, _LEAST_STARTING):
             return node
         loop = Finding(
             Code.EXPORTER_RESTARTING,

@@ -11,13 +11,13 @@ from gpuvigil.core.text import counted, natural_order
 
 
 class Budget(Struct, frozen=True):
-    concurrent_percent: float = 1.0
-    per_node_per_day: int = 2
-    per_hour: int = 20
+    max_concurrent_percent: float = 1.0
+    max_attempts: int = 2
+    max_per_hour: int = 20
     outage_percent: float = 25.0
 
     def at_a_time(self, nodes: int) -> int:
-        return max(1, math.ceil(nodes * self.concurrent_percent / 100))
+        return max(1, math.ceil(nodes * self.max_concurrent_percent / 100))
 
 
 class FleetCounts(Struct, frozen=True):
@@ -45,16 +45,16 @@ def over_budget(
     node: str, ledger: Ledger, counts: FleetCounts, budget: Budget, now: float
 ) -> Refusal | None:
     running = ledger.open_attempts
-    if len(ledger.attempts_on(node, now)) >= budget.per_node_per_day:
-        spent = f"it has had {counted(budget.per_node_per_day, 'attempt')} in a day"
+    if len(ledger.attempts_on(node, now)) >= budget.max_attempts:
+        spent = f"it has had {counted(budget.max_attempts, 'attempt')} in a day"
         return Refusal(SkipReason.NODE_BUDGET, f"{spent}, and needs a person")
     if any(attempt.by is Actor.PERSON or attempt.node == node for attempt in running):
         return Refusal(SkipReason.BUSY, "another repair is under way")
     if counts.is_outage(budget) and (refusal := _during_outage(node, ledger, counts, now)):
         return refusal
-    if sum(attempt.started > now - HOUR for attempt in ledger.attempts) >= budget.per_hour:
+    if sum(attempt.started > now - HOUR for attempt in ledger.attempts) >= budget.max_per_hour:
         return Refusal(
-            SkipReason.HOURLY_BUDGET, f"{counted(budget.per_hour, 'repair')} began this hour"
+            SkipReason.HOURLY_BUDGET, f"{counted(budget.max_per_hour, 'repair')} began this hour"
         )
     at_a_time = budget.at_a_time(counts.nodes)
     if len(running) >= at_a_time:

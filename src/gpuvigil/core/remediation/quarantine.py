@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from gpuvigil.core.health.fault_tracking import TrackedFault, TrackedFaults
@@ -25,7 +25,8 @@ _UNTRUSTED = Refusal(
 
 class QuarantineConfig(Struct, frozen=True):
     hold: float = 300.0
-    percent: float = 10.0
+    max_percent: float = field(name="max_quarantine_percent", default=10.0)
+    enabled: bool = field(name="quarantine", default=False)
 
 
 class IsolationState(Struct, frozen=True):
@@ -88,7 +89,7 @@ def plan_quarantine(
                 ledger = with_closed(ledger, name, [tracked.fault])
     ledger = with_marks_closed(before, ledger, isolation)
 
-    most = max(1, math.floor(nodes * config.percent / 100))
+    most = max(1, math.floor(nodes * config.max_percent / 100))
     full = Refusal(
         SkipReason.QUARANTINE_BUDGET, f"only {counted(most, 'node')} may be held at a time"
     )

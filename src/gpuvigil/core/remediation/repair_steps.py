@@ -5,6 +5,7 @@ from msgspec import Struct
 from gpuvigil.core.model.findings import Code, Kind
 from gpuvigil.core.model.ledger import Attempt, Outcome
 from gpuvigil.core.model.restart_targets import Component, Role, SkipReason
+from gpuvigil.core.monitoring.detection import DEFAULT_GRACE
 from gpuvigil.core.monitoring.diagnosis import Diagnosis
 from gpuvigil.core.remediation.repair import (
     RepairContext,
@@ -44,7 +45,7 @@ RepairStep = Restart | Restarted | Wait | Advance | End
 
 class RepairTimeouts(Struct, frozen=True):
     step_timeout: float = 300.0
-    grace: float = 120.0
+    grace: float = DEFAULT_GRACE
 
 
 def next_step(

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpuvigil.clients.hostengine import DEFAULT_PORT, ask_hostengine
-from gpuvigil.clients.restart_command import RestartCommand
+from gpuvigil.clients.hostengine import ask_hostengine
+from gpuvigil.config.repair import RepairConfig
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.model.findings import Code, Finding
 from gpuvigil.core.model.inventory import Inventory, KnownGpu, Node, State, Unavailability
@@ -27,26 +27,18 @@ _NO_DRIVER = Finding(
 )
 
 
-@dataclass(frozen=True)
-class Services:
-    """How this host runs its monitoring. An audit does not ask."""
-
-    exporter: str = "nvidia-dcgm-exporter"
-    hostengine: str = "nvidia-dcgm"
-    hostengine_port: int = DEFAULT_PORT
-    grace: float = 120.0
-    restart_timeout: float = 300.0
-    command: RestartCommand | None = None
-
-
 @dataclass
 class LocalPlatform(DirectPlatform):
     target: Node
     """Names the exporter. A count that it gives stands."""
     host_root: Path
-    services: Services | None = None
+    repair: RepairConfig | None = None
+    """None in an audit, which does not ask systemd."""
     _had_gpus: bool = False
     _seen: dict[Role, systemd.Service] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._command = self.repair.command() if self.repair else None
 
     async def inventory(self) -> Inventory:
         try:
@@ -58,9 +50,9 @@ class LocalPlatform(DirectPlatform):
         return Inventory("local", f"this host's {_SOURCE}", (node,) if node else ())
 
     async def collect_diagnostics(self, node: Node) -> Diagnostics | None:
-        if not self.services or not node.restart_targets.hostengine_is_separate:
+        if not self.repair or not node.restart_targets.hostengine_is_separate:
             return None
-        port = self.services.hostengine_port
+        port = self.repair.hostengine_port
         return Diagnostics(await ask_hostengine("127.0.0.1", port, self.http.timeout))
 
     def remember(self, machines: Mapping[str, str]) -> None:
@@ -73,7 +65,7 @@ class LocalPlatform(DirectPlatform):
 
     async def recheck(self, node: Node) -> Node | None:
         found = self._counted(read_host(self.host_root))
-        return await self._with_services(found, self.services) if found and self.services else found
+        return await self._with_services(found, self.repair) if found and self.repair else found
 
     async def evidence(self, node: Node) -> dict[str, str]:
         texts = await super().evidence(node)
@@ -84,13 +76,13 @@ class LocalPlatform(DirectPlatform):
         return texts
 
     async def restart(self, node: Node, component: Component) -> bool:
-        assert self.services
-        if self.services.command:
-            await self.services.command.restart(node, component.role)
+        assert self.repair
+        if self._command:
+            await self._command.restart(node, component.role)
             return True
         if (await systemd.show(component.name, self.http.timeout)).invocation != component.identity:
             return False
-        await systemd.try_restart(component.name, self.services.restart_timeout)
+        await systemd.try_restart(component.name, self.repair.timeouts.step_timeout)
         return True
 
     def _counted(self, host: HostGpus) -> Node | None:
@@ -109,15 +101,13 @@ class LocalPlatform(DirectPlatform):
             return Node(node.name, unavailable=Unavailability(State.EXCLUDED, reason))
         return None if host.countable and not self._had_gpus else node
 
-    async def _with_services(self, node: Node, services: Services) -> Node:
-        if services.command:
+    async def _with_services(self, node: Node, repair: RepairConfig) -> Node:
+        if self._command:
             return replace(
                 node,
-                restart_targets=replace(
-                    services.command.restart_targets(), version=self._version()
-                ),
+                restart_targets=replace(self._command.restart_targets(), version=self._version()),
             )
-        names = {Role.HOSTENGINE: services.hostengine, Role.EXPORTER: services.exporter}
+        names = {Role.HOSTENGINE: repair.hostengine_unit, Role.EXPORTER: repair.exporter_unit}
         self._seen = {role: await systemd.show(it, self.http.timeout) for role, it in names.items()}
         active = {role: service for role, service in self._seen.items() if service.is_active}
         own = self._seen[Role.EXPORTER]
@@ -125,7 +115,9 @@ class LocalPlatform(DirectPlatform):
             SkipReason.NOT_OURS, f"{own.name} is {own.state}, and we start no stopped unit"
         )
         young = [
-            it.name for it in active.values() if it.age is not None and it.age < services.grace
+            it.name
+            for it in active.values()
+            if it.age is not None and it.age < repair.timeouts.grace
         ]
         restart_targets = RestartTargets(
             tuple(

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from gpuvigil.clients.prometheus import Prometheus, PrometheusError
 from gpuvigil.core.errors import InputError
-from gpuvigil.formats.address import exporter_url, spelled_address
+from gpuvigil.formats.address import EXPORTER_PORT, exporter_url, spelled_address
 
 _INSTANCES = 'count by (instance) ({__name__=~"DCGM_FI_DEV_(TOTAL_ENERGY_CONSUMPTION|FB_USED)"})'
 
@@ -34,5 +34,5 @@ async def scraped_by(prometheus: Prometheus, service_url: str) -> list[str]:
         for series in await prometheus.query(_INSTANCES):
             with suppress(InputError):
                 instance = series.metric.get("instance", "")
-                urls.add(exporter_url(instance, service.scheme, service.port or 9400))
+                urls.add(exporter_url(instance, service.scheme, service.port or EXPORTER_PORT))
     return sorted(url for url in urls if urlsplit(url).netloc != service.netloc)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterable
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuvigil.core.errors import InputError
@@ -15,7 +14,7 @@ from gpuvigil.core.text import clipped
 from gpuvigil.formats.address import agent_beside, exporter_url
 from gpuvigil.formats.slurm.drain_reason import Drain, read_reason
 from gpuvigil.formats.slurm.nodes import SlurmNode
-from gpuvigil.platforms.direct import NO_COMMAND
+from gpuvigil.platforms.direct import NO_COMMAND, TargetDefaults
 
 _UNAVAILABLE = {
     "FUTURE": (State.EXCLUDED, "a future node"),
@@ -32,11 +31,7 @@ _TOO_LITTLE = re.compile(
 )
 
 
-class NodeDefaults(Struct, frozen=True):
-    scheme: str = "http"
-    port: int = 9400
-    gpus: int | None = None
-    agent_port: int | None = None
+class NodeDefaults(TargetDefaults, frozen=True):
     restart_targets: RestartTargets = NO_COMMAND
 
 

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.model.injection import WEBHOOK_CONFIGURATION
+from gpuvigil.formats.kubernetes.meta import Metadata
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
-from gpuvigil.platforms.kubernetes.client.objects import Metadata
 
 SECRET = "gpuvigil-webhook-own"
 _GROUP, _CONFIGURATIONS = "admissionregistration.k8s.io", "mutatingwebhookconfigurations"

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping
 
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.health.node_condition import NodeCondition
+from gpuvigil.core.health.node_condition import NodeConditions
 from gpuvigil.core.model.restart_targets import SkipReason
 from gpuvigil.platforms.kubernetes.actions import conditions, taints
 from gpuvigil.platforms.kubernetes.actions.device_snapshot import DeviceSnapshot
@@ -23,9 +23,6 @@ log = logging.getLogger(__name__)
 MOST_INFORMING = 100
 _LONGEST_PAUSE = 5.0
 _ASK_AGAIN_AFTER = 3600.0
-
-NodeConditions = Mapping[str, NodeCondition | None]
-"""For each watched node. With None, what is published of it stays as it is."""
 
 
 class ConditionPublisher:
@@ -56,12 +53,12 @@ class ConditionPublisher:
                 await self.publish(current, is_off())
 
     async def publish(self, node_conditions: NodeConditions, is_off: bool = False) -> None:
-        for what, settle_time in (
+        for what, write in (
             ("conditions", self._conditions),
             ("informing taints", self._taints),
         ):
             try:
-                await settle_time(await self._look(), node_conditions, is_off)
+                await write(await self._look(), node_conditions, is_off)
             except (ApiError, PlatformError) as error:
                 trouble = error.with_rule if isinstance(error, ApiError) else str(error)
                 if self._troubles.get(what) != trouble:

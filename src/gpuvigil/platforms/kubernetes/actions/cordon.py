@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.model.agent_report import Fault
+from gpuvigil.formats.kubernetes.meta import MARK
 from gpuvigil.platforms.kubernetes.actions import owner_annotation
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError
 from gpuvigil.platforms.kubernetes.discovery.listing import NODES
@@ -66,4 +67,4 @@ def _uncordon(node: NodeFacts) -> _Patch | None:
         raise PlatformError(f"no node is uncordoned during maintenance ({node.pause.label})")
     if blocker := cordon_blocker(node):
         raise PlatformError(blocker.detail)
-    return {owner_annotation.KEY: None}, {"unschedulable": None} if node.cordon_is_ours else {}
+    return {MARK: None}, {"unschedulable": None} if node.cordon_is_ours else {}

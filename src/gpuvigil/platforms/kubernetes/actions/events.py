@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -36,13 +36,18 @@ class NodeEvents:
         complained = False
         while True:
             try:
-                await self.post(await self._queue.get())
+                await self._post(await self._queue.get())
             except ApiError as error:
                 if not complained:
                     log.warning("cannot post Events: %s", error.with_rule)
                 complained = True
 
-    async def post(self, event: Event) -> None:
+    async def send(self, events: Sequence[Event]) -> None:
+        with suppress(ApiError):
+            for event in events:
+                await self._post(event)
+
+    async def _post(self, event: Event) -> None:
         node, now = event.node or "", f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
         good = event.event in (EventType.CLEARED, EventType.ACTED) and event.action not in _BAD_NEWS
         body = {

@@ -8,7 +8,6 @@ from msgspec import Struct
 from gpuvigil.core.model.agent_report import Fault
 
 VERSION = 1
-KEY = "gpuvigil/mark"
 MANAGER = "gpuvigil"
 
 
@@ -24,7 +23,7 @@ class OwnerAnnotation(Struct, frozen=True):
 
 def annotation(name: str, node: str, machine: str, faults: Sequence[Fault]) -> dict[str, str]:
     return {
-        KEY: msgspec.json.encode(
+        MARK: msgspec.json.encode(
             OwnerAnnotation(VERSION, name, node, machine, tuple(faults))
         ).decode()
     }

@@ -4,9 +4,9 @@ import re
 
 from msgspec import Struct
 
+from gpuvigil.formats.kubernetes.dra import RuleObject
 from gpuvigil.platforms.kubernetes.actions.taints import Rule, body_of, rule_facts
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
-from gpuvigil.platforms.kubernetes.client.objects import RuleObject
 from gpuvigil.platforms.kubernetes.discovery.listing import DRA, Collection, served_versions
 
 _RESOURCE = "devicetaintrules"

@@ -9,9 +9,10 @@ from gpuvigil.core.health.node_condition import InfoTaint
 from gpuvigil.core.model.agent_report import Fault
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.injection import TAINT_KEYS
+from gpuvigil.formats.kubernetes.dra import DeviceSelector, RuleObject
+from gpuvigil.formats.kubernetes.meta import Taint
 from gpuvigil.platforms.kubernetes.actions import owner_annotation
 from gpuvigil.platforms.kubernetes.client.api import OURS
-from gpuvigil.platforms.kubernetes.client.objects import DeviceSelector, RuleObject, Taint
 from gpuvigil.platforms.kubernetes.discovery.nodes import NodeFacts
 from gpuvigil.platforms.kubernetes.discovery.slices import DRIVER, DeviceFacts
 

@@ -15,13 +15,15 @@ from gpuvigil.core.model import injection
 from gpuvigil.core.model.ledger import Ledger
 from gpuvigil.core.remediation.quarantine import with_orphan_marks
 from gpuvigil.core.text import counted, listed
+from gpuvigil.formats.kubernetes.lease import LeaseObject
+from gpuvigil.formats.kubernetes.nodes import NodeObject
+from gpuvigil.formats.kubernetes.pods import PodObject
 from gpuvigil.formats.text import UnreadableError
 from gpuvigil.platforms.kubernetes.actions import owner_annotation
 from gpuvigil.platforms.kubernetes.actions.device_snapshot import listed_snapshot
 from gpuvigil.platforms.kubernetes.actions.isolator import KubernetesIsolator
 from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
-from gpuvigil.platforms.kubernetes.client.objects import ApiObject, Metadata, NodeObject, PodObject
 from gpuvigil.platforms.kubernetes.discovery.nodes import HEALTHY
 from gpuvigil.platforms.kubernetes.state import lease, store
 from gpuvigil.storage.ledger_json import read_ledger
@@ -33,16 +35,6 @@ _WATCH_PODS = {
 _LIST_PODS = Permission("list", "pods")
 _LEASES = "coordination.k8s.io"
 _POLL = 0.5
-
-
-class _LeaseSpec(ApiObject, frozen=True):
-    holder_identity: str = ""
-    lease_duration_seconds: int = 0
-
-
-class _Lease(ApiObject, frozen=True):
-    metadata: Metadata
-    spec: _LeaseSpec
 
 
 class Uninstall:
@@ -89,7 +81,9 @@ class Uninstall:
         """A watch may run anywhere. One that acts renews the lease, and so fails the deletion."""
         path = f"/apis/{_LEASES}/v1/namespaces/{self._namespace}/leases/{lease.NAME}"
         try:
-            found: _Lease = await self._api.get(path, Permission("get", "leases", _LEASES), _Lease)
+            found: LeaseObject = await self._api.get(
+                path, Permission("get", "leases", _LEASES), LeaseObject
+            )
             if found.spec.holder_identity:
                 await asyncio.sleep(found.spec.lease_duration_seconds)
             unchanged = {"preconditions": {"resourceVersion": found.metadata.resource_version}}

@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Raw, Struct
 
 from gpuvigil.core.model.findings import Finding
+from gpuvigil.formats.kubernetes.meta import Metadata
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError
-from gpuvigil.platforms.kubernetes.client.objects import Metadata
 from gpuvigil.platforms.kubernetes.discovery.listing import Collection
 
 log = logging.getLogger(__name__)

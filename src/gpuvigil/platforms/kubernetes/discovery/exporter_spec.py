@@ -4,10 +4,9 @@ import re
 
 from msgspec import Struct
 
+from gpuvigil.formats.address import EXPORTER_PORT
 from gpuvigil.formats.container_args import arguments_of, flag_in
-from gpuvigil.platforms.kubernetes.client.objects import Container
-
-DEFAULT_PORT = 9400
+from gpuvigil.formats.kubernetes.pods import Container
 
 _ADDRESS = ("a", "address", "DCGM_EXPORTER_LISTEN")
 _INTERVAL = ("c", "collect-interval", "DCGM_EXPORTER_INTERVAL")
@@ -17,7 +16,7 @@ _DEVICES = ("d", "devices", "DCGM_EXPORTER_DEVICES_STR")
 
 
 class ExporterSpec(Struct, frozen=True):
-    port: int = DEFAULT_PORT
+    port: int = EXPORTER_PORT
     scheme: str | None = None
     """As the kubelet's probes have it."""
     port_is_probed: bool = False
@@ -52,7 +51,7 @@ def exporter_spec(container: Container) -> ExporterSpec:
     named = {port.name: port.container_port for port in container.ports}
     listen = re.search(r":([0-9]{1,5})$", setting(_ADDRESS))
     port = int(listen[1]) if listen else named.get("metrics") or next(iter(named.values()), 0)
-    port = port if 0 < port < 65536 else DEFAULT_PORT
+    port = port if 0 < port < 65536 else EXPORTER_PORT
     ready, live = container.readiness_probe, container.liveness_probe
     probed = ready.http_get or ready.tcp_socket
     web = ready.http_get or live.http_get

@@ -19,6 +19,7 @@ from gpuvigil.core.model.inventory import (
 )
 from gpuvigil.core.model.restart_targets import Component
 from gpuvigil.core.monitoring.agent_findings import unheard
+from gpuvigil.core.monitoring.detection import DEFAULT_GRACE
 from gpuvigil.core.text import listed
 from gpuvigil.platforms.kubernetes.discovery import counts, injection_status, status
 from gpuvigil.platforms.kubernetes.discovery.exporter_spec import ExporterSpec
@@ -39,7 +40,7 @@ from gpuvigil.platforms.kubernetes.discovery.slices import (
 
 
 class InventoryOptions(Struct, frozen=True):
-    grace: float = 120.0
+    grace: float = DEFAULT_GRACE
     expect_gpus: int | None = None
     scheme: str = "http"
     """For an exporter whose probes do not tell."""

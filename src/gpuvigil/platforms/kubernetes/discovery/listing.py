@@ -10,8 +10,10 @@ from msgspec import Struct
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.findings import Finding
 from gpuvigil.core.model.restart_targets import Role
+from gpuvigil.formats.kubernetes.dra import SliceObject
+from gpuvigil.formats.kubernetes.nodes import NodeObject
+from gpuvigil.formats.kubernetes.pods import PodObject
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
-from gpuvigil.platforms.kubernetes.client.objects import NodeObject, PodObject, SliceObject
 from gpuvigil.platforms.kubernetes.discovery.inventory import Facts
 from gpuvigil.platforms.kubernetes.discovery.nodes import NodeFacts, node_facts
 from gpuvigil.platforms.kubernetes.discovery.pods import PodFacts, pod_facts, selectors

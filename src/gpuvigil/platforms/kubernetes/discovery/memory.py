@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from gpuvigil.formats.kubernetes.meta import Metadata
 from gpuvigil.formats.metrics import rows
 from gpuvigil.formats.metrics.fields import value_of
 from gpuvigil.formats.quantity import parse_quantity
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
-from gpuvigil.platforms.kubernetes.client.objects import Metadata
 from gpuvigil.platforms.kubernetes.discovery.pods import PodFacts
 
 _LIST_METRICS = Permission("list", "pods", "metrics.k8s.io")

@@ -7,14 +7,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from gpuvigil.formats.kubernetes.meta import KURED, MACHINE_CONFIG, Condition
+from gpuvigil.formats.kubernetes.nodes import NodeObject
 from gpuvigil.formats.quantity import parse_quantity
 from gpuvigil.platforms.kubernetes.actions import owner_annotation
-from gpuvigil.platforms.kubernetes.client.objects import (
-    KURED,
-    MACHINE_CONFIG,
-    Condition,
-    NodeObject,
-)
 
 DEPLOY = "nvidia.com/gpu.deploy."
 EXCLUDE = "gpuvigil/exclude"

@@ -9,14 +9,14 @@ from msgspec import Struct
 from gpuvigil.core.model import injection
 from gpuvigil.core.model.restart_targets import Role
 from gpuvigil.core.text import clipped
-from gpuvigil.formats.quantity import parse_quantity
-from gpuvigil.platforms.kubernetes.client.objects import (
+from gpuvigil.formats.kubernetes.pods import (
     Container,
     ContainerState,
     ContainerStatus,
     PodObject,
     Running,
 )
+from gpuvigil.formats.quantity import parse_quantity
 from gpuvigil.platforms.kubernetes.discovery.exporter_spec import ExporterSpec, exporter_spec
 
 _NAME, _COMPONENT = "app.kubernetes.io/name", "app.kubernetes.io/component"
@@ -171,7 +171,7 @@ def pod_facts(pod: PodObject, exporter_selector: str | None = None) -> PodFacts 
         ),
         # The hash is of the whole template, so it covers the image, the flags and the mounts.
         version=meta.labels.get("controller-revision-hash") or container.image,
-        memory_limit=parse_quantity(container.resources.limits.get("memory", "")),
+        memory_limit=parse_quantity(container.resources.get("limits", {}).get("memory", "")),
         lacks=_lacks(pod, container),
         cannot_pull=bool(holdup and _pull_failure(holdup)),
     )

@@ -8,7 +8,8 @@ from msgspec import Struct
 from gpuvigil.core.model.findings import Code, Finding
 from gpuvigil.core.model.inventory import KnownGpu
 from gpuvigil.core.text import slot_of
-from gpuvigil.platforms.kubernetes.client.objects import Pool, SliceDevice, SliceObject, Taint
+from gpuvigil.formats.kubernetes.dra import Pool, SliceDevice, SliceObject
+from gpuvigil.formats.kubernetes.meta import Taint
 
 DRIVER = "gpu.nvidia.com"
 

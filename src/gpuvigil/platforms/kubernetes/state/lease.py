@@ -8,26 +8,13 @@ import uuid
 from contextlib import suppress
 from datetime import UTC, datetime
 
-import msgspec
-from msgspec import Struct
-
+from gpuvigil.formats.kubernetes.lease import LeaseObject
 from gpuvigil.platforms.kubernetes.client.api import OURS, Api, ApiError, Permission
-from gpuvigil.platforms.kubernetes.client.objects import Metadata
 
 log = logging.getLogger(__name__)
 
 NAME = "gpuvigil"
 _GROUP = "coordination.k8s.io"
-
-
-class _Spec(Struct, rename="camel"):
-    holder_identity: str | None = None
-    lease_duration_seconds: int = 0
-
-
-class _Lease(Struct):
-    metadata: Metadata = Metadata()
-    spec: _Spec = msgspec.field(default_factory=_Spec)
 
 
 class Lease:
@@ -78,7 +65,7 @@ class Lease:
             leases, _ = await self._api.list(
                 f"/apis/{_GROUP}/v1/leases",
                 Permission("list", "leases", _GROUP),
-                _Lease,
+                LeaseObject,
                 lambda it: it,
                 {"fieldSelector": f"metadata.name={NAME}"},
             )
@@ -111,15 +98,15 @@ class Lease:
         if lease.spec.holder_identity == self._identity:
             await self._write(lease.metadata.resource_version, None)
 
-    async def _read(self) -> _Lease:
+    async def _read(self) -> LeaseObject:
         try:
-            lease: _Lease = await self._api.get(
-                f"{self._path}/{NAME}", Permission("get", "leases", _GROUP), _Lease
+            lease: LeaseObject = await self._api.get(
+                f"{self._path}/{NAME}", Permission("get", "leases", _GROUP), LeaseObject
             )
         except ApiError as error:
             if error.status != 404:
                 raise
-            return _Lease()
+            return LeaseObject()
         return lease
 
     async def _write(self, version: str, holder: str | None) -> None:

@@ -5,8 +5,8 @@ from msgspec import Struct
 from gpuvigil.core.errors import InputError, PlatformError
 from gpuvigil.core.interfaces import StoredLedger
 from gpuvigil.core.text import listed
+from gpuvigil.formats.kubernetes.meta import Metadata
 from gpuvigil.platforms.kubernetes.client.api import OURS, Api, ApiError, Permission
-from gpuvigil.platforms.kubernetes.client.objects import Metadata
 from gpuvigil.platforms.kubernetes.discovery.restart_targets import HANDS_OFF
 
 NAME = "gpuvigil-ledger"

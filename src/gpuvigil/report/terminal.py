@@ -1,9 +1,8 @@
-"""Waiting and printing, for the commands that run an audit."""
+"""Prints an audit's progress and its report, or writes the report to a file."""
 
 import asyncio
 import os
 import shutil
-import signal
 import sys
 from collections.abc import Callable, Coroutine
 from pathlib import Path
@@ -11,30 +10,9 @@ from pathlib import Path
 import click
 
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.monitoring.report import Report, Verdict
+from gpuvigil.core.monitoring.report import Report
 
 FORMATS = ("table", "json", "html")
-EXIT_CODES = {Verdict.OK: 0, Verdict.FAILING: 1, Verdict.UNKNOWN: 3}
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-
-async def until_interrupted(work: Coroutine[None, None, object]) -> bool:
-    """Run until done or until Ctrl-C or SIGTERM. True if it was done."""
-    loop = asyncio.get_running_loop()
-    task = asyncio.ensure_future(work)
-    for number in _STOP_SIGNALS:
-        loop.add_signal_handler(number, task.cancel)
-    try:
-        await asyncio.wait([task])
-    finally:
-        for number in _STOP_SIGNALS:
-            loop.remove_signal_handler(number)
-    error = None if task.cancelled() else task.exception()
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
-    if error:
-        raise error
-    return not task.cancelled()
 
 
 async def with_progress(

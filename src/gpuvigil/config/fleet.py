@@ -1,0 +1,84 @@
+"""The settings of `audit`, `watch`, `repair`, `status` and `release`. Durations are seconds."""
+
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from msgspec import Struct, field
+
+from gpuvigil.config.access import AccessConfig
+from gpuvigil.config.host import HostConfig
+from gpuvigil.config.repair import RepairConfig
+from gpuvigil.core.monitoring.detection import DetectionConfig
+from gpuvigil.core.monitoring.report import AuditRequirements
+from gpuvigil.core.remediation.quarantine import QuarantineConfig
+from gpuvigil.formats.address import EXPORTER_PORT
+
+Command = Literal["audit", "watch", "repair", "status", "release"]
+
+
+class KubernetesConfig(Struct, frozen=True):
+    kubeconfig: Path | None = None
+    context: str | None = None
+    namespace: str | None = None
+    exporter_selector: str | None = None
+    via: Literal["auto", "direct", "proxy"] = "auto"
+    lease_duration: float = 15.0
+
+    @property
+    def names_a_cluster(self) -> bool:
+        return any((self.kubeconfig, self.context, self.namespace, self.exporter_selector))
+
+
+class SlurmConfig(Struct, frozen=True):
+    exporter_url: str | None = None
+    resolv_conf: Path | None = None
+
+
+class PlatformConfig(Struct, frozen=True):
+    """Which fleet to check."""
+
+    name: str = field(name="platform", default="auto")
+    targets: tuple[str, ...] = ()
+    nodes: tuple[str, ...] = field(name="node", default=())
+    """Only these nodes are checked. Empty means all."""
+    expect_gpus: int | None = None
+    kubernetes: KubernetesConfig = KubernetesConfig()
+    slurm: SlurmConfig = SlurmConfig()
+
+
+class ScrapeConfig(Struct, frozen=True):
+    """How to reach the exporters and the agents."""
+
+    exporter_port: int = EXPORTER_PORT
+    agent_port: int | None = None
+    concurrency: int = 128
+    key_file: Path | None = None
+    use_proxy: bool = False
+    access: AccessConfig = AccessConfig()
+
+
+class PrometheusConfig(AccessConfig, frozen=True):
+    flag_prefix: ClassVar[str] = "prometheus_"
+
+    url: str | None = field(name="", default=None)
+    tenant: str | None = None
+    tenant_header: str = "X-Scope-OrgID"
+    max_age: float | None = None
+
+
+class WatchConfig(Struct, frozen=True):
+    interval: float = 15.0
+    listen: tuple[str | None, int] = ("127.0.0.1", 9401)
+
+
+class Config(Struct, frozen=True):
+    command: Command = "watch"
+    platform: PlatformConfig = PlatformConfig()
+    host: HostConfig = HostConfig()
+    scrape: ScrapeConfig = ScrapeConfig()
+    prometheus: PrometheusConfig = PrometheusConfig()
+    detection: DetectionConfig = DetectionConfig()
+    requirements: AuditRequirements = AuditRequirements()
+    watch: WatchConfig = WatchConfig()
+    repair: RepairConfig = RepairConfig()
+    quarantine: QuarantineConfig = QuarantineConfig()

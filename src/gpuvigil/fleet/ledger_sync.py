@@ -1,0 +1,76 @@
+"""Copies what the ledger remembers to the nodes' states, and what they have learnt back to it."""
+
+import math
+from collections.abc import Callable
+
+from gpuvigil.core.interfaces import Restarter
+from gpuvigil.core.model.findings import Code, Finding
+from gpuvigil.core.model.ledger import (
+    Count,
+    Ledger,
+    with_accepted,
+    with_intervals,
+    with_knowledge,
+    with_recoveries,
+)
+from gpuvigil.fleet.nodes import FleetNodes
+
+_CLOCK_SLACK = 15.0
+_REMEDY = (
+    "Fix the cause that is named above. Until the ledger can be read and written, nothing is "
+    "repaired or quarantined, and faults that an earlier watch saw are not known."
+)
+
+
+class LedgerSync:
+    def __init__(self, platform: Restarter, nodes: FleetNodes, clock: Callable[[], float]) -> None:
+        self.findings: tuple[Finding, ...] = ()
+        self._platform = platform
+        self._nodes = nodes
+        self._clock = clock
+        self._releases: set[tuple[str, float]] = set()
+        self._adopted_at = -math.inf
+
+    def note_trouble(self, trouble: str | None) -> None:
+        """Note why the ledger cannot be read or written, or None if it can."""
+        self.findings = (Finding(Code.LEDGER_UNUSABLE, trouble, _REMEDY),) if trouble else ()
+
+    def adopt(self, ledger: Ledger) -> None:
+        """Apply the ledger's releases, known issues and quarantines to the nodes."""
+        nodes, now = self._nodes, self._clock()
+        for name, stamp in ledger.released.items() - self._releases:
+            self._releases.add((name, stamp))
+            if state := nodes.states.get(name):
+                state.forget()
+                # A release by a clock that is ahead must not cover a fault that came after it.
+                if stamp <= now + _CLOCK_SLACK:
+                    state.node_faults.acknowledge(stamp if stamp <= now else self._adopted_at)
+        self._adopted_at = now
+        for name in ledger.known_issues.keys() - nodes.ledger.known_issues.keys():
+            if state := nodes.states.get(name):
+                state.recall(ledger)
+        nodes.ledger = ledger
+        nodes.faults.adopt(ledger)
+        self._platform.remember({name: count.machine for name, count in ledger.counts.items()})
+
+    def updated(self, ledger: Ledger) -> Ledger | None:
+        """Return the ledger with what the nodes have learnt, or None if nothing is new."""
+        self.adopt(ledger)
+        states = self._nodes.states.items()
+        faults = ((name, it.node_faults) for name, it in states)
+        accepted = {name: it.accepted for name, it in faults if it.tracked_unknowns}
+        counts = {name: Count(it.node.machine, it.most_exported) for name, it in states}
+        issues = {
+            name: it.known_issues
+            for name, it in states
+            if name in ledger.known_issues or it.findings
+        }
+        intervals = {name: it.scrapes.observed_interval for name, it in states if it.scrapes.page}
+        changed = with_accepted(with_recoveries(ledger, self._has_working_exporter), accepted)
+        changed = with_knowledge(changed, counts, issues, self._nodes.has_every_node)
+        changed = with_intervals(changed, intervals)
+        return None if changed == ledger else changed
+
+    def _has_working_exporter(self, name: str) -> bool:
+        context = self._nodes.context(name)
+        return bool(context and context.has_working_exporter)

@@ -1,0 +1,131 @@
+"""The nodes of a watch's inventory, and what is known of each."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from gpuvigil.config.fleet import Config
+from gpuvigil.core.interfaces import Platform
+from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
+from gpuvigil.core.model.events import Emit, changes
+from gpuvigil.core.model.findings import Code, Finding
+from gpuvigil.core.model.inventory import Inventory, State
+from gpuvigil.core.model.ledger import Ledger
+from gpuvigil.core.monitoring.causes import NO_METRICS_CODES, Diagnostics
+from gpuvigil.core.monitoring.diagnosis import Diagnosis, diagnose
+from gpuvigil.core.monitoring.node_state import NodeState, TrackingConfig
+from gpuvigil.core.monitoring.prometheus_coverage import PrometheusCoverage
+from gpuvigil.core.remediation.budget import FleetCounts
+from gpuvigil.core.remediation.repair import RepairContext, repairable_finding
+from gpuvigil.fleet.faults import FleetFaults
+
+_STARTING = Finding(
+    Code.UNDECIDED, "the watch has just started", "Wait until its first sweep has ended."
+)
+
+
+class FleetNodes:
+    """Holds each node's state, and emits an event when a node's findings change."""
+
+    def __init__(
+        self, platform: Platform, config: Config, emit: Emit, clock: Callable[[], float]
+    ) -> None:
+        self.states: dict[str, NodeState] = {}
+        self.faults = FleetFaults(self.states, clock, self._show_new_fault)
+        self.inventory = Inventory("unknown", "nothing yet", (), (_STARTING,))
+        """The last inventory, without its nodes."""
+        self.ledger = Ledger()
+        """The last ledger that was read or written."""
+        self.coverage: PrometheusCoverage | Finding | None = None
+        """What Prometheus last said, or why it did not answer."""
+        self.included = 0
+        """How many nodes are not excluded."""
+        self.sweeps = 0
+        self._platform = platform
+        self._only = frozenset(config.platform.nodes)
+        self._tracking = TrackingConfig(
+            config.detection,
+            config.watch.interval,
+            config.quarantine.hold,
+            needs_agent=config.quarantine.enabled,
+        )
+        self._emit = emit
+        self._now = asyncio.get_running_loop().time
+        self._failing: set[str] = set()
+
+    @property
+    def has_every_node(self) -> bool:
+        """Whether a node that is not here has really left the fleet."""
+        # The first sweeps may have begun before the platform knew which nodes to remember.
+        return self.sweeps > 1 and not self.inventory.findings and not self._only
+
+    async def take_inventory(self) -> Inventory:
+        """Ask the platform for its nodes. Add the new ones, and drop those that are gone."""
+        listed_at = self._now()
+        inventory = await self._platform.inventory()
+        nodes = {it.name: it for it in inventory.nodes if not self._only or it.name in self._only}
+        self.inventory = replace(inventory, nodes=())
+        for name in self.states.keys() - nodes.keys():
+            self._failing.discard(name)
+            self.emit_changes(name, self.states.pop(name).findings, ())
+        for name, node in nodes.items():
+            if name not in self.states:
+                self.states[name] = NodeState(node, self._tracking, self.ledger)
+            self.states[name].note_listing(node, self.ledger, listed_at)
+        self.faults.adopt(self.ledger)
+        reasons = (node.unavailable for node in nodes.values())
+        self.included = sum(not (it and it.state is State.EXCLUDED) for it in reasons)
+        return inventory
+
+    def counts(self) -> FleetCounts:
+        failed = {it.node for it in self.ledger.attempts if it.failure_stands}
+        return FleetCounts(self.included, self._failing, set(filter(self._has_no_metrics, failed)))
+
+    def context(self, name: str) -> RepairContext | None:
+        """Return what the node's last check found."""
+        return self.states[name].context if name in self.states else None
+
+    def note_restart(self, name: str) -> None:
+        """Note a restart of the exporter that the platform cannot see."""
+        if name in self.states:
+            self.states[name].note_restart()
+
+    def note_agent_answer(
+        self, state: NodeState, answer: ReceivedReport | AgentUnreachable | None
+    ) -> None:
+        state.note_agent_answer(answer, self._now())
+        self.faults.note_agent_answer(state)
+
+    def diagnose(self, state: NodeState) -> Diagnosis:
+        return diagnose(state.node, state.scrapes, self._tracking.detection)
+
+    def conclude(
+        self, state: NodeState, diagnosis: Diagnosis, diagnostics: Diagnostics | None
+    ) -> None:
+        """End a check of the node."""
+        name, before = state.node.name, state.findings
+        coverage = self.coverage if isinstance(self.coverage, PrometheusCoverage) else None
+        shown = state.conclude(diagnosis, diagnostics, coverage, self._now())
+        self.emit_changes(name, before, shown.findings)
+        if shown.findings and repairable_finding(shown):
+            self._failing.add(name)
+        else:
+            self._failing.discard(name)
+
+    def emit_changes(
+        self, name: str | None, before: tuple[Finding, ...], after: tuple[Finding, ...]
+    ) -> None:
+        if before != after:
+            for event in changes(name, before, after):
+                self._emit(event)
+
+    def _show_new_fault(self, state: NodeState) -> None:
+        # A fault must not wait for the node's next check.
+        self.conclude(state, self.diagnose(state), state.diagnostics)
+
+    def _has_no_metrics(self, name: str) -> bool:
+        if name not in self.states:
+            return False
+        context = self.context(name)
+        return not context or bool(context.diagnosis.problems & {*NO_METRICS_CODES, Code.UNDECIDED})

@@ -1,0 +1,105 @@
+"""What a platform gives to the commands. A capability that it lacks is None."""
+
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from gpuvigil.clients.access import Access
+from gpuvigil.clients.http import Http
+from gpuvigil.clients.prometheus import Prometheus
+from gpuvigil.clients.restart_command import RestartCommand
+from gpuvigil.config.fleet import Config
+from gpuvigil.core.errors import InputError
+from gpuvigil.core.health.node_condition import NodeConditions
+from gpuvigil.core.interfaces import Isolator, LeaderElection, Restarter, Store
+from gpuvigil.core.model.events import Event
+from gpuvigil.storage.file_store import FileStore
+
+BackgroundTask = Callable[[], Coroutine[Any, Any, None]]
+
+
+class EventPublisher(Protocol):
+    """Shows the watch's events in the platform's own tools."""
+
+    def add(self, event: Event) -> None:
+        """Send the event in the background."""
+
+    async def send(self, events: Sequence[Event]) -> None:
+        """Send the events now. A failure is ignored."""
+
+
+class ConditionWriter(Protocol):
+    """Keeps the platform's record of each node's GPU health up to date."""
+
+    async def run(
+        self,
+        node_conditions: Callable[[], NodeConditions | None],
+        is_off: Callable[[], bool],
+        interval: float,
+    ) -> None: ...
+
+
+@dataclass(frozen=True)
+class Clients:
+    """The connections that every platform shares."""
+
+    http: Http
+    access: Access
+    prometheus: Prometheus | None = None
+    restart_command: RestartCommand | None = None
+
+
+@dataclass(frozen=True)
+class Backend:
+    """An open platform, for `audit`, `watch` or `repair`."""
+
+    platform: Restarter
+    store: Store
+    leader: LeaderElection
+    isolator: Isolator | None = None
+    """Set only with --quarantine."""
+    events: EventPublisher | None = None
+    conditions: ConditionWriter | None = None
+    tasks: Sequence[BackgroundTask] = ()
+    """A watch runs these for as long as it runs."""
+
+
+@dataclass(frozen=True)
+class SavedState:
+    """The ledger and the marks that a watch has made, for `status` and `release`."""
+
+    store: Store
+    isolator: Isolator | None = None
+    has_marks_of_nodes: bool = False
+    """Nodes can mark themselves, so there may be marks that this ledger does not know."""
+
+
+class BackendFactory(Protocol):
+    """Each platform's `backend` module has these functions. They raise InputError."""
+
+    def detect(self, config: Config, environ: Mapping[str, str]) -> bool:
+        """Return whether the settings and this host call for this platform."""
+
+    def open_backend(
+        self, config: Config, clients: Clients
+    ) -> AbstractAsyncContextManager[Backend]: ...
+
+    def open_saved_state(self, config: Config) -> AbstractAsyncContextManager[SavedState]: ...
+
+
+def backend_without_scheduler(platform: Restarter, config: Config) -> Backend:
+    """Return the backend of a platform that cannot keep work off a node."""
+    if config.quarantine.enabled:
+        raise InputError(
+            "--quarantine needs a scheduler to keep work away, such as Kubernetes or Slurm"
+        )
+    store = FileStore(config.host.state_folder)
+    return Backend(platform, store, store)
+
+
+def existing_file_store(config: Config) -> FileStore:
+    folder = config.host.state_folder
+    if not folder.is_dir():
+        raise InputError(f"there is no ledger in {folder}: give the watch's --state-dir")
+    return FileStore(folder)
