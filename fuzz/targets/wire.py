@@ -40,7 +40,7 @@ def plain_get(data):
 def _body_of(pieces):
     reply = Reply()
     for piece in (*pieces, b""):
-        if not reply.hold_has_passed:
+        if not reply.is_done:
             reply.feed(piece)
     reply.close()
     return reply.body

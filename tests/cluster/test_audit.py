@@ -141,12 +141,12 @@ def test_the_cure_for_a_deaf_hostengine_works_as_written(plane, kubelet):
     kubelet.install(manifests.operator_daemon_sets())
     host.driver_up = True
     remedy = audit_directly(plane.kubeconfig).nodes["deaf"]["findings"][0]["remedy"]
-    driver, restart_engine, ask_engine, restart_exporter = re.findall("`(.*?)`", remedy)
+    driver, restart_engine, hostengine_status, restart_exporter = re.findall("`(.*?)`", remedy)
     assert kubelet.pod("deaf", "driver")["metadata"]["name"] in driver
 
     plane.kubectl(*shlex.split(restart_engine)[1:])
     eventually(lambda: host.hostengine.gpus)
-    successor = plane.kubectl(*shlex.split(re.search(r"\$\((.*)\)", ask_engine)[1])[1:])
+    successor = plane.kubectl(*shlex.split(re.search(r"\$\((.*)\)", hostengine_status)[1])[1:])
     assert successor.strip() == f"pod/{kubelet.pod('deaf', 'hostengine')['metadata']['name']}"
     plane.kubectl(*shlex.split(restart_exporter)[1:])
     eventually(

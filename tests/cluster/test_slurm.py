@@ -41,7 +41,7 @@ def test_slurm_on_kubernetes(plane, kubelet, watch, monkeypatch, tmp_path):
         watcher.wait_for(action="cured", node="gpu2")
         watcher.kill()
 
-        assert slurm.drains()["gpu1"].startswith("gpuvigil: memory-failed")
+        assert slurm.drains()["gpu1"].startswith("gpuvigil: memory @")
         assert kubelet.deletions == [("k2", "hostengine"), ("k2", "exporter")]
         specs = [node["spec"] for node in plane.items("/api/v1/nodes")]
         assert not any(spec.get("unschedulable") or spec.get("taints") for spec in specs)

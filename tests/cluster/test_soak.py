@@ -69,7 +69,7 @@ def test_a_watch_that_does_nothing_misses_the_fault():
 
 
 def test_a_finding_of_the_wrong_kind_is_a_false_alarm(truth):
-    truth.tracked_faults["a"] = Case(kinds={Kind.MONITORING})
+    truth.cases["a"] = Case(kinds={Kind.MONITORING})
     truth.note_finding("a", Code.EXPORTER_EMPTY)
     assert breaches(truth) == []
     truth.note_finding("a", Code.GPU_LOST)
@@ -77,7 +77,7 @@ def test_a_finding_of_the_wrong_kind_is_a_false_alarm(truth):
 
 
 def test_ok_is_wrong_once_the_fault_is_known(truth):
-    truth.tracked_faults["a"] = Case(known_since=10)
+    truth.cases["a"] = Case(known_since=10)
     truth.note_states({"a": "ok"}, asked_at=9)
     assert breaches(truth) == []
     truth.note_states({"a": "ok"}, asked_at=11)
@@ -85,7 +85,7 @@ def test_ok_is_wrong_once_the_fault_is_known(truth):
 
 
 def test_restarts_out_of_order_are_wrong(truth):
-    truth.tracked_faults["a"] = Case(restarts_due=deque(["hostengine", "exporter"]))
+    truth.cases["a"] = Case(restarts_due=deque(["hostengine", "exporter"]))
     truth.note_deletion("a", "exporter", "pod")
     assert breaches(truth) == [Breach.WRONG_ACTION]
 
@@ -94,13 +94,13 @@ def test_restarts_out_of_order_are_wrong(truth):
 def test_a_repair_too_many_for_a_node_or_at_a_time(truth, nodes):
     for node in nodes:
         assert breaches(truth) == []
-        truth.tracked_faults[node] = Case(restarts_due=deque(["exporter"]))
+        truth.cases[node] = Case(restarts_due=deque(["exporter"]))
         truth.note_deletion(node, "exporter", "pod")
     assert breaches(truth) == [Breach.OVERRUN]
 
 
 def test_a_mark_on_another_gpu_and_an_early_lift_are_wrong(truth):
-    truth.tracked_faults["a"] = Case(mark="gpu-0:NoSchedule", may_lift_at=10)
+    truth.cases["a"] = Case(mark="gpu-0:NoSchedule", may_lift_at=10)
     truth.note_mark("a", "gpu-0:NoSchedule")
     assert breaches(truth) == []
     truth.note_mark("a", "gpu-1:NoSchedule")
@@ -110,7 +110,7 @@ def test_a_mark_on_another_gpu_and_an_early_lift_are_wrong(truth):
 
 def test_too_many_marked_nodes(truth):
     for node in "ab":
-        truth.tracked_faults[node] = Case(mark="cordon")
+        truth.cases[node] = Case(mark="cordon")
         truth.note_mark(node, "cordon")
     truth.count_marks(now=0)
     truth.count_marks(now=2)

@@ -142,9 +142,9 @@ def test_the_dcgm_pods_of_each_release_are_guarded_and_no_others(plane, tmp_path
             assert annotation == "management.nvidia.com/gpu=all"
         else:
             assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"} in gate["env"]
-        isolator, *address, _ = liveness(pod)["exec"]["command"][3:]
+        marker, *address = liveness(pod)["exec"]["command"][3:6]
         port = main["ports"][0]["containerPort"]
-        assert (isolator, address) == (injection.PROBE_MARKER, ["127.0.0.1", str(port)])
+        assert (marker, address) == (injection.PROBE_MARKER, ["127.0.0.1", str(port)])
         assert ("readinessProbe" in main) == (release != "v25.10")
 
 

@@ -69,7 +69,7 @@ def test_pages(cases):
 
 def test_hostengine_logs(cases):
     stopped, well = (cases / f"field/{it}l-hostengine.txt" for it in ("", "trap-"))
-    assert hostengine_log_match(stopped.read_text(), "it").hint is LogPattern.STOPPED_AFTER_XID
+    assert hostengine_log_match(stopped.read_text(), "it").pattern is LogPattern.STOPPED_AFTER_XID
     assert hostengine_log_match(well.read_text(), "it") is None
 
 

@@ -165,7 +165,7 @@ def test_one_broken_gpu_does_not_hold_back_the_other_seven(machine, fault, words
 def test_a_count_holds_back_a_node_with_a_broken_gpu(machine):
     machine.misbehave(GPU_IS_LOST, gpu=3)
     wait = Wait(
-        DriverProbe(machine.root, wanted=8), {0: lambda: machine.misbehave(None, 3)}, gpus=8
+        DriverProbe(machine.root, wanted=8), {0: lambda: machine.misbehave(None, 3)}, expect_gpus=8
     )
     assert "GPU 3 says" in wait.said[0]
     assert wait.said[0].endswith("8 GPUs must answer")

@@ -6,7 +6,7 @@ Only its tracer can reap a process that is traced. So to its parent, it lives th
 import ctypes
 import os
 import signal
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _PTRACE_SEIZE, _WAIT_FOR_ANY_KIND = 0x4206, 0x40000000
 
@@ -27,5 +27,7 @@ def unkillable(*pids):
         yield hold
     finally:
         for pid in held:
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, _WAIT_FOR_ANY_KIND)
+            # If it is our own child, its Popen may have reaped it.
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, _WAIT_FOR_ANY_KIND)

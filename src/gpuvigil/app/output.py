@@ -1,4 +1,4 @@
-"""Standard output and error for a command that must go on when nobody reads them."""
+"""Keeps a process from blocking when nobody reads its standard output or error."""
 
 import atexit
 import io
@@ -17,7 +17,10 @@ _LAST_WAIT = 1.0
 
 
 class _Outlet(io.RawIOBase):
-    """A write never waits. A thread passes it on, and what does not fit meanwhile is dropped."""
+    """A stream whose writes never block.
+
+    A thread writes the data. If its buffer is full, data is dropped.
+    """
 
     def __init__(self, file: int, title: str) -> None:
         self.dropped = 0
@@ -75,7 +78,7 @@ _outlets: list[_Outlet] = []
 
 
 def never_wait_for_readers() -> None:
-    """For the rest of the process. Call it before logging is set up."""
+    """Replace stdout and stderr for the rest of the process. Call it before logging is set up."""
     for name, title in (("stdout", "standard output"), ("stderr", "standard error")):
         if stream := getattr(sys, name):
             _outlets.append(outlet := _Outlet(stream.fileno(), title))

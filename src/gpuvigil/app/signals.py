@@ -8,7 +8,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 async def until_interrupted(work: Coroutine[None, None, object]) -> bool:
-    """Run until done or until Ctrl-C or SIGTERM. True if it was done."""
+    """Run until done, or until Ctrl-C or SIGTERM. Return True if it was done."""
     loop = asyncio.get_running_loop()
     task = asyncio.ensure_future(work)
     for number in _STOP_SIGNALS:

@@ -27,5 +27,5 @@ async def read_status(
                 marks = Marks(saved.isolator.marks(), left_alone)
         except PlatformError as error:
             if ledger.quarantines or saved.has_marks_of_nodes:
-                warn(f"The marks themselves cannot be seen: {error}")
+                warn(f"The taints, cordons and drains cannot be read: {error}")
     return ledger, marks, client.switched_off

@@ -89,7 +89,7 @@ class WatchApp:
     def _emit(self, event: Event) -> None:
         self._on_event(event)
         self._totals.count(event)
-        # Of several replicas, only the leader publishes what all of them see.
+        # All replicas see the same findings, so only the leader publishes them.
         is_ours = self._backend.leader.held or not self._may_act or event.event is EventType.ACTED
         if self._backend.events and is_ours:
             self._backend.events.add(event)

@@ -1,4 +1,4 @@
-"""Runs `gpuvigil watch` as a process: its limits, its log and its lines of events."""
+"""Runs `gpuvigil watch` as a process: sets its limits, and prints its log and events."""
 
 import asyncio
 import gc

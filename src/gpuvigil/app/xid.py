@@ -30,12 +30,12 @@ class SavedLog:
             yield record
         if reader.quoted:
             lines = counted(reader.quoted, "line")
-            click.echo(f"Passed over {lines} with an XID that the kernel did not write.", err=True)
+            click.echo(f"Skipped {lines} with an XID that the kernel did not write.", err=True)
         if unknown:
             self.warning = (
-                f"Passed over {counted(unknown, 'line')} about a GPU failure: we cannot "
-                "tell who wrote it, or it is cut short. Give the output of `sudo dmesg` or "
-                "`sudo journalctl -k` instead."
+                f"Skipped {counted(unknown, 'line')} about a GPU failure: it is cut off, or it is "
+                "not clear that the kernel wrote it. Give the output of `sudo dmesg` or `sudo "
+                "journalctl -k` instead."
             )
         else:
             self.warning = self._unread.reason
@@ -43,14 +43,14 @@ class SavedLog:
     def _read(self, stream: BinaryIO, reader: LogReader) -> Iterator[Record]:
         for chunk in _chunks(stream):
             self._unread.feed(chunk)
-            # A web page or a chat turns spaces into ones that do not break.
+            # Text that is copied from a web page or a chat has no-break spaces.
             has_any = _NO_BREAK[1:] in chunk
             yield from reader.feed(chunk.replace(_NO_BREAK, b" ") if has_any else chunk)
         yield from reader.finish()
 
 
 def _chunks(stream: BinaryIO) -> Iterator[bytes]:
-    """/dev/kmsg has no end, so it is read as far as it goes now."""
+    """Read the input in chunks. /dev/kmsg has no end, so read only what it has now."""
     if stream.isatty() or not stat.S_ISCHR(os.fstat(stream.fileno()).st_mode):
         yield from utf8_chunks(stream)
         return

@@ -1,1 +1,1 @@
-"""One file a command: parse, wire up, print."""
+"""One file for each command. It parses options, calls `app` and prints the result."""

@@ -13,6 +13,7 @@ from gpuvigil.config.fleet import Config
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.monitoring.report import Verdict
 from gpuvigil.report import terminal
+from gpuvigil.report.summary import caveat
 
 _EXIT_CODES = {Verdict.OK: 0, Verdict.FAILING: 1, Verdict.UNKNOWN: 3}
 
@@ -52,5 +53,5 @@ def audit(config: Config, format: str | None, output: Path | None) -> None:
     report = asyncio.run(run_audit(config))
     terminal.publish(report, format or (ending if ending in terminal.FORMATS else "table"), output)
     if config.requirements.strict and report.verdict is Verdict.UNKNOWN and report.not_checked:
-        warn(f"--strict: not checked: {', '.join(report.not_checked)}")
+        warn(f"--strict: {caveat(report)}")
     click.get_current_context().exit(_EXIT_CODES[report.verdict])

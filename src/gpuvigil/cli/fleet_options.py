@@ -25,7 +25,7 @@ def _node_names(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -
 
 def checked_namespace(_: click.Context, __: click.Parameter, name: str | None) -> str | None:
     if name and not (name.isascii() and name.replace("-", "").isalnum()):
-        raise click.BadParameter(f"{name!r} is no namespace")
+        raise click.BadParameter(f"{name!r} is not a namespace")
     return name
 
 

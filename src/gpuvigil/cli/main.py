@@ -38,7 +38,7 @@ class TryAgain(click.ClickException):
 
 
 class _LazyGroup(click.Group):
-    """Each command pays only for its own imports."""
+    """Imports a command's module only when that command runs."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
@@ -53,7 +53,7 @@ class _LazyGroup(click.Group):
         try:
             return super().invoke(ctx)
         except (InputError, PlatformError) as error:
-            # Our units are not started again after exit code 2.
+            # Our systemd units do not restart after exit code 2.
             may_pass = isinstance(error, TemporaryError | PlatformError)
             failure = TryAgain if may_pass and os.environ.get("GPUVIGIL_TEMPFAIL") else BadInput
             raise failure(printable(str(error))) from None

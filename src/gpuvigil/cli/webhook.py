@@ -18,7 +18,7 @@ def _checked_name(_: click.Context, __: click.Parameter, value: str | tuple[str,
     """A bad name would make every pod that the webhook changes invalid."""
     for name in [value] if isinstance(value, str) else value:
         if not re.fullmatch(r"[A-Za-z0-9\[][\w.:/@\[\]-]*", name, re.ASCII):
-            raise click.BadParameter(f"{name!r} is no valid name")
+            raise click.BadParameter(f"{name!r} is not a valid name")
     return value
 
 

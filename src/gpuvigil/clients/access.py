@@ -1,4 +1,4 @@
-"""How to be let in by a server: TLS, credentials and a proxy."""
+"""The TLS settings, credentials and proxy for connecting to a server."""
 
 import base64
 import ssl
@@ -17,7 +17,7 @@ class Access:
     server_name: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     proxies: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """By scheme, and "no" for the exceptions, as urllib has them."""
+    """Proxies by scheme, and the exceptions under "no", as in urllib."""
     key: bytes | None = field(default=None, repr=False)
     """What an agent's report must be signed with."""
 
@@ -33,8 +33,8 @@ def tls_context(
     try:
         context = ssl.create_default_context(cafile=ca_file)
     except OSError as error:
-        raise InputError(f"{ca_file} is no readable PEM certificate: {error.strerror}") from None
-    # From 3.13 Python refuses certificates that Go, and so every tool around us, accepts.
+        raise InputError(f"{ca_file} is not a readable PEM certificate: {error.strerror}") from None
+    # From 3.13 Python refuses certificates that Go tools such as kubectl accept.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if not verify:
@@ -46,7 +46,8 @@ def tls_context(
             context.load_cert_chain(cert_file, key_file, password="")
         except OSError as error:
             raise InputError(
-                f"{cert_file} and its key are no matching, unencrypted PEM pair: {error.strerror}"
+                f"{cert_file} and its key are not a matching, unencrypted PEM pair: "
+                f"{error.strerror}"
             ) from None
     return context
 

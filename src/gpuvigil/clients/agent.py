@@ -1,4 +1,4 @@
-"""One question to an agent: a report that is known to be new, or the reason why there is none."""
+"""Fetches an agent's report, and checks that it is new and correctly signed."""
 
 import hmac
 import ipaddress
@@ -17,7 +17,7 @@ from gpuvigil.formats.agent_report import PATH, SIGNATURE, read_report, signatur
 from gpuvigil.formats.text import UnreadableError, unpack
 
 Send = Callable[[str, float], Awaitable[Reply]]
-"""Gets a path and query from the agent, which may hold its answer back for so many seconds."""
+"""Sends a GET for a path and query. The agent may delay its answer for that many seconds."""
 
 
 async def fetch_report(
@@ -46,15 +46,16 @@ async def fetch_report_through(
         body = unpack(reply.body)
         given = reply.headers.get(SIGNATURE, "").encode(errors="replace")
         if key and not hmac.compare_digest(given, signature(key, body).encode()):
-            return AgentUnreachable("the agent's report is not signed with our --key-file")
+            return AgentUnreachable("the agent's report is not signed with the key in --key-file")
         report = read_report(body)
     except RequestError as error:
-        return AgentUnreachable(f"the agent cannot be asked: {error}")
+        return AgentUnreachable(f"the agent cannot be reached: {error}")
     except UnreadableError as error:
         return AgentUnreachable(f"the agent's report cannot be read: {clipped(str(error), 160)}")
     if report.nonce != nonce:
-        return AgentUnreachable("the agent's report is an old one: it does not answer our question")
-    # All agents share the key, so an impostor could pass our question on to another node.
+        return AgentUnreachable("the agent's report is an old copy: it has the wrong nonce")
+    # All agents share the key, so check the name: an attacker could relay the request to another
+    # node.
     signed = bool(key) and _is_same_host(agent.host, report.node)
     return ReceivedReport(report, agent.is_ours or over_tls or signed)
 

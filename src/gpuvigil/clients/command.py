@@ -1,4 +1,4 @@
-"""Run a program with no shell, under a deadline."""
+"""Runs a program without a shell, with a timeout."""
 
 import asyncio
 import os
@@ -17,7 +17,7 @@ MOST_OUTPUT = 32 << 20
 async def run_program(
     words: Sequence[str], timeout: float, variables: Mapping[str, str] = {}
 ) -> str:
-    """What it printed. Raises PlatformError unless it exits 0 in time."""
+    """Return the program's output. Raises PlatformError unless it exits 0 in time."""
     # A file, not a pipe: a daemon that the program leaves behind would hold a pipe open.
     with tempfile.TemporaryFile() as output:
         try:

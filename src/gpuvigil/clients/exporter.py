@@ -1,4 +1,4 @@
-"""One scrape of an exporter: a page, or the reason why there is none."""
+"""Scrapes an exporter once, and returns its page or the reason why there is none."""
 
 import re
 from collections.abc import Awaitable
@@ -49,7 +49,7 @@ async def scrape(http: Http, url: str, access: Access) -> Page | Failure:
 
 
 async def scrape_with_host(http: Http, url: str, access: Access) -> tuple[Page | Failure, str]:
-    """And what the exporter calls its host, if anything."""
+    """Scrape, and also return the page's host label."""
     try:
         reply = await http.request(url, access)
     except RequestError as error:
@@ -68,14 +68,16 @@ def result_of(reply: Reply) -> Page | Failure:
         return read_page(reply.body)
     head = reply.body[:400].decode(errors="replace").strip().partition("\n")[0]
     if reply.status == 400 and "HTTPS" in head:
-        return Failure(Code.NO_ACCESS, "the exporter wants TLS, but we spoke HTTP", _TLS_REMEDY)
+        return Failure(
+            Code.NO_ACCESS, "the exporter needs TLS, but the request was plain HTTP", _TLS_REMEDY
+        )
     # A refusal can echo the credentials, so only the exporter's own errors are quoted.
     quotable = reply.status >= 500 and head.isprintable() and not head.startswith("<")
     return Failure.of_status(reply.status, clipped(head) if quotable else "")
 
 
 def _redirect(url: str, location: str, access: Access) -> str | Failure:
-    """Another server's page would prove nothing about this one, and credentials stay put."""
+    """Follow a redirect only to the same server, and never with credentials."""
     try:
         destination = urljoin(url, location)
         here, there = urlsplit(url), urlsplit(destination)
@@ -93,7 +95,7 @@ def _redirect(url: str, location: str, access: Access) -> str | Failure:
 
 
 async def page_evidence(request: Awaitable[Reply]) -> dict[str, str]:
-    """The page as it stands, and the last-XID gauge, which a restart resets."""
+    """Return the page as evidence, with the last-XID gauge, which a restart resets."""
     try:
         reply = await request
         text = decode(reply.body)

@@ -1,4 +1,4 @@
-"""The files that users name."""
+"""Reads the files that users name: text, secrets and keys."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ _SHORTEST_KEY = 16
 
 
 def read_file(path: Path) -> bytes:
-    """At most one byte past the size limit, so that an endless file ends."""
+    """Read a file, up to one byte past the size limit, so that an endless file ends."""
     try:
         with path.open("rb") as file:
             return file.read(MAX_BYTES + 1)
@@ -31,7 +31,7 @@ def read_secret(path: Path) -> str:
 
 
 def read_key(path: Path) -> bytes:
-    """A key is text, so that a final newline or an editor's encoding does not change it."""
+    """Read a key as text, so that a final newline or an editor's encoding does not change it."""
     key = read_secret(path).strip(BLANKS + "\n")
     if len(key) < _SHORTEST_KEY or not key.isprintable() or "\ufffd" in key:
         raise InputError(

@@ -1,7 +1,7 @@
-"""Ask a DCGM hostengine for its GPUs, with no DCGM installed.
+"""Asks a DCGM hostengine for its GPUs, without DCGM being installed.
 
-The protocol is internal to DCGM. This request is the same from 3.0.4 to 4.6.0, and any answer
-that does not fit it means "cannot tell". The list comes from a cache: it proves no fresh data.
+The protocol is internal to DCGM. This request is the same from 3.0.4 to 4.6.0, and any other answer
+means "cannot tell". The list comes from a cache, so it does not prove that data is fresh.
 """
 
 import asyncio
@@ -30,11 +30,11 @@ _REQUEST = (
     + COMMAND.pack(BODY_SIZE, 0, _GET_ALL_DEVICES, 0, _REQUEST_ID, 1 << 24 | BODY_SIZE)
     + DEVICES.pack(1, *[0] * _MAX_DEVICES, 0, 0)
 )
-_UNKNOWN_PROTOCOL = HostengineStatus(None, "its answer is in no protocol version that we know")
+_UNKNOWN_PROTOCOL = HostengineStatus(None, "its answer has an unknown protocol version")
 
 
 async def ask_hostengine(host: str, port: int, timeout: float) -> HostengineStatus:
-    """Never raises. One that lists nothing is asked twice, since that may lead to a restart."""
+    """Ask for the GPUs. Never raises. An empty list is asked for twice: it can cause a restart."""
     answer = await _ask(host, port, timeout)
     return await _ask(host, port, timeout) if answer.gpus == 0 else answer
 
@@ -55,7 +55,7 @@ async def _ask(host: str, port: int, timeout: float) -> HostengineStatus:
             )
         return HostengineStatus(None, f"no connection to its port {port} within {span(timeout)}")
     except asyncio.IncompleteReadError:
-        return HostengineStatus(None, "it hung up without an answer")
+        return HostengineStatus(None, "it closed the connection without an answer")
     except (socket.gaierror, UnicodeError):
         return HostengineStatus(None, f"its name {host} does not resolve")
     except OSError as error:
@@ -73,7 +73,7 @@ def _answers_our_request(reply: bytes) -> bool:
 
 
 def read_reply(reply: bytes) -> HostengineStatus:
-    """Never raises."""
+    """Parse a reply. Never raises."""
     if len(reply) != FRAME.size + BODY_SIZE or not _answers_our_request(reply):
         return _UNKNOWN_PROTOCOL
     *_, count, result = DEVICES.unpack_from(reply, FRAME.size + COMMAND.size)

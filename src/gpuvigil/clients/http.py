@@ -1,4 +1,4 @@
-"""One HTTP request, with a total deadline and a size cap. It follows no redirect."""
+"""Sends HTTP requests with a total deadline and a size limit. It follows no redirect."""
 
 import asyncio
 import errno
@@ -51,7 +51,7 @@ class Reply:
     status: int
     headers: Mapping[str, str]
     body: bytes
-    """As it was sent: `formats.text.decode` unpacks gzip, under the same cap."""
+    """The body as it was sent. `formats.text.decode` decompresses it, with the same limit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +82,16 @@ class Http:
         payload: Payload | None = None,
         patience: float = 0.0,
     ) -> Reply:
-        """`patience` is added to the deadline, for a long poll. Raises RequestError."""
+        """Send a request. `patience` is added to the deadline, for a long poll.
+
+        Raises RequestError.
+        """
         seconds = self.timeout + patience
         async with self._open(url, access, method, payload, seconds) as (response, progress):
             return Reply(response.status, response.headers, await self._read(response, progress))
 
     async def poll(self, url: str, access: Access) -> Reply:
-        """A GET that is made again and again. After a plain, good answer it takes the fast way."""
+        """Send a GET that is repeated often. After a plain, good answer it uses `PlainGet`."""
         plain, _ = self._plain.pop(url, (None, 0))
         if plain:
             try:
@@ -109,7 +112,7 @@ class Http:
         now = asyncio.get_running_loop().time()
         if plain:
             self._plain[url] = plain, now
-        # Pods come and go.
+        # Forget the URLs of pods that are gone.
         if now > self._tidied_at + _FORGET_AFTER:
             self._plain = {url: it for url, it in self._plain.items() if it[1] > self._tidied_at}
             self._tidied_at = now
@@ -117,7 +120,7 @@ class Http:
     async def follow(
         self, url: str, access: Access, seconds: float, on_line: Callable[[bytes], None]
     ) -> Reply:
-        """Hand over each line as it comes. The reply has a body only if its status is not 200."""
+        """Pass on each line as it arrives. The reply has a body only if its status is not 200."""
         plain = replace(access, headers={**access.headers, "Accept-Encoding": "identity"})
         async with self._open(url, plain, "GET", None, seconds) as (response, progress):
             if response.status != 200:
@@ -163,7 +166,9 @@ class Http:
             self._buffered -= progress.received
 
     async def _read(self, response: aiohttp.ClientResponse, progress: _Progress) -> bytes:
-        """Once memory is full, large bodies go to temporary files. So none waits for another."""
+        """Read a body. When memory is full, large bodies go to temporary files, so none has to
+        wait.
+        """
         with SpooledTemporaryFile() as body:
             async for chunk in response.content.iter_any():
                 progress.received += len(chunk)
@@ -187,7 +192,7 @@ class Http:
 
 @asynccontextmanager
 async def open_http(timeout: float, keep_alive: bool = False) -> AsyncIterator[Http]:
-    """Without `keep_alive`, open files follow the requests in flight and not the fleet's size."""
+    """Open a client. Without `keep_alive`, only running requests keep a connection open."""
     trace = aiohttp.TraceConfig()
     trace.on_request_headers_sent.append(_note_connected)
     async with aiohttp.ClientSession(
@@ -230,7 +235,7 @@ def _late(progress: _Progress, timeout: float) -> RequestError:
 
 
 def _explain(error: Exception, url: str, progress: _Progress) -> RequestError:
-    """Our own words: aiohttp's can hold a proxy's password."""
+    """Describe an error in our own words, because aiohttp's can contain a proxy's password."""
     if tls := _tls_cause(error):
         detail = getattr(tls, "verify_message", None) or getattr(tls, "reason", None) or tls
         return RequestError(
@@ -254,8 +259,10 @@ def _explain(error: Exception, url: str, progress: _Progress) -> RequestError:
         case aiohttp.ClientResponseError() | aiohttp.http.HttpProcessingError():
             return RequestError(RequestFailure.NOT_HTTP, "the answer is not HTTP")
     if url.startswith("https:") and not progress.received:
-        # Under TLS 1.3 a server turns a client certificate down only after the handshake.
-        return RequestError(RequestFailure.TLS, "the server hung up after the TLS handshake")
+        # Under TLS 1.3 a server rejects a client certificate only after the handshake.
+        return RequestError(
+            RequestFailure.TLS, "the server closed the connection after the TLS handshake"
+        )
     return RequestError(RequestFailure.CLOSED, "the connection was closed without an answer")
 
 

@@ -1,6 +1,6 @@
-"""The common case of a sweep, at a fraction of aiohttp's cost: plain HTTP, an IP, a small 200.
+"""A fast HTTP GET for the usual scrape: no TLS, an IP address, and a small 200 response.
 
-It explains nothing. Whatever else happens, the caller asks again in the general way.
+It costs much less CPU than aiohttp. In any other case the caller repeats the request with aiohttp.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ class PlainGet:
 
     @classmethod
     def prepare(cls, url: str, headers: Mapping[str, str]) -> Self | None:
-        """None if the request is not that plain."""
+        """Prepare a request, or return None if it is not that simple."""
         parts = urlsplit(url)
         try:
             host = ipaddress.ip_address(parts.hostname or "")
@@ -42,7 +42,7 @@ class PlainGet:
         return cls(family, (str(host), parts.port or 80), "\r\n".join([*lines, "", ""]).encode())
 
     async def fetch(self, timeout: float) -> bytes | None:
-        """The whole body of a 200, or None. Raises TimeoutError once the request is sent."""
+        """Return the body of a 200 response, or None. Raises TimeoutError if no answer comes."""
         loop = asyncio.get_running_loop()
         try:
             connection = socket.socket(self.family)
@@ -65,32 +65,32 @@ class Reply:
     """httptools calls the `on_` methods."""
 
     def __init__(self) -> None:
-        self.hold_has_passed = False
+        self.is_done = False
         self.body: bytes | None = None
-        """Only that of a whole 200."""
+        """Set only for a complete 200 response."""
         self._received = 0
         self._chunks: list[bytes] = []
         self.on_body = self._chunks.append
         self._parser = httptools.HttpResponseParser(self)
 
     def feed(self, data: bytes) -> None:
-        """No data is the end of the connection. Never raises."""
+        """Parse received bytes. Empty data means that the connection was closed. Never raises."""
         self._received += len(data)
         if not data or self._received > LARGEST:
-            self.hold_has_passed = True
+            self.is_done = True
             return
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
-            self.hold_has_passed = True
+            self.is_done = True
 
     def on_message_complete(self) -> None:
-        if not self.hold_has_passed and self._parser.get_status_code() == 200:
+        if not self.is_done and self._parser.get_status_code() == 200:
             self.body = b"".join(self._chunks)
-        self.hold_has_passed = True
+        self.is_done = True
 
     def close(self) -> None:
-        # The parser refers back to us, which would keep the page until a garbage collection.
+        # Break the reference cycle, which would keep the page until a garbage collection.
         del self._parser
 
 
@@ -139,7 +139,7 @@ class _Exchange:
         except OSError:
             data = b""
         self._reply.feed(data)
-        if self._reply.hold_has_passed:
+        if self._reply.is_done:
             self._finish(self._reply.body)
 
     def _finish(self, body: bytes | None) -> None:

@@ -1,4 +1,4 @@
-"""The query API that Prometheus, Thanos, Mimir, VictoriaMetrics and Google's service share."""
+"""Queries Prometheus, or Thanos, Mimir, VictoriaMetrics or Google's service."""
 
 from contextlib import suppress
 from typing import Generic, TypeVar
@@ -78,7 +78,7 @@ class Prometheus:
             answer = await self._get("query", {"query": expression}, _Envelope[_Result])
             self._extras = {}
         if answer.warnings or answer.is_partial:
-            cause = clipped(next(iter(answer.warnings), "a storage node is away"), 200)
+            cause = clipped(next(iter(answer.warnings), "a storage node is unreachable"), 200)
             raise PrometheusError(f"its answer is incomplete: {cause}")
         return answer.data.result or []
 
@@ -86,7 +86,7 @@ class Prometheus:
         return (await self._get("label/__name__/values", {}, _Envelope[list[str]])).data
 
     async def targets(self, state: str) -> list[ScrapeTarget]:
-        """`state` is active or dropped. Only a server that scrapes has this."""
+        """List the `active` or `dropped` targets. Only a server that scrapes has them."""
         data = (await self._get("targets", {"state": state}, _Envelope[_Targets])).data
         return (data.active_targets if state == "active" else data.dropped_targets) or []
 

@@ -1,4 +1,4 @@
-"""The user's own program for restarting what we cannot."""
+"""Runs the user's `--restart-command`."""
 
 import re
 import shlex
@@ -32,13 +32,16 @@ class RestartCommand:
         return Component(role, f"(through {self.words[0]})")
 
     def restart_targets(self) -> RestartTargets:
-        """Only a command that is told the component can restart a hostengine."""
+        """Return what it can restart.
+
+        Only a command with `{component}` can restart a hostengine.
+        """
         both = any("{component}" in word for word in self.words)
         roles = (Role.HOSTENGINE, Role.EXPORTER) if both else (Role.EXPORTER,)
         return RestartTargets(tuple(map(self.component, roles)), frozenset(roles))
 
     async def restart(self, node: Node, role: Role) -> None:
-        """Each value stays within its one argument. Raises PlatformError."""
+        """Run the command. A value never becomes more than one argument. Raises PlatformError."""
         url = node.source.url if isinstance(node.source, Exporter) else ""
         values = {"node": node.name, "host": urlsplit(url).hostname or node.name, "component": role}
         words = [

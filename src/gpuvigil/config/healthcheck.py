@@ -1,4 +1,4 @@
-"""The health check's settings. Slurm gives it no arguments, so they are a file: a stored format."""
+"""Reads `healthcheck.toml`, the health check's settings. It is a stored format."""
 
 import os
 import socket
@@ -28,7 +28,7 @@ _LONGEST_DEADLINE = 30.0
 
 
 class Seconds(float):
-    """Written as a duration."""
+    """A number of seconds that is written as a duration, such as "5m"."""
 
 
 class HealthcheckConfig(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -78,7 +78,7 @@ class HealthcheckConfig(Struct, frozen=True, forbid_unknown_fields=True, kw_only
 
 
 def load_settings() -> HealthcheckConfig:
-    """With no file it only reports. Raises InputError."""
+    """Load the settings. With no file, the check only reports. Raises InputError."""
     named = os.environ.get(VARIABLE)
     path = Path(named or DEFAULT_FILE)
     return read_settings(path) if named or path.exists() else HealthcheckConfig()
@@ -92,7 +92,7 @@ def read_settings(path: Path) -> HealthcheckConfig:
         if (version := table.get("version", VERSION)) != VERSION:
             raise InputError(f"{path} has version {version!r}, and this release reads {VERSION}")
         return msgspec.convert(table, HealthcheckConfig, dec_hook=_converted)
-    # Not only its own error: tomllib lets out those of a number or a nesting past Python's limits.
+    # tomllib also raises other errors, for a number or a nesting past Python's limits.
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"{path}: {str(error).replace('`$.', '`')}") from None
 
@@ -108,5 +108,5 @@ def _converted(kind: type, value: Any) -> Seconds | Path:
         except InputError as error:
             raise ValueError(str(error)) from None
     if not (isinstance(value, str) and value.startswith("/") and "\0" not in value):
-        raise ValueError(f"{value!r} is no absolute path")
+        raise ValueError(f"{value!r} is not an absolute path")
     return Path(value)

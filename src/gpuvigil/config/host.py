@@ -1,4 +1,4 @@
-"""Where things are on the host that we run on."""
+"""The folders on this host: its root, the driver's root and our state."""
 
 import os
 from collections.abc import Mapping

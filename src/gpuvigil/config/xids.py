@@ -35,7 +35,7 @@ def xid_policy(config: XidConfig) -> XidPolicy:
     items = _items([os.environ.get(DRA_VARIABLE, "")])
     for item in items:
         if not _CODE.fullmatch(item):
-            log.warning("%s: %r is no XID, and is passed over", DRA_VARIABLE, item)
+            log.warning("%s: %r is not an XID, and is ignored", DRA_VARIABLE, item)
     ignored = {int(item) for item in items if _CODE.fullmatch(item)}
     return XidPolicy(catalogue(), fatal, harmless | ignored, config.strict_xids)
 
@@ -46,5 +46,5 @@ def _items(texts: Iterable[str]) -> list[str]:
 
 def _codes(texts: Iterable[str], option: str) -> frozenset[int]:
     if wrong := [item for item in _items(texts) if not _CODE.fullmatch(item)]:
-        raise InputError(f"{option}: {wrong[0]!r} is no XID; write them as in 63,94")
+        raise InputError(f"{option}: {wrong[0]!r} is not an XID; write them as in 63,94")
     return frozenset(map(int, _items(texts)))

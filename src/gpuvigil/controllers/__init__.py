@@ -1,1 +1,1 @@
-"""Carries decisions out through a platform, and keeps the ledger."""
+"""Carries out repairs and quarantines through a platform, and records them in the ledger."""

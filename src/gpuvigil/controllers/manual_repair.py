@@ -1,4 +1,4 @@
-"""One ordered cure at a person's word. Budgets do not bind it; the safety rules do."""
+"""Runs one repair for `gpuvigil repair`. It ignores the budgets, but not the safety rules."""
 
 import asyncio
 from collections.abc import Callable
@@ -14,16 +14,14 @@ Say = Callable[[str], None]
 
 
 async def repair_now(runner: RepairRunner, name: str, pause: float, say: Say) -> End:
-    """Raises PlatformError."""
+    """Repair one node, and return how it ended. Raises PlatformError."""
     ledger_client = runner.ledger_client
 
     def blocker(ledger: Ledger) -> Refusal | None:
         if ledger_client.switched_off:
             return Refusal(SkipReason.SWITCHED_OFF, ledger_client.switched_off)
         return (
-            Refusal(SkipReason.BUSY, "another repair is under way")
-            if ledger.open_attempts
-            else None
+            Refusal(SkipReason.BUSY, "another repair is running") if ledger.open_attempts else None
         )
 
     while True:
@@ -41,7 +39,7 @@ async def repair_now(runner: RepairRunner, name: str, pause: float, say: Say) ->
             begun = await runner.begin(context, decision, Actor.PERSON, blocker)
             if isinstance(begun, Attempt):
                 say(f"evidence saved; going to {decision}")
-                return await _see_through(runner, begun, pause, say)
+                return await _run_to_end(runner, begun, pause, say)
             decision = begun
         if decision.why is not SkipReason.BUSY:
             return End(Outcome.STOPPED, decision.detail)
@@ -57,7 +55,7 @@ async def _wait_for_turn(runner: RepairRunner, pause: float, say: Say) -> None:
 
 
 async def _decided(runner: RepairRunner, name: str, pause: float, say: Say) -> RepairContext | None:
-    say(f"looking at {name}")
+    say(f"checking {name}")
     give_up = runner.ledger_client.clock() + runner.timeouts.step_timeout
     while True:
         context = await runner.watch.collector.check_now(name)
@@ -77,7 +75,7 @@ def _nothing_to_restart(context: RepairContext) -> End:
     return End(Outcome.REPAIRED, "nothing is wrong, so nothing was restarted")
 
 
-async def _see_through(runner: RepairRunner, begun: Attempt, pause: float, say: Say) -> End:
+async def _run_to_end(runner: RepairRunner, begun: Attempt, pause: float, say: Say) -> End:
     def current() -> Attempt:
         return next(
             it
@@ -95,6 +93,6 @@ async def _see_through(runner: RepairRunner, begun: Attempt, pause: float, say: 
                     say(seen)
         return End(attempt.outcome, attempt.result)
     finally:
-        # Left open, it would hold up the watch until it is found to be an orphan.
+        # An open attempt would block the watch's repairs until it times out.
         if current().outcome is None:
             await runner.end(current(), End(Outcome.STOPPED, "it was interrupted"))

@@ -1,4 +1,4 @@
-"""A node follows its own faults from one health check to the next, by the rules of a watch."""
+"""Drains and resumes a Slurm node from its own health check, by the same rules as a watch."""
 
 from collections.abc import AsyncIterator
 
@@ -43,7 +43,10 @@ async def reconcile_own_drain(
     isolator: Isolator,
     hold: float,
 ) -> AsyncIterator[MarkChange]:
-    """The fleet's budget is the marker's to keep. Raises PlatformError."""
+    """Make the node's drain match its faults. Raises PlatformError.
+
+    The isolator enforces the fleet's budget.
+    """
     own = await restored_isolation(isolator, ledger_client)
 
     def edit(stored: Ledger) -> Ledger | None:

@@ -1,4 +1,4 @@
-"""Keeps work off broken GPUs: records each fault in the ledger, then makes the marks match it."""
+"""Keeps work off broken GPUs: records each fault in the ledger, then makes the marks match."""
 
 import asyncio
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ _NODES_AT_A_TIME = 8
 
 
 class QuarantineController:
-    """Without a marker and a lead it changes nothing, and says what it would have done."""
+    """Without `acting` it changes nothing, and logs what it would do."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class QuarantineController:
         acting: tuple[Isolator, LeaderElection] | None,
     ) -> None:
         self.refusals: dict[str, SkipReason] = {}
-        """The faulty nodes whose marks are not as they should be."""
+        """The faulty nodes whose marks could not be updated, and why."""
         self._watch, self._faults = watch, watch.nodes.faults
         self._ledger_client = ledger_client
         self._emit = emit
@@ -75,7 +75,7 @@ class QuarantineController:
         news = {name: it for name, it in refusals.items() if self.refusals.get(name) != it.why}
         tracked_faults = self._faults.tracked_faults() if news else {}
         for name, refusal in news.items():
-            detail = f"its marks are not changed: {refusal.detail}"
+            detail = f"its quarantine is not changed: {refusal.detail}"
             code = next(
                 (tracked.fault.code for tracked in tracked_faults.get(name, {}).values()), Code.XID
             )
@@ -163,13 +163,14 @@ class QuarantineController:
             placed.discard(change.mark)
             gone = name not in isolation.machines
             why = (
-                "the node is gone"
-                if gone
-                else self._recoveries.get(name, "it is no longer called for")
+                "the node is gone" if gone else self._recoveries.get(name, "it is no longer needed")
             )
         elif change.mark in placed and fault:
-            waiver = release_command(name, fault)
-            why = f"someone removed it while the fault stands; `{waiver}` waives it"
+            command = release_command(name, fault)
+            why = (
+                "it was removed while the fault is still active, so it was restored. To remove "
+                f"it for good, run `{command}`"
+            )
         else:
             placed.add(change.mark)
             why = described(fault) if fault else "it has a fault"
@@ -181,7 +182,7 @@ class QuarantineController:
             for tracked in of_node.values():
                 if tracked.hold_has_passed(self._config.hold):
                     self._recoveries[name] = (
-                        f"{tracked.fault.recovery_evidence}, and it has been well since"
+                        f"{tracked.fault.recovery_evidence}, and the GPU has been healthy since"
                     )
 
     def _dry_run(self) -> Mapping[str, Refusal]:

@@ -1,4 +1,4 @@
-"""A person accepts a node or a GPU as it is. It needs no watch to be running."""
+"""Carries out `gpuvigil release`: returns a node or a GPU to service. It needs no watch."""
 
 from collections.abc import Callable, Sequence
 
@@ -24,7 +24,7 @@ async def release(
     gpu: str | None,
     say: Callable[[str], None],
 ) -> bool:
-    """With no node, all are released. False if one that we held stays out of service."""
+    """Release one GPU, one node or all nodes. Return False if a node stays out of service."""
     ledger, isolation = await ledger_client.read(), IsolationState({})
     try:
         isolation = (
@@ -33,7 +33,7 @@ async def release(
             else isolation
         )
     except PlatformError:
-        # Whoever uses no quarantine need not be allowed to see marks.
+        # A user who does not use quarantine may have no permission to read marks.
         if ledger.quarantines:
             raise
         isolator = None
@@ -63,7 +63,10 @@ async def release(
             async for change in isolator.reconcile(name, ledger_client.ledger.held(name)):
                 say(f"{name}: {change.detail}")
         except PlatformError as error:
-            say(f"{name}: a mark stays until a watch or another release lifts it: {error}")
+            say(
+                f"{name}: a mark could not be removed; run this command again, or let a watch "
+                f"remove it: {error}"
+            )
             removed_all = False
     others = [name for name in names if node or name in ledger.quarantines]
     return _name_others_drains(others, ledger, isolation, say) and removed_all
@@ -72,13 +75,16 @@ async def release(
 def _name_others_drains(
     names: Sequence[str], ledger: Ledger, isolation: IsolationState, say: Callable[[str], None]
 ) -> bool:
-    """False if one of them has taken the place of ours, or may have."""
+    """Print the nodes that someone else has drained.
+
+    False if such a drain may have replaced ours.
+    """
     blockers = {name: it for name in names if (it := isolation.blockers.get(name))}
     drained = [name for name, it in blockers.items() if it.why is SkipReason.MANAGED]
     for name in drained:
         say(
-            f"{name}: it gets no jobs, since {blockers[name].detail}. When that is settled, run "
-            f"`scontrol update NodeName={name} State=RESUME`"
+            f"{name}: it gets no jobs, since {blockers[name].detail}. To return it to service, "
+            f"run `scontrol update NodeName={name} State=RESUME`"
         )
     return not any(name in ledger.quarantines or name in isolation.overwritten for name in drained)
 
@@ -87,7 +93,7 @@ def _names(ledger: Ledger, isolation: IsolationState, node: str | None) -> list[
     known = {*ledger.counts, *ledger.released, *ledger.quarantines, *isolation.marked}
     known |= {attempt.node for attempt in ledger.attempts}
     if node and node not in known and node not in isolation.machines:
-        raise InputError(f"the ledger has nothing on a node named {node}")
+        raise InputError(f"the ledger has no node named {node}")
     return [node] if node else sorted(known)
 
 
@@ -97,5 +103,5 @@ def _faults_of(ledger: Ledger, node: str, gpu: str) -> Sequence[Fault]:
     if not named:
         others = listed([fault.gpu or fault.pci or "the whole node" for fault in held], 8)
         hint = f"give the UUID or PCI address of one of: {others}" if held else "it has none"
-        raise InputError(f"{gpu} is no quarantined GPU of {node}: {hint}")
+        raise InputError(f"{gpu} is not a quarantined GPU of {node}: {hint}")
     return named

@@ -1,4 +1,4 @@
-"""Repairs with nobody awake: decides for each failing node, within the budgets."""
+"""Runs `watch --repair`: decides for each failing node whether to repair it, within the budgets."""
 
 import asyncio
 import logging
@@ -22,16 +22,16 @@ from gpuvigil.core.remediation.repair import (
 log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 5.0
-# Where a person is needed to judge, the cure is put forward and not turned down.
+# For these reasons a person must decide, so the event is `proposed` and not `refused`.
 _ONLY_PROPOSED = (SkipReason.UNCONFIRMED, SkipReason.NOT_OURS)
 
 
 class RepairController:
-    """Without a `lead` it changes nothing on any node, and says what it would have done."""
+    """Without a `leader` it changes nothing, and logs what it would do."""
 
     def __init__(self, runner: RepairRunner, budget: Budget, leader: LeaderElection | None) -> None:
         self.refusals: dict[str, SkipReason] = {}
-        """The nodes that are left as they are just now."""
+        """The failing nodes that are not repaired now, and why."""
         self.ledger_trouble: str | None = None
         self._runner = replace(
             runner,
@@ -57,7 +57,7 @@ class RepairController:
         trouble = await self._keep_ledger()
         if trouble != self.ledger_trouble:
             log.warning(
-                "%s", f"{trouble}; nothing is repaired" if trouble else "the ledger is back"
+                "%s", f"{trouble}; nothing is repaired" if trouble else "the ledger works again"
             )
         self.ledger_trouble = trouble
         self._watch.ledger_sync.note_trouble(trouble)
@@ -73,7 +73,7 @@ class RepairController:
         self._said = {name: said for name, said in self._said.items() if name in waiting}
         self.refusals = {name: why for name, why in self.refusals.items() if name in waiting}
         self._queue = queued(self._queue, waiting, self._ledger_client.ledger)
-        # Side by side, since the attempts that are under way stand still meanwhile.
+        # Start several at once, because running attempts do not advance in the meantime.
         places = self._budget.at_a_time(self._watch.nodes.counts().nodes)
         queue = self._queue.copy()
         while queue:
@@ -142,7 +142,7 @@ class RepairController:
         )
 
     def _announce(self, context: RepairContext, decision: RepairPlan | Refusal) -> None:
-        """Once for each decision, however many ticks it stands for."""
+        """Emit an event when the decision for a node changes."""
         name, finding = context.diagnosis.node.name, repairable_finding(context.diagnosis)
         if finding is None or (isinstance(decision, RepairPlan) and self._leader):
             return

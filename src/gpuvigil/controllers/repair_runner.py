@@ -1,8 +1,8 @@
-"""Begins one repair attempt, and takes it a move further at a time.
+"""Starts a repair attempt and runs its steps, one at a time.
 
-Each step stands in the ledger before it is carried out, and names its unit by identity. So after a
-crash, or under a new leader, the same step is either asked for again in vain or done for the first
-time. A unit without identity is marked as restarted first: it may be skipped, but never repeated.
+Each step is saved in the ledger before it runs, with the identity of its component. So after a
+crash, or under a new leader, repeating a step does not restart anything twice. A component with no
+identity is recorded as restarted first: it may be skipped, but is never repeated.
 """
 
 from collections.abc import Callable
@@ -55,7 +55,10 @@ class RepairRunner:
         by: Actor,
         blocker: Callable[[Ledger], Refusal | None],
     ) -> Attempt | Refusal:
-        """Save the evidence and the plan, unless the very ledger that is written to forbids it."""
+        """Save the evidence and the plan.
+
+        `blocker` is tested on the same ledger that is written.
+        """
         diagnosis = context.diagnosis
         findings = "\n".join(f"{it.code}: {it.evidence}" for it in diagnosis.findings)
         texts = {"findings": findings, **await self.platform.evidence(diagnosis.node)}
@@ -84,9 +87,9 @@ class RepairRunner:
         return refusal or attempt
 
     async def advance(self, attempt: Attempt) -> RepairStep:
-        """Look again, then make one move. Raises PlatformError if the ledger cannot be written."""
+        """Check the node again and run one step. Raises PlatformError if it cannot be recorded."""
         now = self.ledger_client.clock()
-        # The time for which nobody looked after an attempt does not count against its deadline.
+        # Time in which no process ran the attempt does not count toward its deadline.
         taken_up = self._taken_up.setdefault((attempt.node, attempt.started), now)
         waited = now - max(attempt.step_since, taken_up)
         try:
@@ -98,7 +101,7 @@ class RepairRunner:
             if context and isinstance(step, Restart):
                 step = await self._restart(attempt, context.diagnosis.node, step.component)
         except PlatformError as error:
-            step = overdue(Wait(f"this to pass: {error}"), waited, self.timeouts)
+            step = overdue(Wait(f"this error to end: {error}"), waited, self.timeouts)
 
         match step:
             case Restarted():
@@ -117,13 +120,13 @@ class RepairRunner:
         if await self._record(
             attempt, outcome=end.outcome, result=result, ended=ended, in_outage=in_outage
         ):
-            plea = "; a person should look" if end.outcome is Outcome.FAILED else ""
-            self._tell(attempt, end.outcome, result + plea)
+            advice = "; check the node by hand" if end.outcome is Outcome.FAILED else ""
+            self._tell(attempt, end.outcome, result + advice)
 
     async def _restart(self, attempt: Attempt, node: Node, component: Component) -> RepairStep:
         ledger = await self.ledger_client.read()
         if all(it.position != attempt.position for it in ledger.attempts) or not self.may_act():
-            return Wait("our turn")
+            return Wait("the lease and the ledger")
         if self.ledger_client.switched_off:
             return End(Outcome.STOPPED, self.ledger_client.switched_off)
         if component.identity:
@@ -152,8 +155,8 @@ class RepairRunner:
 
 
 def is_orphan(attempt: Attempt, timeouts: RepairTimeouts, now: float) -> bool:
-    """Whoever ran it would have ended it by now."""
+    """Return whether the process that ran the attempt is gone: it would have ended it by now."""
     return now - attempt.step_since > 2 * timeouts.step_timeout
 
 
-ORPHANED = End(Outcome.STOPPED, "the process that ran it went away")
+ORPHANED = End(Outcome.STOPPED, "the process that ran it has stopped")

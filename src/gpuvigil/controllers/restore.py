@@ -1,4 +1,6 @@
-"""Takes back our marks where the scheduler has overwritten them, so that they can be lifted."""
+"""Writes our marks again where the scheduler has overwritten them, so that we can remove them
+later.
+"""
 
 from gpuvigil.core.interfaces import Isolator
 from gpuvigil.core.remediation.quarantine import IsolationState, to_restore
@@ -8,7 +10,7 @@ from gpuvigil.storage.ledger_client import LedgerClient
 async def restored_isolation(
     isolator: Isolator, ledger_client: LedgerClient, by_person: bool = False
 ) -> IsolationState:
-    """Raises PlatformError."""
+    """Restore overwritten marks, and return the state after that. Raises PlatformError."""
     isolation = await isolator.isolation_state()
     if not to_restore(ledger_client.ledger, isolation):
         return isolation

@@ -1,10 +1,10 @@
 class InputError(Exception):
-    """Something that the user gave cannot be used. The message is written for them."""
+    """The user's input cannot be used. The message says why, for the user to read."""
 
 
 class PlatformError(Exception):
-    """The message says what could not be done, and why."""
+    """An action on the platform failed. The message says what failed and why."""
 
 
 class TemporaryError(InputError):
-    """The same input may work later, as when a port is taken or the network is not up."""
+    """An error that may go away by itself, such as a port in use or a network that is not up."""

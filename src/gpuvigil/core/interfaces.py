@@ -1,4 +1,4 @@
-"""What a platform does for the code that looks at a fleet, and for the code that repairs it."""
+"""The interfaces that a platform implements: reading, restarting, isolating and storing."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Protocol
@@ -14,21 +14,21 @@ from gpuvigil.core.remediation.quarantine import IsolationState, MarkChange
 
 
 class LongPoll(Struct, frozen=True):
-    """Asks an agent to hold its answer for `wait` seconds, unless its sequence is not `after`."""
+    """Asks an agent to delay its answer for up to `wait` seconds while its sequence is `after`."""
 
     after: int
     wait: float
 
 
 class Platform(Protocol):
-    """Trouble in reaching something is a value, never an exception."""
+    """Reads a fleet. A connection failure is returned as a value, and never raised."""
 
     async def inventory(self) -> Inventory: ...
 
     async def scrape(self, node: Node) -> Page | Failure: ...
 
     async def collect_diagnostics(self, node: Node) -> Diagnostics | None:
-        """Ask behind a dark exporter. None where there is nobody to ask."""
+        """Ask the hostengine and the logs why an exporter has no metrics. None if we cannot."""
 
     async def fetch_report(
         self, node: Node, agent: Agent, long_poll: LongPoll | None = None
@@ -40,32 +40,32 @@ class Restarter(Platform, Protocol):
         """Keep these nodes in the inventory, even if nothing else says that they have GPUs."""
 
     async def memory(self) -> Mapping[str, float]:
-        """The exporters' memory in bytes, by node, as far as it is known."""
+        """Return each exporter's memory use in bytes, by node, where it is known."""
 
     async def recheck(self, node: Node) -> Node | None:
-        """The node as it is now, past any cache. None if it is gone. Raises PlatformError."""
+        """Read the node again, without a cache. None if it is gone. Raises PlatformError."""
 
     async def evidence(self, node: Node) -> dict[str, str]:
-        """Texts by title: whatever a restart would wipe."""
+        """Return the logs and status that a restart would delete, by title."""
 
     async def restart(self, node: Node, component: Component) -> bool:
-        """False if the unit had been replaced already. Raises PlatformError."""
+        """Restart a component. Return False if it was already replaced. Raises PlatformError."""
 
 
 class Isolator(Protocol):
     """Keeps new work off GPUs. Methods raise PlatformError."""
 
     async def isolation_state(self) -> IsolationState:
-        """It is called for each piece of news, so it should come from a cache."""
+        """Return the nodes and our marks. It is called often, so it should use a cache."""
 
     def marks(self) -> Mapping[str, Sequence[str]]:
-        """Ours, in words, by node, as of the last survey."""
+        """Describe our marks on each node, as of the last `isolation_state`."""
 
     def reconcile(self, node: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
-        """Make our marks on the node match these faults. If they do, that costs no request."""
+        """Make our marks on the node match these faults. If they match, send no request."""
 
     async def restore(self, node: str, faults: Sequence[Fault]) -> bool:
-        """Write our mark again on a node of `Survey.overwritten`. False if it is too early."""
+        """Write our mark again where the scheduler overwrote it. Return False if too early."""
         return False
 
 
@@ -74,25 +74,25 @@ class StoredLedger(Struct, frozen=True):
     """None if there is no ledger yet."""
     revision: str | None
     switched_off: str | None = None
-    """How a person has stopped all actions, if so."""
+    """If a person has switched all actions off, how they did it."""
     time: float | None = None
-    """By a clock that all who use this ledger share, if there is one."""
+    """The time of a clock that all users of this ledger share, if there is one."""
 
 
 class Store(Protocol):
-    """Where the ledger lives. Both methods raise PlatformError."""
+    """Stores the ledger. Both methods raise PlatformError."""
 
     async def load(self) -> StoredLedger: ...
 
     async def save(self, text: str, revision: str | None) -> bool:
-        """False if someone else has written since that revision."""
+        """Save the ledger. Return False if another process has written since `revision`."""
 
 
 class LeaderElection(Protocol):
-    """Of several watchers, only the one that holds this acts."""
+    """Elects one leader among several watches. Only the leader acts."""
 
     @property
     def held(self) -> bool: ...
 
     async def keep(self) -> None:
-        """Take it when it is free and keep it, until cancelled; then give it up."""
+        """Acquire the lease when it is free and renew it. Release it when cancelled."""

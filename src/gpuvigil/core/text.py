@@ -1,4 +1,4 @@
-"""Small pieces of English that findings and reports share."""
+"""Formats counts, lists, durations and PCI addresses for messages."""
 
 import re
 from collections.abc import Collection
@@ -16,7 +16,7 @@ def listed(items: Collection[str], most: int = 4) -> str:
 
 
 def span(seconds: float) -> str:
-    """A length of time, in the units that the options take."""
+    """Format a duration in the units that the options take, such as 30s or 5m."""
     if seconds < 1:
         return f"{seconds * 1000:.0f}ms"
     if seconds < 10:
@@ -38,6 +38,6 @@ def natural_order(name: str) -> tuple[str, str]:
 
 
 def slot_of(address: str) -> str:
-    """A PCI address as the driver logs it: four or more digits of domain, and no function."""
+    """Format a PCI address as the driver logs it: four or more domain digits, and no function."""
     domain, colon, rest = address.partition(".")[0].lower().partition(":")
     return f"{domain.lstrip('0'):0>4}:{rest}" if ":" in rest else domain + colon + rest

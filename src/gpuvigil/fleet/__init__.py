@@ -1,1 +1,1 @@
-"""What looks at many nodes."""
+"""Checks many nodes: once for `audit`, and again and again for `watch`."""

@@ -1,4 +1,4 @@
-"""A question kept open to each agent, so that a fault arrives at once."""
+"""Keeps a long poll open to each agent, so that a new fault arrives at once."""
 
 import asyncio
 from collections.abc import Callable, Set
@@ -11,7 +11,7 @@ from gpuvigil.core.monitoring.scrape_state import agent_of
 from gpuvigil.formats.agent_report import LONGEST_WAIT
 from gpuvigil.node.sockets import most_files
 
-# An agent that always has news must not take all our time.
+# An agent whose report changes all the time must not use all our CPU.
 _LEAST_PAUSE = 0.05
 _FIRST_RETRY = 0.25
 
@@ -19,7 +19,7 @@ OnAnswer = Callable[[NodeState, ReceivedReport | AgentUnreachable | None], None]
 
 
 def most_long_polls() -> int:
-    """Each takes a file for as long as we run."""
+    """Return how many long polls may be open. Each keeps a file descriptor."""
     return most_files() // 4
 
 
@@ -36,11 +36,11 @@ class AgentPoller:
         self._most = most_long_polls()
 
     def has_no_room_for(self, name: str) -> bool:
-        """Then its agent must be asked at each look."""
+        """Return whether the node has no long poll. Its agent is then asked at each check."""
         return name in self._without_room
 
     def follow(self, known: NodeState) -> None:
-        """Listen to the agent that the node has now, if any."""
+        """Start or stop the long poll, to match the agent that the node has now."""
         name, agent = known.node.name, agent_of(known.node, known.scrapes)
         before = self._open[name][0] if name in self._open else self._without_room.get(name)
         if agent == before:

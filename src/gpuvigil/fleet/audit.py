@@ -1,4 +1,4 @@
-"""Look at every node until it is decided."""
+"""Runs one audit: scrapes every node until its state is decided."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Set
@@ -27,7 +27,7 @@ CoverageQuery = Callable[[Set[str]], Awaitable[prometheus_coverage.PrometheusCov
 
 
 class Audit:
-    """`report` is good at any moment, also after `run` was cancelled. Time is the loop's."""
+    """`report` can be called at any time, also after `run` was cancelled."""
 
     def __init__(
         self, platform: Platform, config: Config, query_coverage: CoverageQuery | None = None
@@ -47,7 +47,7 @@ class Audit:
         self._decided = 0
 
     def progress(self) -> tuple[int, int]:
-        """How many nodes are decided, and of how many."""
+        """Return how many nodes are decided, and how many there are."""
         return self._decided, len(self._inventory.nodes)
 
     async def run(self) -> None:
@@ -74,7 +74,7 @@ class Audit:
     def _diagnosis(self, node: Node) -> Diagnosis:
         scrapes = self._scrapes(node)
         said = scrapes.received.report if scrapes.received else scrapes.agent_rows
-        findings = reported(said.faults, said.unknowns, node.name) if said else ()
+        findings = reported(said.faults, said.unknowns, node) if said else ()
         diagnosis = with_faults(diagnose(node, scrapes, self._detection), findings)
         return explain(diagnosis, self._diagnostics.get(node.name))
 
@@ -107,7 +107,7 @@ class Audit:
         self, node: Node, scrapes: ScrapeState, latest: Page | Failure | None = None
     ) -> ScrapeState:
         agent = agent_of(node, scrapes, latest)
-        # Each try at an agent that is not there could cost a whole timeout.
+        # Do not ask an unreachable agent again: each try could take a whole timeout.
         if not agent or isinstance(scrapes.agent_answer, AgentUnreachable):
             return scrapes
         async with self._limiter.take(scrapes):

@@ -1,4 +1,4 @@
-"""The faults of a whole fleet, as the code that quarantines needs them."""
+"""Collects the faults of all nodes for the quarantine controller."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ from gpuvigil.core.remediation.quarantine import IsolationState
 
 
 class FleetFaults:
-    """`dossiers` is the watch's own mapping. `on_fault` is called at once for a new fault."""
+    """`nodes` is the watch's live mapping. `on_fault` is called at once for a new fault."""
 
     def __init__(
         self,

@@ -17,7 +17,7 @@ from gpuvigil.fleet.nodes import FleetNodes
 
 _CLOCK_SLACK = 15.0
 _REMEDY = (
-    "Fix the cause that is named above. Until the ledger can be read and written, nothing is "
+    "Fix the cause that this finding names. Until the ledger can be read and written, nothing is "
     "repaired or quarantined, and faults that an earlier watch saw are not known."
 )
 

@@ -1,4 +1,4 @@
-"""What Prometheus holds about the fleet, in a number of queries that does not grow with it."""
+"""Asks Prometheus which GPUs it has. The number of queries does not grow with the fleet."""
 
 import asyncio
 import json
@@ -33,25 +33,25 @@ _MOST_JOBS = 20
 async def read_coverage(
     prometheus: Prometheus, uuids: Set[str], max_age: float | None, settle_time: float
 ) -> PrometheusCoverage | Finding:
-    """The finding is `no-access`: what cannot be asked is never `not-scraped`."""
+    """Query Prometheus. If that fails, return a `no-access` finding, and never `not-scraped`."""
     try:
-        coverage = await _look(prometheus, _USUAL_FIELDS, max_age)
+        coverage = await _query_coverage(prometheus, _USUAL_FIELDS, max_age)
         if not uuids <= coverage.recent & coverage.alive:
-            coverage = await _look(prometheus, await _all_fields(prometheus), max_age)
+            coverage = await _query_coverage(prometheus, await _all_fields(prometheus), max_age)
         if uuids <= coverage.recent & coverage.alive:
             return replace(coverage, asked=frozenset(uuids))
         await asyncio.sleep(settle_time)
         # Targets first: one that is scraped in between must not look as if it stored nothing.
         targets = index_targets(await _targets(prometheus))
-        coverage = await _look(prometheus, await _all_fields(prometheus), max_age)
+        coverage = await _query_coverage(prometheus, await _all_fields(prometheus), max_age)
         return replace(coverage, targets=targets, asked=frozenset(uuids))
     except PrometheusError as error:
         return Finding(
             Code.NO_ACCESS,
             f"cannot query Prometheus at {prometheus.url}: {error}",
-            "Give the address in front of /api/v1/query, with any path prefix, and what it needs "
-            "of `--prometheus-ca-file`, `--prometheus-username`, `--prometheus-bearer-token-file` "
-            "and `--prometheus-tenant`.",
+            "Check `--prometheus`: it is the part of the URL before /api/v1/query. If the server "
+            "needs them, also give `--prometheus-ca-file`, `--prometheus-username`, "
+            "`--prometheus-bearer-token-file` or `--prometheus-tenant`.",
         )
 
 
@@ -64,17 +64,17 @@ async def _all_fields(prometheus: Prometheus) -> list[str]:
         return usual_names()
 
 
-async def _look(
+async def _query_coverage(
     prometheus: Prometheus, fields: Sequence[str], max_age: float | None
 ) -> PrometheusCoverage:
     names = [it for it in fields if re.fullmatch(r"\w+", it, re.ASCII)]
 
     async def ask(labels: str, seconds: float | None) -> list[Series]:
-        """For each series within that time, or with none, within the server's own look-back."""
-        config = [f"last_over_time({it}[{math.ceil(seconds)}s])" if seconds else it for it in names]
+        """Query the last `seconds`. With None, use the server's own look-back time."""
+        terms = [f"last_over_time({it}[{math.ceil(seconds)}s])" if seconds else it for it in names]
         found = []
-        for start in range(0, len(config), _NAMES_PER_QUERY):
-            any_term = " or ".join(config[start : start + _NAMES_PER_QUERY])
+        for start in range(0, len(terms), _NAMES_PER_QUERY):
+            any_term = " or ".join(terms[start : start + _NAMES_PER_QUERY])
             found += await prometheus.query(f"count by (UUID, uuid{labels}) ({any_term})")
         return found
 
@@ -88,7 +88,7 @@ async def _look(
 
 
 async def _max_age(prometheus: Prometheus, instance_by_job: Mapping[str, str]) -> float:
-    """Three scrape intervals of the slowest job, measured on one target of each."""
+    """Return three scrape intervals of the slowest job, measured on one target of each job."""
     chosen = set(sorted(instance_by_job.items())[:_MOST_JOBS])
     if not chosen:
         return _MAX_AGE_UNKNOWN
@@ -113,7 +113,7 @@ async def _targets(prometheus: Prometheus) -> list[Target]:
         )
         for series in await prometheus.query("max by (job, instance, pod) (up)")
     }
-    # The list of targets adds addresses and errors, but stores lack it, and it can be too large.
+    # The target list adds addresses and errors. Some servers lack it, and it can be too large.
     with suppress(PrometheusError):
         for active in await prometheus.targets("active"):
             targets[_origin(active.labels)] = Target(

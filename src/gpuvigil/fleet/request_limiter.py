@@ -1,4 +1,4 @@
-"""How many requests may be open at a time."""
+"""Limits how many requests to nodes are open at a time."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -13,7 +13,7 @@ _MAY_STALL = (Code.EXPORTER_HUNG, Code.NO_ACCESS)
 
 
 class RequestLimiter:
-    """Nodes that stalled at their last look share half of the slots, and leave the rest free."""
+    """Nodes that timed out at their last check share half of the slots. The rest stay free."""
 
     def __init__(self, concurrency: int, files_in_use: int = 0) -> None:
         # A host with IPv4 and IPv6 addresses can take two sockets while it connects.

@@ -1,4 +1,4 @@
-"""The parts of a watch that only read: they check every node, again and again."""
+"""Connects the parts of a watch that only read: they check every node, again and again."""
 
 from collections.abc import Callable
 

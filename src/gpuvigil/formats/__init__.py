@@ -1,1 +1,1 @@
-"""Text or bytes to values, and back."""
+"""Parsers and writers for the formats of outside systems. They do no I/O."""

@@ -1,4 +1,4 @@
-"""An exporter's address as people type it, to one canonical URL."""
+"""Turns an address as people type it into one canonical URL."""
 
 import ipaddress
 import re
@@ -14,20 +14,20 @@ _IPV6 = re.compile(r"[\da-f:.]+(?:%[\w.-]+)?", re.ASCII)
 
 
 def exporter_url(target: str, scheme: str, port: int) -> str:
-    """A URL stands as it is, but for an empty path. `scheme` and `port` complete the rest."""
+    """Return an exporter's URL. `scheme` and `port` are the defaults for a bare host."""
     if "@" in target:
         raise InputError(
-            "an address has credentials in it, where they would show in reports: give "
-            "--username with --password-file, or their --prometheus- twins, instead"
+            "an address has credentials in it, where they would show in reports: give --username "
+            "with --password-file, or the --prometheus- forms of these options, instead"
         )
     is_url = "://" in target
     try:
         parts = urlsplit(target if is_url else f"{scheme}://{_bracketed(target)}")
         host, given_port = parts.hostname or "", parts.port
     except ValueError as error:
-        raise InputError(f"{target!r} is no valid address: {error}") from None
+        raise InputError(f"{target!r} is not a valid address: {error}") from None
     if parts.scheme not in ("http", "https"):
-        raise InputError(f"{target!r} is no http or https address")
+        raise InputError(f"{target!r} is not an http or https address")
     if re.search(r"\s", target) or not _is_host(host) or given_port == 0:
         raise InputError(f"{target!r} is neither a URL, a host[:port] nor an existing file")
 
@@ -39,14 +39,14 @@ def exporter_url(target: str, scheme: str, port: int) -> str:
 
 
 def agent_beside(url: str, port: int | None) -> Agent | None:
-    """On the host of this exporter."""
+    """Return the agent on the same host as this exporter, if a port is given."""
     parts = urlsplit(url)
     host = parts.hostname or ""
     return Agent(f"{parts.scheme}://{_bracketed(host)}:{port}", host) if port else None
 
 
 def hostengine_host(address: str, keeps_loopback: bool) -> str | None:
-    """What dcgm-exporter takes from `-r` for its host label. None stands for this host."""
+    """Return the host label that dcgm-exporter takes from `-r`. None means this host."""
     if address.lower().startswith(("unix:", "vsock:")):
         return None
     address = re.sub(r"(?i)^tcp://", "", address)
@@ -61,7 +61,7 @@ def spelled_address(host: str | None, port: int) -> str:
 
 
 def base_url(address: str, scheme: str) -> str:
-    """A Prometheus's address with its path prefix, also if the API's own path was pasted."""
+    """Return Prometheus's base URL with its path prefix, also if an API path was pasted."""
     url = urlsplit(exporter_url(address, scheme, 9090))
     prefix = re.sub(r"/(metrics|graph|query|api/v1(/query)?)?/?$", "", url.path, count=1)
     return f"{url.scheme}://{url.netloc}{prefix}"

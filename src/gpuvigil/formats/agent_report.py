@@ -1,4 +1,4 @@
-"""An agent's report as bytes, and its signature."""
+"""Parses an agent's report, and computes its signature."""
 
 import msgspec
 from msgspec import Struct
@@ -18,7 +18,7 @@ class _Versioned(Struct):
 
 
 def read_report(body: bytes | bytearray) -> AgentReport:
-    """Raises UnreadableError."""
+    """Parse a report. Raises UnreadableError."""
     try:
         if (schema := msgspec.json.decode(body, type=_Versioned).schema) != SCHEMA:
             raise UnreadableError(f"it has schema {schema}, and this release reads {SCHEMA}")
@@ -28,7 +28,7 @@ def read_report(body: bytes | bytearray) -> AgentReport:
 
 
 def signature(key: bytes, body: bytes | bytearray) -> str:
-    """The body holds the asker's nonce, so a signed answer fits no other question."""
-    import hmac  # OpenSSL costs megabytes, which an agent without a key is spared.
+    """Sign a report. It contains the request's nonce, so a signature cannot be replayed."""
+    import hmac  # OpenSSL takes megabytes, so import it only if there is a key.
 
     return f"sha256={hmac.digest(key, body, 'sha256').hex()}"

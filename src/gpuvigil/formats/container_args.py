@@ -1,4 +1,4 @@
-"""A program's flags in a container's command, also where a shell script starts it."""
+"""Finds a program's flags in a container's command, also inside a shell script."""
 
 import re
 import shlex
@@ -19,7 +19,7 @@ def arguments_of(program: str, words: Sequence[str]) -> list[str]:
 
 
 def flag_in(arguments: Sequence[str], names: Collection[str]) -> str | None:
-    """Go takes one dash or two, with `=` or a space, and the last one wins."""
+    """Return a flag's last value. Go takes one or two dashes, and `=` or a space."""
     found = None
     for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
         name, equals, value = word.partition("=")

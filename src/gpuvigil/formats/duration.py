@@ -1,4 +1,4 @@
-"""Durations as people type them: 500ms, 30s, 1m30s."""
+"""Parses durations such as 500ms, 30s and 1m30s."""
 
 import re
 
@@ -9,10 +9,10 @@ _PART = re.compile(r"(\d{1,9}(?:\.\d+)?|\.\d+) ?(ms|s|m|h|d) ?", re.ASCII)
 
 
 def parse_duration(text: str) -> float:
-    """In seconds. A bare number is refused: dcgm-exporter would mean milliseconds by it."""
+    """Return seconds. A bare number is refused, because dcgm-exporter reads it as milliseconds."""
     text = text.strip()
     if text == "0":
         return 0.0
     if not text or _PART.sub("", text):
-        raise InputError(f"{text!r} is no duration: give a unit, as in 500ms, 30s, 5m or 1h")
+        raise InputError(f"{text!r} is not a duration: give a unit, as in 500ms, 30s, 5m or 1h")
     return sum(float(number) * _SECONDS[unit] for number, unit in _PART.findall(text))

@@ -1,6 +1,6 @@
-"""The kubelet's answer to `v1.PodResourcesLister/List`.
+"""Parses the kubelet's response to `v1.PodResourcesLister/List`.
 
-Only strings in nested messages are needed, which is not worth protobuf's runtime on every node.
+Only strings in nested messages are needed, so the protobuf library is not loaded on every node.
 """
 
 from collections import defaultdict
@@ -44,7 +44,7 @@ class _Message:
             elif tag & 7 in _FIXED_SIZES:
                 position += _FIXED_SIZES[tag & 7]
             else:
-                raise UnreadableError("it is no protobuf message")
+                raise UnreadableError("it is not a protobuf message")
         if position > len(data):
             raise UnreadableError("it is cut off")
 
@@ -59,7 +59,7 @@ class _Message:
 
 
 def read_allocations(data: bytes) -> list[Allocation]:
-    """Raises UnreadableError."""
+    """Parse the response. Raises UnreadableError."""
     return [
         allocation
         for pod in _Message(data).messages(1)

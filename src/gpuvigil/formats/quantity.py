@@ -1,4 +1,4 @@
-"""Amounts as Kubernetes writes them: 512Mi, 1G, 1e9, 8."""
+"""Parses Kubernetes quantities such as 512Mi, 1G, 1e9 and 8."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""What `nvidia-smi -L` prints."""
+"""Parses the output of `nvidia-smi -L`."""
 
 import re
 
@@ -12,7 +12,7 @@ _STATES = {9: DriverState.ABSENT, 12: DriverState.NO_LIBRARY, 18: DriverState.MI
 
 
 def read_listing(text: str, status: int) -> DriverProbeResult:
-    """The GPUs that it lists count whatever its status, which one broken GPU can spoil."""
+    """Count the listed GPUs. Ignore the exit status then, because one broken GPU makes it fail."""
     if gpus := len(_GPU.findall(text)):
         return DriverProbeResult(
             DriverState.READY, f"nvidia-smi lists {counted(gpus, 'GPU')}", gpus

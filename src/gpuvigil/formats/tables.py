@@ -1,4 +1,4 @@
-"""The data files that come with the package."""
+"""Reads the data files that come with the package."""
 
 import csv
 from pathlib import Path

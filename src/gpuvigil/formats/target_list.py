@@ -1,4 +1,4 @@
-"""A list of targets: one a line, each with an optional count of GPUs."""
+"""Parses a list of targets: one on each line, with an optional count of GPUs."""
 
 import re
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _TARGET_TITLE = (
     r"(?:[ _-]?(?:names?|list|address|ip|id))?|names?|urls?|fqdn|address(?:es)?"
     r"|ips?(?:[ _-]?address(?:es)?)?)"
 )
-# It could be a title, but a host that is left out would never be missed.
+# This could be a column title, but treat it as a host: nobody would notice a skipped host.
 _LIKELY_HOST = re.compile(r"[a-z]++-(?:node|host|server|machine|gpu)")
 _COUNT_TITLE = r"(?:(?:expected|num|number|no|n|of|gpus?|count|per|node|host)\W*+_?){1,4}"
 _HEADER = re.compile(rf"\W*+{_TARGET_TITLE}(?P<count>\W++{_COUNT_TITLE})?\W*+", re.IGNORECASE)
@@ -34,7 +34,7 @@ class Entry(Struct, frozen=True):
 
 
 def read_target_list(data: bytes) -> Iterator[Entry]:
-    """Less its header and its rows of totals. Raises UnreadableError."""
+    """Yield the targets, without a header or rows of totals. Raises UnreadableError."""
     text = decode(data)
     if looks_binary(text):
         raise UnreadableError("it is binary data")

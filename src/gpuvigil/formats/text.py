@@ -1,4 +1,4 @@
-"""Bytes, as servers send them and people save them, to text."""
+"""Decodes bytes to text, with gzip and a size limit, and makes text safe for a terminal."""
 
 import codecs
 import gzip
@@ -16,15 +16,16 @@ _CHUNK = 1 << 18
 _UNPRINTABLE = re.compile(
     "[\x00-\x1f\x7f-\x9f\u061c\u200b-\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
 )
+_NEVER_IN_TEXT = re.compile("[\\x00\\x01]")
 BLANKS = " \t\r\x0b\x0c\x1a\xa0\u200b\u3000\ufeff"
 
 
 class UnreadableError(ValueError):
-    """The message names the cause."""
+    """The input cannot be read. The message says why."""
 
 
 def unpack(data: bytes | bytearray) -> bytes | bytearray:
-    """Without gzip, if it had any, and within the size limit."""
+    """Decompress gzip data, and enforce the size limit."""
     if data.startswith(b"\x1f\x8b") and len(data) <= MAX_BYTES:
         data = _gunzip(data)
     if len(data) > MAX_BYTES:
@@ -39,7 +40,7 @@ def decode(data: bytes | bytearray) -> str:
 
 
 def utf8_chunks(stream: BinaryIO) -> Iterator[bytes]:
-    """As `decode`, for a stream of any size. UTF-8 is passed on as it is, which is much faster."""
+    """Like `decode`, for a stream of any size. UTF-8 is passed on unchanged, which is faster."""
     chunks = _chunks(stream)
     head = next(chunks, b"")
     # A crash or `copytruncate` leaves NULs at the start of a log, which would read as UTF-32.
@@ -79,9 +80,9 @@ def _gunzip(data: bytes | bytearray) -> bytes:
 
 def looks_binary(text: str) -> bool:
     head = text[:1024]
-    return "\0" in head or head.count("\ufffd") > len(head) / 10
+    return bool(_NEVER_IN_TEXT.search(head)) or head.count("\ufffd") > len(head) / 10
 
 
 def printable(text: str) -> str:
-    """Spell out what a terminal would obey, or what would reorder the text around it."""
+    """Escape control characters, and characters that change the direction of text."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -1,4 +1,4 @@
-"""YAML files that may hold secrets."""
+"""Parses YAML files that may contain secrets, so errors never quote them."""
 
 import re
 from typing import Any
@@ -7,7 +7,7 @@ import yaml
 
 from gpuvigil.formats.text import UnreadableError
 
-# An escape can spell these, but no file name, header or argument can hold them.
+# An escape can produce these, but no file name, header or argument can contain them.
 _UNUSABLE = re.compile(r"[\x00\ud800-\udfff]")
 
 
@@ -21,12 +21,12 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_yaml(text: str) -> object:
-    """Raises UnreadableError, without the parser's message: that quotes the line."""
+    """Parse YAML. Raises UnreadableError, without the parser's message, which quotes the line."""
     try:
         return yaml.load(text, _Loader)
     except UnreadableError:
         raise
-    # For a value such as 2026-13-45 or `!!bool x`, PyYAML lets out whatever its conversion raises.
+    # For a value such as 2026-13-45 or `!!bool x`, PyYAML raises other exceptions than its own.
     except Exception as error:
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}" if mark else ""

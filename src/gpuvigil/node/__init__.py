@@ -1,1 +1,1 @@
-"""What looks at the host that it runs on."""
+"""Code that runs on a GPU node and reads its driver, NVML and kernel log."""

@@ -1,4 +1,4 @@
-"""The driver's module and its library, found without loading either."""
+"""Finds the NVIDIA kernel module and the NVML library, without loading either."""
 
 import os
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 LIBRARY = "libnvidia-ml.so.1"
-"""By this bare name, the loader searches its own path."""
+"""With this bare name, the dynamic loader searches its own path."""
 OPERATOR_ROOT = "run/nvidia/driver"
 
 _ROOTS_ON_HOST = (OPERATOR_ROOT, "", "home/kubernetes/bin/nvidia")
@@ -33,14 +33,14 @@ _MOST_LINKS = 40
 class Module(Struct, frozen=True):
     version: str = ""
     load: str = ""
-    """Differs after each load within one boot. Both are empty where the kernel does not tell."""
+    """Changes each time the module is loaded within one boot. Empty if the kernel gives no ID."""
 
 
 def loaded_module(host_root: Path) -> Module | None:
-    """None means that NVML must not be touched: it would load the module, with no parameters."""
+    """Return the loaded module. With None, do not call NVML: it would load the module."""
     folder = host_root / "sys/module/nvidia"
     with suppress(OSError):
-        # sysfs hands out inode numbers in a cycle.
+        # sysfs gives the folder a new inode number each time.
         load = str(folder.stat().st_ino)
         state = _text(folder / "initstate")
         is_live = state == "live" if state else (folder / "refcnt").exists()
@@ -55,7 +55,7 @@ def boot_id(host_root: Path) -> str:
 
 
 def library_under(root: Path) -> Path | None:
-    """The file itself, to be loaded by its path: the root's own libc must stay out."""
+    """Return the library's path under a root. Load only that file: the root's libc may differ."""
     with suppress(OSError):
         files = (_resolve_within(root, f"{folder}/{LIBRARY}") for folder in _FOLDERS)
         return next((file for file in files if file and file.is_file()), None)
@@ -63,7 +63,7 @@ def library_under(root: Path) -> Path | None:
 
 
 def libraries(host_root: Path, driver_root: Path | None, module: Module) -> list[str]:
-    """Those worth a try, the likeliest first. Without a `driver_root`, the usual ones count."""
+    """Return the libraries to try, the most likely first."""
     if driver_root:
         return _found_under([driver_root])
     found = _found_under(
@@ -78,7 +78,7 @@ def _found_under(roots: Iterable[Path]) -> list[str]:
 
 
 def _resolve_within(root: Path, name: str) -> Path | None:
-    """As under chroot: Debian's alternatives are absolute links, which would lead out of it."""
+    """Resolve links as chroot would. Debian's alternatives are absolute links."""
     path, parts, links = root, name.split("/"), 0
     while parts and links < _MOST_LINKS:
         part = parts.pop(0)

@@ -1,4 +1,4 @@
-"""One try at the driver, in a fresh process under a deadline. It never loads the module."""
+"""Checks the driver once, in a new process with a deadline. It never loads the module."""
 
 import os
 import selectors
@@ -33,7 +33,7 @@ _Process = subprocess.Popen[bytes]
 class DriverProbe:
     host_root: Path
     driver_root: Path | None = None
-    """None leaves the search to the loader, as the program after us will."""
+    """With None, the dynamic loader finds the library, as it will for the gated container."""
     wanted: int = 1
     through_smi: bool = False
     kill: Callable[[_Process], None] = subprocess.Popen.kill
@@ -41,7 +41,8 @@ class DriverProbe:
 
     def __call__(self, deadline: float) -> DriverProbeResult:
         if self._last and self._last.poll() is None:
-            # SIGKILL does not end a wait in the driver, and more tries would only pile up.
+            # SIGKILL does not end a wait in the driver, and more tries would only add stuck
+            # processes.
             return DriverProbeResult(
                 DriverState.HUNG, "a try that was killed is still blocked in the driver"
             )
@@ -59,17 +60,17 @@ class DriverProbe:
             return DriverProbeResult(DriverState.FAILED, f"a try cannot be started: {error}")
 
     def _ask_nvml(self, library: str, deadline: float) -> DriverProbeResult:
-        # Without -P, a file in the working directory could stand in for a module.
-        census = [sys.executable, "-P", "-m", "gpuvigil.node.nvml.count_gpus"]
-        words = [*census, str(self.host_root), library, str(self.wanted)]
+        # Without -P, a file in the working directory could replace a module.
+        program = [sys.executable, "-P", "-m", "gpuvigil.node.nvml.count_gpus"]
+        words = [*program, str(self.host_root), library, str(self.wanted)]
         output, status = self._run(words, deadline)
         for line in reversed(output.splitlines()):
             with suppress(msgspec.DecodeError):
                 return msgspec.json.decode(line, type=DriverProbeResult)
         if status is None:
             return DriverProbeResult(DriverState.HUNG, "NVML does not answer in time")
-        last_words = clipped(output.strip().rpartition("\n")[2], 200)
-        detail = f"the process that asks NVML ends with status {status}: {last_words}"
+        last_line = clipped(output.strip().rpartition("\n")[2], 200)
+        detail = f"the process that asks NVML ends with status {status}: {last_line}"
         return DriverProbeResult(DriverState.FAILED, detail.removesuffix(": "))
 
     def _ask_smi(self, library: str, deadline: float) -> DriverProbeResult:
@@ -82,15 +83,15 @@ class DriverProbe:
         output, status = self._run(
             [program, "-L"], deadline, {"LD_PRELOAD": library} if root else {}
         )
-        tally = read_listing(output, status or 0)
-        if status is None and not tally.gpus:
+        result = read_listing(output, status or 0)
+        if status is None and not result.gpus:
             return DriverProbeResult(DriverState.HUNG, "nvidia-smi does not answer in time")
-        return tally
+        return result
 
     def _run(
         self, words: Sequence[str], deadline: float, variables: Mapping[str, str] = {}
     ) -> tuple[str, int | None]:
-        """What it printed, and its status unless it was late."""
+        """Run a program. Return its output and its exit status, or None if it timed out."""
         process = self._last = subprocess.Popen(
             words,
             env={**os.environ, **variables},
@@ -103,7 +104,7 @@ class DriverProbe:
         try:
             while (left := give_up - time.monotonic()) > 0 and _is_ready(process.stdout, left):
                 if not (more := os.read(process.stdout.fileno(), 1 << 16)):
-                    # One that is blocked in the driver closes its output, but does not end.
+                    # A process that is blocked in the driver closes its output, but does not exit.
                     with suppress(subprocess.TimeoutExpired):
                         process.wait(_TIME_TO_END)
                     break

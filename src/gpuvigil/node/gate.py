@@ -1,4 +1,4 @@
-"""Wait until the driver really works here."""
+"""The gate: waits until the NVIDIA driver and NVML work on this node."""
 
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from gpuvigil.core.text import counted, span
 
 PAUSE = 1.0
 _SHORTEST_TRY = 3.0
-"""Even the last one gets this long, or it would report a hang that is only our own haste."""
+"""The last try gets at least this long. Otherwise a short deadline would look like a hang."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def wait_for_driver(
     clock: Callable[[], float] = time.monotonic,
     sleep: Callable[[float], None] = time.sleep,
 ) -> Outcome:
-    """`attempt` takes its deadline. `say` hears what is waited for, once for each change."""
+    """Call `attempt` with a deadline until the driver works. `say` gets each new reason to wait."""
     failing_since = clock()
     end, said, saw_no_module = failing_since + config.timeout, None, False
     while True:
@@ -41,13 +41,13 @@ def wait_for_driver(
 
         # A container gets an injected library only when it is created.
         if result.state is DriverState.NO_LIBRARY and not config.host.driver_root:
-            # Each new container starts the timeout afresh, so one that gives way asks for another
-            # only if it was made before the module came.
+            # Each new container restarts the timeout. So with --give-way, ask for a new container
+            # only if this one was created before the module was loaded.
             if config.give_way and not saw_no_module:
-                return Outcome(True, f"giving way, since waiting cannot help: {reason}")
+                return Outcome(True, f"starting anyway, since waiting cannot help: {reason}")
             return Outcome(False, f"{reason}. The module is loaded, so this needs a new container")
         if now >= end:
-            how = "giving way" if config.give_way else "not ready"
+            how = "starting anyway" if config.give_way else "not ready"
             return Outcome(config.give_way, f"{how} after {span(config.timeout)}: {reason}")
         if now - failing_since >= config.renew_after:
             return Outcome(False, f"{reason}. A new container may get a newer library and devices")

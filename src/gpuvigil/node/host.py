@@ -1,4 +1,4 @@
-"""The GPUs of this host, from sysfs and procfs alone: touching NVML could load the driver."""
+"""Lists this host's GPUs from sysfs and procfs. It avoids NVML, which could load the driver."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ def has_mig_instances(root: Path) -> bool:
 
 
 def is_silent(root: Path, address: str) -> bool:
-    """Whether the device no longer answers on the bus. One that sleeps would read the same."""
+    """Return whether the device has stopped answering on the bus. Suspended devices are skipped."""
     device = root / "sys/bus/pci/devices" / address
     with suppress(OSError):
         if (device / "power/runtime_status").read_text().strip() in ("active", "unsupported"):

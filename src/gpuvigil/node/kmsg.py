@@ -1,4 +1,4 @@
-"""/dev/kmsg, where each read gives one record, and fails if there is no room for all of it."""
+"""Reads /dev/kmsg. Each read gives one record, and fails if the buffer is too small."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ _RECORDS_AT_A_TIME = 256
 
 
 def read_records(file: int) -> tuple[bytes, bool]:
-    """From a file that does not block. And whether that was all for now."""
+    """Read from a non-blocking file. Return the data, and whether that was all for now."""
     pieces = []
     for _ in range(_RECORDS_AT_A_TIME):
         try:

@@ -1,4 +1,4 @@
-"""One look at this node's GPUs, with the agent's own parts, for a process that does not stay."""
+"""Checks this node's GPUs once, with the agent's code. The Slurm health check uses it."""
 
 import asyncio
 from collections.abc import Callable
@@ -19,9 +19,9 @@ from gpuvigil.node.driver import boot_id
 from gpuvigil.node.state import StateFolder
 
 _POLL = 0.05
-# A GPU's first answer may take three of these. That leaves time for the others if one hangs.
+# A GPU's first answer may take 3 of these parts. That leaves time for the others if one hangs.
 _SHARES = 8
-# An agent may run here too. We share its pause and its lock on NVML, but not its place in the log.
+# An agent may run here too. We share its pause and its NVML lock, but not its log position.
 _CHECKPOINT = "healthcheck-gpus.json"
 
 
@@ -30,7 +30,7 @@ class StuckWorker(Struct, frozen=True):
 
     pid: int
     start: str
-    """In ticks since boot: it tells the worker from a later process with its pid."""
+    """Its start time in ticks since boot, to tell it from a later process with the same PID."""
     killed_at: float
 
     @property
@@ -52,7 +52,7 @@ async def check_once(
     folder: Path,
     clock: Callable[[], float],
 ) -> tuple[AgentReport, StuckWorker | None]:
-    """It ends after one round of all GPUs, and at the latest after the plan's interval."""
+    """Sample all GPUs once, and return the report. It takes at most the plan's interval."""
     counts = DerivedFields(faults.policy, plan.interval, plan.interval)
     service = AgentService(
         node,
@@ -77,7 +77,7 @@ async def check_once(
 def report_on(
     stuck_worker: StuckWorker, node: str, host_root: Path, hung_after: float, now: float
 ) -> AgentReport:
-    """In place of a look, which would only add one more worker that nothing can end."""
+    """Return a report without sampling, which would only add another stuck worker."""
     boot, age = boot_id(host_root), now - stuck_worker.killed_at
     detail = f"a worker is still blocked in the driver {span(age)} after SIGKILL"
     fault = Fault(f"stuck-{stuck_worker.start}", Code.DRIVER_HUNG, detail, now, boot=boot)

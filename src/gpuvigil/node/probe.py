@@ -1,6 +1,6 @@
-"""One look at a hostengine or an exporter. Each gives a number of GPUs, and how it knows.
+"""Checks a hostengine or an exporter once, and returns its number of GPUs with a message.
 
-A probe runs every few seconds, so each look imports only what it needs itself.
+A probe runs every few seconds, so each function imports only what it needs.
 """
 
 from contextlib import closing
@@ -21,7 +21,7 @@ def probe_hostengine(host: str, port: int, timeout: float) -> tuple[int, str]:
     try:
         host.encode("idna")
     except UnicodeError:
-        raise InputError(f"{host!r} is no valid host name") from None
+        raise InputError(f"{host!r} is not a valid host name") from None
     answer = asyncio.run(ask_hostengine(host, port, timeout))
     if answer.gpus is None:
         return 0, f"the hostengine cannot be asked: {answer.detail}"
@@ -29,7 +29,7 @@ def probe_hostengine(host: str, port: int, timeout: float) -> tuple[int, str]:
 
 
 def probe_exporter(url: str, access: Access, timeout: float) -> tuple[int, str]:
-    """`timeout` is for each read, so the caller must keep the total."""
+    """`timeout` applies to each read, so the caller must limit the total time."""
     from gpuvigil.core.model.scrape import Failure
     from gpuvigil.formats.metrics.page import read_page
 
@@ -46,7 +46,7 @@ def probe_exporter(url: str, access: Access, timeout: float) -> tuple[int, str]:
 
 
 def _get(url: str, access: Access, timeout: float) -> tuple[int, bytes]:
-    """With the standard library, since aiohttp takes longer to import than all the rest."""
+    """Send a GET with the standard library, because aiohttp is slow to import."""
     parts = urlsplit(url)
     with closing(HTTPConnection(parts.netloc, timeout=timeout)) as connection:
         connection.connect()

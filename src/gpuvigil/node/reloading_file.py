@@ -1,4 +1,4 @@
-"""A value made from files that are replaced while we run, as certificates are."""
+"""Reloads a value when its files change, as for a rotated certificate."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -13,10 +13,10 @@ Value = TypeVar("Value")
 
 
 class ReloadingFile(Generic[Value]):
-    """`load` gives the value and the files that it came from, or raises InputError.
+    """`load` returns the value and its files, or raises InputError.
 
-    Only the first failure is raised. After a later one the last good value stays: a certificate
-    and its key are not replaced at the same instant.
+    Only a failure of the first load is raised. After a later one the last good value stays, because
+    a certificate and its key are not replaced at the same instant.
     """
 
     def __init__(self, load: Callable[[], tuple[Value, Sequence[Path]]]) -> None:
@@ -30,7 +30,7 @@ class ReloadingFile(Generic[Value]):
             try:
                 self._value, self._files = self._load()
             except InputError as error:
-                log.warning("keeping what was read before: %s", error)
+                log.warning("the changed file is not used: %s", error)
         return self._value
 
     def _stamps_now(self) -> list[tuple[int, ...]]:

@@ -1,4 +1,4 @@
-"""A small HTTP server whose memory no client can grow, and that no client can keep from another."""
+"""A small HTTP server with limited memory, in which no client can block another."""
 
 import asyncio
 import logging
@@ -49,7 +49,7 @@ class Request:
             self._parser.feed_data(data)
 
     def on_message_begin(self) -> None:
-        # Of requests that are sent without waiting, only the first is answered.
+        # Of pipelined requests, only the first is answered.
         self.keeps_alive = False
 
     def on_url(self, piece: bytes) -> None:
@@ -68,7 +68,7 @@ class Request:
             )
 
     def close(self) -> None:
-        del self._parser  # It refers back to us, and a cycle would wait for the collector.
+        del self._parser  # Break the reference cycle, so that no garbage collection is needed.
 
 
 @dataclass
@@ -80,12 +80,12 @@ class _Client:
 @dataclass(frozen=True)
 class Tls:
     wrap: Callable[[socket.socket], ssl.SSLSocket]
-    """The handshake is still to be made."""
+    """Wraps a socket, without doing the handshake."""
     admits: Callable[[ssl.SSLSocket], bool] = lambda _: True
 
 
 def most_connections() -> int:
-    """Clients must leave us the files that our own work needs."""
+    """Return the connection limit, which leaves enough file descriptors for our own work."""
     return min(MOST_CONNECTIONS, most_files() // 8)
 
 
@@ -116,7 +116,7 @@ class Server:
                 await asyncio.sleep(0)
 
     def _make_room(self) -> None:
-        """The greediest host loses its oldest connection, by choice one that asked nothing."""
+        """Close one connection of the host that has the most. Prefer one that sent no request."""
         held = Counter(client.address for client in self._clients.values())
         task, _ = max(self._clients.items(), key=lambda it: (held[it[1].address], not it[1].served))
         del self._clients[task]
@@ -143,7 +143,7 @@ class Server:
             connection.close()
 
     async def _exchange(self, connection: socket.socket, client: _Client) -> bool:
-        """Whether the connection stays open."""
+        """Answer one request. Return whether the connection stays open."""
         request = Request()
         try:
             response = await self._receive(
@@ -168,7 +168,10 @@ class Server:
     async def _receive(
         self, connection: socket.socket, request: Request, patience: float
     ) -> Response | None:
-        """A response only for what is no request. Raises OSError, of which a timeout is one."""
+        """Read a request. Return an error response if it is invalid.
+
+        Raises OSError, or TimeoutError.
+        """
         size = 0
         async with asyncio.timeout(patience) as deadline:
             while not request.is_whole:

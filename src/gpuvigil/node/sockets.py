@@ -1,7 +1,7 @@
-"""Sockets that never block, with or without TLS.
+"""Non-blocking socket calls, with or without TLS.
 
 asyncio's transports would copy each page for each slow reader, and take 256 KiB for each TLS
-handshake before we could count it.
+handshake before we could count the connection.
 """
 
 import asyncio
@@ -52,7 +52,7 @@ async def send_all(connection: socket.socket, data: bytes) -> None:
 
 
 def listen(host: str | None, port: int) -> socket.socket:
-    """With no host, on every address. Raises TemporaryError."""
+    """Listen on a port. With no host, on every address. Raises TemporaryError."""
     both = not host and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both or ":" in (host or "") else socket.AF_INET
     try:
@@ -65,6 +65,6 @@ def listen(host: str | None, port: int) -> socket.socket:
 
 
 def most_files() -> int:
-    """How many this process may have open."""
+    """Return how many files this process may have open."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return sys.maxsize if limit == resource.RLIM_INFINITY else limit

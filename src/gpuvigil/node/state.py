@@ -1,4 +1,4 @@
-"""This host's state folder: files that are written whole, and the pause."""
+"""This host's state folder: atomic file writes, locks, the pause and a shared clock."""
 
 import fcntl
 import json
@@ -30,7 +30,7 @@ class StateFolder:
         return None
 
     def write(self, name: str, data: bytes) -> None:
-        """Whole or not at all, and on the disk before any action that it records."""
+        """Write a file atomically, and sync it to disk before returning."""
         path = self.folder / name
         draft = path.with_suffix(".new")
         with _explained("write", path):
@@ -74,15 +74,17 @@ class StateFolder:
             self.write("pause.json", json.dumps(pause).encode())
 
     def resume(self) -> bool:
-        """Whether a pause was in force."""
+        """End the pause. Return whether one was active."""
         was_paused = self.pause_left() > 0
         with _explained("remove", self.folder / "pause.json"):
             (self.folder / "pause.json").unlink(missing_ok=True)
         return was_paused
 
     def pause_left(self) -> float:
-        """In seconds. The date counts only after a reboot, since it can be changed. A pause that
-        cannot be read lasts until `resume`."""
+        """Return the seconds left of the pause. An unreadable pause lasts until `resume`.
+
+        The date can be changed, so it is used only after a reboot.
+        """
         if (data := self.read("pause.json")) is None:
             return 0
         try:
@@ -94,8 +96,10 @@ class StateFolder:
             return float("inf")
 
     def now(self) -> float:
-        """The date when this folder was first used in this boot, plus the time since. So all who
-        use the folder agree on it, whatever was done to the date in between."""
+        """Return the date when this folder was first used in this boot, plus the time since.
+
+        So all users of the folder have the same clock, even if the date is changed.
+        """
         with suppress(PlatformError, ValueError, LookupError, TypeError):
             clock = json.loads(self.read("clock.json") or "")
             if (clock["version"], clock["boot"]) == (CLOCK_VERSION, _boot() or None):
@@ -107,11 +111,13 @@ class StateFolder:
         return booted + time.monotonic()
 
     def open_nvml_lock(self) -> IO[str]:
-        """Every process of ours that may have NVML loaded holds a shared lock on this."""
+        """Open the file on which each of our processes holds a shared lock while it has NVML
+        loaded.
+        """
         return self.open_lock(_NVML_LOCK)
 
     def share_nvml_lock(self) -> IO[str]:
-        """Raises BlockingIOError while `pause` is testing the lock."""
+        """Take the shared NVML lock. Raises BlockingIOError while `pause` is testing it."""
         file = self.open_nvml_lock()
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -145,7 +151,7 @@ def _boot() -> str:
 
 
 def is_in_place(lock: IO[str]) -> bool:
-    """A lock on a file that was deleted or replaced keeps nobody out."""
+    """Return whether the lock's file still exists. A lock on a deleted file has no effect."""
     with suppress(OSError):
         return os.path.samestat(os.fstat(lock.fileno()), Path(lock.name).stat())
     return False

@@ -1,4 +1,4 @@
-"""This host's services, through systemctl."""
+"""Reads and restarts this host's systemd services, with systemctl."""
 
 import time
 from contextlib import suppress
@@ -15,7 +15,7 @@ class Service:
     name: str
     state: str
     invocation: str
-    """New with each start."""
+    """Changes with each start."""
     age: float | None
     cgroup: str
     memory_limit: float | None
@@ -26,7 +26,7 @@ class Service:
 
 
 async def show(name: str, timeout: float) -> Service:
-    """Raises PlatformError. A unit that does not exist is inactive."""
+    """Read a unit's status. A unit that does not exist is inactive. Raises PlatformError."""
     text = await run_program(
         ["systemctl", "show", f"--property={_PROPERTIES}", "--", name], timeout
     )
@@ -44,7 +44,7 @@ async def show(name: str, timeout: float) -> Service:
 
 
 async def try_restart(name: str, timeout: float) -> None:
-    """A unit that someone stopped stays stopped. Raises PlatformError."""
+    """Restart a unit if it runs. A stopped unit stays stopped. Raises PlatformError."""
     await run_program(["systemctl", "try-restart", "--no-ask-password", "--", name], timeout)
 
 
@@ -53,7 +53,7 @@ async def journal(name: str, timeout: float) -> str:
 
 
 def working_set(service: Service, host_root: Path) -> float | None:
-    """In bytes, less the file cache that the kernel can take back. Needs cgroup v2."""
+    """Return a service's memory in bytes, without reclaimable file cache. Needs cgroup v2."""
     folder = host_root / "sys/fs/cgroup" / service.cgroup.lstrip("/")
     with suppress(OSError, ValueError):
         used = int((folder / "memory.current").read_text())

@@ -1,1 +1,1 @@
-"""Where an inventory of nodes comes from."""
+"""One folder for each platform: Kubernetes, Slurm, this host, and a list of targets."""

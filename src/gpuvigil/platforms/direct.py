@@ -1,4 +1,4 @@
-"""What all platforms share whose exporters and agents are reached by their own addresses."""
+"""Shared code for platforms that reach exporters and agents directly, by their addresses."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from gpuvigil.core.model.scrape import Failure, Page
 from gpuvigil.formats.address import EXPORTER_PORT
 
 NO_COMMAND = RestartTargets(
-    blocker=Refusal(SkipReason.NOT_OURS, "give --restart-command to have it restarted")
+    blocker=Refusal(SkipReason.NOT_OURS, "give --restart-command, so that gpuvigil can restart it")
 )
 
 

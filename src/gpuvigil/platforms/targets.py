@@ -1,4 +1,4 @@
-"""The exporters and saved pages that the user names, as an inventory."""
+"""Builds an inventory from the exporters and saved pages that the user names."""
 
 import io
 import os
@@ -33,7 +33,7 @@ _HOST_RANGE = re.compile(r"(https?://)?(\w[^\s:/@\[]*+\[[^\s:/@]++)([:/]\S*)?")
 class _Target:
     name: str
     place: str | Path
-    """A canonical URL, a resolved path, or standard input: equal for duplicates."""
+    """A canonical URL, a resolved path, or standard input. It is equal for duplicates."""
     gpus: int | None = None
     list_name: str | None = None
 
@@ -48,7 +48,7 @@ def configured_targets(arguments: Sequence[str], config: Config, scheme: str) ->
     inventory = target_inventory(arguments, defaults, stdin)
     saved = [node.name for node in inventory.nodes if isinstance(node.source, SavedPage)]
     if saved and config.command != "audit":
-        raise InputError(f"{saved[0]} is a saved page, which only an audit can judge")
+        raise InputError(f"{saved[0]} is a saved page, which only `gpuvigil audit` can read")
     return inventory
 
 
@@ -91,11 +91,11 @@ def _listed(name: str, defaults: TargetDefaults, stdin: BinaryIO) -> Iterator[_T
             except InputError as error:
                 raise InputError(f"{name}, line {entry.line}: {clipped(str(error), 300)}") from None
     except UnreadableError as error:
-        raise InputError(f"{name} is no list of targets: {error}") from None
+        raise InputError(f"{name} is not a list of targets: {error}") from None
 
 
 def _with_ranges(target: str) -> list[str]:
-    """`gpu[01-04]:9500` is four targets."""
+    """Expand a host range: `gpu[01-04]:9500` is four targets."""
     found = _HOST_RANGE.fullmatch(target)
     if not found or os.path.exists(target):  # noqa: PTH110
         return [target]
@@ -103,17 +103,17 @@ def _with_ranges(target: str) -> list[str]:
 
 
 def _path(name: str) -> Path:
-    # The shell leaves a tilde alone after @ and inside a list. Path's own version can raise.
+    # The shell does not expand a tilde after @ or inside a list. Path.expanduser can raise.
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def _locate(name: str, defaults: TargetDefaults, prefer_file: bool = True) -> str | Path:
-    """In a list, a page that was saved under its host's name must not stand in for the host."""
+    """Return a target's URL or path. In a list, a host name wins over a file of the same name."""
     if name == STANDARD_INPUT:
         return name
     if name and "://" not in name and (prefer_file or _looks_like_a_file(name)):
         path = _path(name)
-        # These two, unlike Path's, say no to a name that is too long or has a NUL in it.
+        # Unlike Path's methods, these return False for a name that is too long or has a NUL.
         if os.path.isdir(path):  # noqa: PTH112
             raise InputError(f"{name} is a folder: name the pages in it, or add a port for a host")
         if os.path.exists(path):  # noqa: PTH110

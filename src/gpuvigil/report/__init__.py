@@ -1,1 +1,1 @@
-"""A report as a table, as JSON and as HTML."""
+"""Formats reports, status and metrics for people and for programs."""

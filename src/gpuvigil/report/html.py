@@ -1,4 +1,4 @@
-"""The report as one HTML file, with no script and nothing to fetch."""
+"""Renders the report as one HTML file, with no script and no external resources."""
 
 from datetime import UTC
 
@@ -15,7 +15,7 @@ from gpuvigil.report import summary
 from gpuvigil.report.steps import steps
 from gpuvigil.report.summary import GpuDisplayState
 
-# Each mark has a sign of its own, so that the picture reads without colour.
+# Each state has its own symbol, so that the page can be read without colour.
 SIGNS = {
     GpuDisplayState.PROVEN: "\u2713",
     GpuDisplayState.UNPROVEN: "~",

@@ -1,4 +1,4 @@
-"""The report in its public JSON form. `docs/report.schema.json` describes it."""
+"""Renders the report as JSON. `docs/report.schema.json` describes this public format."""
 
 import json
 from datetime import UTC
@@ -25,7 +25,7 @@ def render_json(report: Report) -> str:
         "findings": [_finding(finding) for finding in report.findings],
         "nodes": [_node(node) for node in report.nodes],
     }
-    # ASCII only, so that no label can steer the terminal that this is printed on.
+    # ASCII only, so that no label can send control codes to a terminal.
     return json.dumps(document, indent=2, ensure_ascii=True) + "\n"
 
 

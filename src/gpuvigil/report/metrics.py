@@ -1,4 +1,4 @@
-"""The watch's own metrics. No label holds a UUID, a pod or free text."""
+"""The watch's Prometheus metrics. No label contains a UUID, a pod or free text."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ _MARK_ACTIONS = ("taint", "untaint", "cordon", "uncordon", "drain", "undrain")
 
 
 class Totals:
-    """Of this process."""
+    """Counts the actions and refusals of this process."""
 
     def __init__(self) -> None:
         self.actions = Counter[str]()
@@ -45,7 +45,7 @@ class WatchMetrics:
     last_sweep: float | None
     may_act: bool
     now: float
-    """By the ledger's clock."""
+    """The time on the ledger's clock."""
     dropped_lines: int = 0
 
     def collect(self) -> Iterator[Metric]:
@@ -57,7 +57,12 @@ class WatchMetrics:
         links: dict[tuple[str, ...], float] = {
             (link,): count for link, count in asdict(report.gpus).items() if count is not None
         }
-        yield _gauge("gpus", "GPUs at each link; absent where not known.", ["link"], links)
+        yield _gauge(
+            "gpus",
+            "GPUs that are expected, exported, fresh and scraped. Absent if unknown.",
+            ["link"],
+            links,
+        )
         yield _gauge(
             "nodes", "Nodes in each state.", ["state"], {(it,): states[it] for it in State}
         )
@@ -69,20 +74,20 @@ class WatchMetrics:
         )
         yield _gauge(
             "node_finding",
-            "1 for each standing finding but notes. The node is empty for the whole fleet.",
+            "1 for each current finding, except notes. The node is empty for the whole fleet.",
             ["node", "code", "kind"],
             {(node, code, code.kind): 1 for node, code in standing if code.kind is not Kind.NOTE},
         )
         yield _gauge(
             "node_refused",
-            "1 for each failing node that is being left as it is.",
+            "1 for each failing node on which the watch does not act, with the reason.",
             ["node", "reason"],
             dict.fromkeys(self.refusals.items(), 1),
         )
         blind = (node.name for node in report.nodes if node.state is State.BLIND)
         yield _gauge(
             "node_repair_failed",
-            "For each blind node, 1 if its last repair within a day has left it so.",
+            "For each blind node, 1 if its last repair within a day failed.",
             ["node"],
             {(name,): self._repair_failed(name) for name in blind},
         )
@@ -91,16 +96,18 @@ class WatchMetrics:
         outcomes = {str(outcome): totals.actions[outcome] for outcome in Outcome}
         yield _counter("repairs", "Repair attempts that ended.", "outcome", outcomes)
         marks = {action: totals.actions[action] for action in _MARK_ACTIONS}
-        yield _counter("marks", "Marks placed and lifted.", "action", marks)
+        yield _counter(
+            "marks", "Taints, cordons and drains that were placed or removed.", "action", marks
+        )
         yield _gauge(
             "node_quarantined",
-            "GPUs that work is kept off, for each node that has any.",
+            "GPUs in quarantine, for each node that has any.",
             ["node"],
             {(name,): len(it.faults) for name, it in self.ledger.quarantines.items()},
         )
         refusals = {str(why): totals.refusals[why] for why in SkipReason}
-        yield _counter("refusals", "Decisions to leave a node as it is.", "reason", refusals)
-        yield CounterMetricFamily("gpuvigil_sweeps", "Whole sweeps.", self.sweeps)
+        yield _counter("refusals", "Decisions not to act on a node.", "reason", refusals)
+        yield CounterMetricFamily("gpuvigil_sweeps", "Completed sweeps.", self.sweeps)
         yield CounterMetricFamily(
             "gpuvigil_dropped_lines", "Events and log lines that nobody read.", self.dropped_lines
         )
@@ -108,8 +115,12 @@ class WatchMetrics:
             ("repairs_in_progress", "Open attempts in the ledger.", len(self.ledger.open_attempts)),
             ("ledger_ok", "Whether the ledger can be read and written.", self.ledger_works),
             ("may_act", "Whether this replica has --repair or --quarantine.", self.may_act),
-            ("acting", "Whether this replica may act and leads.", self.acts),
-            ("last_sweep_timestamp_seconds", "When the last whole sweep ended.", self.last_sweep),
+            ("acting", "Whether this replica may act and is the leader.", self.acts),
+            (
+                "last_sweep_timestamp_seconds",
+                "When the last completed sweep ended.",
+                self.last_sweep,
+            ),
         ):
             yield GaugeMetricFamily(f"gpuvigil_{name}", about, value or 0)
 

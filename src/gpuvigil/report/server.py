@@ -1,4 +1,4 @@
-"""What the watch serves over HTTP. It only reads."""
+"""The watch's HTTP server. All of its routes only read."""
 
 from collections.abc import Callable
 from http import HTTPStatus

@@ -1,4 +1,4 @@
-"""The ledger, for the person on call."""
+"""Formats the ledger for `gpuvigil status`, as text or JSON."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ _LEAST_SHIFT = 10.0
 
 
 class Marks(Struct, frozen=True):
-    """In words, by node."""
+    """Descriptions of the marks, by node."""
 
     ours: Mapping[str, Sequence[str]] = {}
     left_alone: Mapping[str, str] = {}
@@ -30,7 +30,7 @@ def stamp(time: float) -> str:
 
 
 def shifted(ledger: Ledger, shift: float) -> Ledger:
-    """With the times that are shown moved from the ledger's clock to the reader's."""
+    """Convert the times that are shown from the ledger's clock to the reader's clock."""
     if abs(shift) < _LEAST_SHIFT:
         return ledger
     attempts = (
@@ -154,7 +154,7 @@ def _lines(
 def _evidence(attempt: Attempt, whole: bool) -> Iterator[str]:
     texts = unpack_evidence(attempt.evidence)
     if not texts:
-        yield "  Its evidence has made room for newer attempts."
+        yield "  Its evidence was deleted to make room for newer attempts."
     for title, text in texts.items():
         lines = text.splitlines() or ["(empty)"]
         shown = lines if whole else lines[-_TAIL:]

@@ -1,4 +1,4 @@
-"""A remedy, taken apart for display."""
+"""Splits a remedy into steps and commands, for display."""
 
 import re
 
@@ -6,7 +6,7 @@ _STEP = re.compile(r" (?=\(\d\) )")
 
 
 def steps(remedy: str) -> list[list[tuple[str, bool]]]:
-    """A line for each numbered step. A line is pieces of text, each a command or not."""
+    """Return one line for each step. A line is a list of (text, whether it is a command)."""
     return [
         [(piece, bool(position % 2)) for position, piece in enumerate(line.split("`")) if piece]
         for line in _STEP.split(remedy)

@@ -1,4 +1,4 @@
-"""What the table and the HTML page both say."""
+"""Computes the headline and the groups of findings for the table and the HTML page."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -12,10 +12,11 @@ from gpuvigil.core.monitoring.report import NodeReport, Report
 from gpuvigil.core.text import counted
 
 WHOLE_FLEET = "the fleet"
+_NOT_CHECKED = {"counted": "the GPU count", "fresh": "freshness", "scraped": "Prometheus"}
 
 
 class GpuDisplayState(StrEnum):
-    """How one GPU stands."""
+    """The state in which a report shows one GPU."""
 
     PROVEN = "proven"
     UNPROVEN = "exported, not proven fresh"
@@ -35,7 +36,7 @@ class Group:
     code: Code
     nodes: list[str]
     evidence: dict[str, list[str]]
-    """Each text, with the nodes that it is true of."""
+    """Each evidence text, with the nodes that have it."""
     remedies: dict[str, list[str]]
 
     @property
@@ -44,7 +45,7 @@ class Group:
 
 
 def gpu_states(node: NodeReport) -> Iterator[tuple[GpuDisplayState, Device | None]]:
-    """One for each GPU that is there or should be."""
+    """Yield a state for each GPU that exists or should exist."""
     if node.state is State.EXCLUDED:
         return
     if node.state in (State.DOWN, State.PAUSED):
@@ -79,7 +80,7 @@ def count_gpu_states(report: Report) -> Counter[GpuDisplayState]:
 
 
 def headline(report: Report) -> str:
-    """Such as "142 of 144 GPUs proven". It claims no more than was checked."""
+    """Return a headline such as "142 of 144 GPUs proven". It claims only what was checked."""
     counts = count_gpu_states(report)
     total = max(counts.total(), report.gpus.expected or 0)
     if not total:
@@ -94,11 +95,15 @@ def headline(report: Report) -> str:
 
 
 def caveat(report: Report) -> str:
-    return f"not checked: {', '.join(report.not_checked)}" if report.not_checked else ""
+    """Say what was not checked, as in "Prometheus was not checked"."""
+    parts = [_NOT_CHECKED[it] for it in report.not_checked]
+    if len(parts) < 2:
+        return "".join(f"{it} was not checked" for it in parts)
+    return f"{', '.join(parts[:-1])} and {parts[-1]} were not checked"
 
 
 def node_counts(report: Report) -> str:
-    """Such as "18 nodes: 4 blind, 14 ok"."""
+    """Return a text such as "18 nodes: 4 blind, 14 ok"."""
     states = Counter(node.state for node in report.nodes)
     parts = [f"{states[state]:,} {state}" for state in State if states[state]]
     nodes = counted(len(report.nodes), "node")
@@ -124,7 +129,7 @@ def groups(report: Report) -> list[Group]:
 
 
 def unavailable_nodes(report: Report) -> dict[str, list[str]]:
-    """Why nodes are excluded, down or paused, and which."""
+    """Return the nodes that are excluded, down or paused, by reason."""
     return _names_by_text(
         [(f"{node.state}: {node.reason}", node.name) for node in report.nodes if node.reason]
     )

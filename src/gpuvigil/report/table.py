@@ -1,4 +1,4 @@
-"""The report for a terminal: the verdict, then each finding once, then what is fine."""
+"""Renders the report for a terminal: the verdict, the findings, then the healthy nodes."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -63,7 +63,7 @@ def _group(group: summary.Group, width: int) -> Iterator[str]:
             yield from _wrap(_step_words(step), width, label)
             label = " " * len(label)
     if len(group.remedies) > _MOST_REMEDIES:
-        yield "  The others' own commands are in --format html and json."
+        yield "  For the other nodes' commands, use --format html or json."
 
 
 def _rows(names_by_text: dict[str, list[str]], width: int) -> Iterator[str]:
@@ -87,7 +87,7 @@ def _words(text: str) -> list[str]:
 
 
 def _step_words(step: list[tuple[str, bool]]) -> list[str]:
-    """A command is one word, so that it is never broken across lines and can be pasted."""
+    """Split a step into words. A command is one word, so that it stays on one line."""
     words = [""]
     for text, is_command in step:
         first, *rest = (
@@ -99,7 +99,7 @@ def _step_words(step: list[tuple[str, bool]]) -> list[str]:
 
 
 def _wrap(words: list[str], width: int, label: str = "") -> Iterator[str]:
-    """textwrap would count colour codes as text and split commands."""
+    """Wrap words. textwrap would count colour codes as text, and split commands."""
     indent = " " * len(click.unstyle(label))
     line, length = label + words[0], len(indent) + len(click.unstyle(words[0]))
     for word in words[1:]:

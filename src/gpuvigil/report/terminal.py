@@ -50,7 +50,7 @@ async def with_progress(
 
 
 def check_writable(path: Path | None) -> None:
-    """Before the wait, so that its result is not lost. An older report stays as it is."""
+    """Fail before the audit starts if its report cannot be written. No file is changed."""
     if path and not path.exists() and not os.access(path.parent, os.W_OK):
         raise InputError(f"cannot write {path}: its folder is missing or read-only")
 
@@ -76,7 +76,7 @@ def publish(report: Report, form: str, path: Path | None = None) -> None:
     except OSError as error:
         # Python would try the write again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        # A reader that has seen enough, such as `head`, must not change the exit code.
+        # A reader that closes the pipe early, such as `head`, must not change the exit code.
         if not isinstance(error, BrokenPipeError):
             raise InputError(f"cannot write the report: {error.strerror}") from None
 

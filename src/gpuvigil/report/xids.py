@@ -1,4 +1,4 @@
-"""GPU failures in a log, explained: as JSON that is written as it comes, or as a table."""
+"""Formats the GPU failures in a log for `gpuvigil xid`, as a table or as JSON."""
 
 import json
 from collections import Counter
@@ -25,16 +25,16 @@ _ADVICE = {
     Action.REBOOT: "reboot the node",
     Action.INVESTIGATE: "keep work off the GPU, and follow NVIDIA's Xid catalogue for this code",
     Action.SUPPORT: "keep work off the GPU, and ask NVIDIA's support",
-    Action.NONE: "nothing is prescribed",
+    Action.NONE: "NVIDIA gives no action for it",
 }
 _REBOOT = _ADVICE[Action.REBOOT]
-# The kind, the name, and the advice if it is fatal and if it is not.
+# Each has its kind, its name, the advice if it is fatal, and the advice if it is not.
 _NOT_XIDS = {
     Topic.SXID: (
         "sxid",
         "NVSwitch fault",
         f"{_REBOOT}, and read Fabric Manager's log",
-        "nothing, unless it keeps coming; then read Fabric Manager's log",
+        "nothing; if it happens often, read Fabric Manager's log",
     ),
     Topic.INIT_FAILED: (
         "init-failed",
@@ -53,13 +53,13 @@ _NOT_XIDS = {
         "nvlink-failed",
         "an NVLink operation failed",
         "",
-        "check the links with `nvidia-smi nvlink --status`; jobs may run on",
+        "check the links with `nvidia-smi nvlink --status`; jobs can keep running",
     ),
 }
 _MOST_ROWS = 10_000
 
 Doubt = Callable[[], str | None]
-"""Why the log may hold more than its events, once it has been read."""
+"""After the log is read, returns why it may have more failures than were found."""
 
 
 class Event(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Simulated agents beside the simulated exporters. What they make of a log is the real code."""
+"""Simulated agents. They judge log lines with the real fault tracker."""
 
 import asyncio
 import time
@@ -47,7 +47,7 @@ class SimAgent:
         return "http://{}:{}".format(*self.address)
 
     def log_xid(self, gpu: SimGpu, code: int, text: str = "Ch 00000008") -> str:
-        """Gives the line that the kernel would have written."""
+        """Log an XID, and return the line that the kernel would have written."""
         line = f"NVRM: Xid (PCI:{gpu.pci}): {code}, pid=4242, name=python3, {text}"
         for record in LogReader().feed(f"{line}\n".encode()):
             self.tracker.note_record(record, self._clock())
@@ -59,7 +59,7 @@ class SimAgent:
         self.sample()
 
     def sample(self) -> None:
-        """Look at the host again, and tell those who wait."""
+        """Poll the host again, and wake the long polls."""
         self.tracker.devices |= {gpu.pci: PciDevice(gpu.uuid) for gpu in self.host.gpus}
         for gpu in self._statuses():
             self.tracker.note_poll(gpu, now := self._clock(), now)

@@ -1,4 +1,4 @@
-"""The demo's fleet: four faults, among healthy nodes that a naive check takes for faults."""
+"""The demo's fleet: four faults, and healthy nodes that a simple check would report as broken."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -14,20 +14,20 @@ from gpuvigil.sim.host import SimHost
 COLLECT_INTERVAL = 1.0
 GPUS_PER_NODE = 8
 NODES = 18
-DEAF, BREAKING = "gpu-03", "gpu-12"
+BLIND_HOSTENGINE, BREAKING = "gpu-03", "gpu-12"
 
 
 @dataclass(frozen=True)
 class DemoNode:
     host: SimHost
-    story: str
+    description: str
     faults: tuple[Code, ...] = ()
 
 
 def demo_fleet() -> tuple[list[SimHost], list[DemoNode]]:
     names = [f"gpu-{number:02}" for number in range(1, NODES + 1)]
     fleet = [SimHost(name, gpus_of(name, GPUS_PER_NODE), COLLECT_INTERVAL) for name in names]
-    idle, deaf, mig, frozen, mixed, gappy, shared, short, reloading, scarred = fleet[1:11]
+    idle, blind, mig, frozen, mixed, incomplete, shared, short, reloading, old_xid = fleet[1:11]
 
     idle.gpus = [replace(gpu, busy=False) for gpu in idle.gpus]
     mig.gpus[:4] = [replace(gpu, mig_instances=7) for gpu in mig.gpus[:4]]
@@ -37,37 +37,37 @@ def demo_fleet() -> tuple[list[SimHost], list[DemoNode]]:
     ]
     shared.gpus = [replace(gpu, pods=("notebook-0", "notebook-1")) for gpu in shared.gpus]
     reloading.exporter.empty_for = 3.0
-    scarred.gpus[1].overrides = ((LAST_XID, 43),)
+    old_xid.gpus[1].overrides = ((LAST_XID, 43),)
     del short.gpus[5]
 
-    deaf.driver_up = False
+    blind.driver_up = False
     for host in fleet:
         host.boot()
-    deaf.driver_up = True
+    blind.driver_up = True
     frozen.exporter.gpus = [replace(gpu, frozen=True) for gpu in frozen.gpus]
-    gappy.exporter.gpus[2].lost_fields = frozenset({GPU_UTIL})
+    incomplete.exporter.gpus[2].lost_fields = frozenset({GPU_UTIL})
 
     return fleet, [
         DemoNode(
-            deaf,
-            "has a deaf hostengine, which started before the driver",
+            blind,
+            "has a hostengine with no GPUs, because it started before the driver",
             (Code.HOSTENGINE_BLIND, Code.EXPORTER_EMPTY),
         ),
         DemoNode(frozen, "serves the same values for ever", (Code.EXPORTER_FROZEN,)),
-        DemoNode(gappy, "lost one field of one GPU", (Code.FIELD_MISSING,)),
+        DemoNode(incomplete, "lost one field of one GPU", (Code.FIELD_MISSING,)),
         DemoNode(short, "exports 7 of its 8 GPUs", (Code.GPU_MISSING,)),
         DemoNode(idle, "is idle: only the energy counters move"),
         DemoNode(mig, "has MIG on four GPUs, and so no utilisation there"),
         DemoNode(mixed, "has two models with different fields"),
         DemoNode(shared, "is time-sliced, with a row for each pod"),
         DemoNode(reloading, "is empty for 3s while it reloads"),
-        DemoNode(scarred, "still shows an application's old XID"),
+        DemoNode(old_xid, "still shows an application's old XID"),
     ]
 
 
 @asynccontextmanager
 async def running(fleet: list[SimHost]) -> AsyncIterator[dict[str, agent.SimAgent]]:
-    """Gives the agents, by node."""
+    """Start the fleet's servers. Yield the agents, by node."""
     agents = {host.name: agent.SimAgent(host) for host in fleet if host.name == BREAKING}
     async with (
         serving([host.exporter for host in fleet]),

@@ -18,7 +18,7 @@ class SimExporter:
     gpus: list[SimGpu]
     interval: float = 1.0
     empty_for: float = 0.0
-    """From the first request, as during a reload."""
+    """How long the page is empty after the first request, as during a reload."""
     address: tuple[str, int] = ("127.0.0.1", 0)
     first_request: float | None = None
 
@@ -36,7 +36,7 @@ class SimExporter:
 def serving(exporters: Sequence[SimExporter]) -> AbstractAsyncContextManager[None]:
     async def answer(exporter: SimExporter, request: web.BaseRequest) -> web.Response:
         if request.path == "/health":
-            # The real one says so whatever its page holds.
+            # The real exporter also says OK, whatever is on its page.
             return web.Response(text="OK")
         if request.path != "/metrics":
             return web.Response(status=404, text="404 page not found")

@@ -32,7 +32,7 @@ class SimGpu:
         return f"0000:{0x18 + self.index:02x}:00"
 
     def read(self, collection: int) -> dict[str, float]:
-        """The default counters, less the XID gauge, which a healthy GPU often lacks."""
+        """Return the default counters, without the XID gauge, which a healthy GPU often lacks."""
         tick = 0 if self.frozen else collection
         wobble = (tick * 7 + self.index * 3) % 11 if self.busy else 0
         load = 0.88 + wobble / 100 if self.busy else 0.0

@@ -1,4 +1,4 @@
-"""A simulated node, on which each link keeps what it found when it started."""
+"""A simulated node. Its hostengine and exporter keep the GPUs that they found at their start."""
 
 from dataclasses import replace
 
@@ -8,8 +8,11 @@ from gpuvigil.sim.hostengine import SimHostengine
 
 
 class SimHost:
-    """A fault set on the exporter's GPUs ends when it restarts; one on the hostengine's, when
-    both have, in order; one on the host's own, never."""
+    """A fault on the exporter's GPUs ends when the exporter restarts.
+
+    One on the hostengine's GPUs ends when both have restarted, in order. One on the host's GPUs
+    never ends.
+    """
 
     def __init__(self, name: str, gpus: list[SimGpu], interval: float = 1.0) -> None:
         self.name = name

@@ -11,7 +11,7 @@ from gpuvigil.sim.gpu import SimGpu
 @dataclass
 class SimHostengine:
     gpus: list[SimGpu] | None = None
-    """None without NVML. It listens all the same."""
+    """None if it has no NVML. It still listens."""
     before_4_5: bool = True
     """Those versions give an error without NVML, and later ones an empty list."""
     hung: bool = False

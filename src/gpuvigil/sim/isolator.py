@@ -1,4 +1,4 @@
-"""A scheduler's marks, kept in memory."""
+"""A simulated scheduler that keeps taints in memory."""
 
 from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from gpuvigil.core.remediation.quarantine import IsolationState, MarkChange
 class SimIsolator(Isolator):
     nodes: Collection[str]
     tainted: dict[str, dict[str, Fault]] = field(default_factory=dict)
-    """By node, and by the fault's place."""
+    """The faults by node and device key."""
 
     async def isolation_state(self) -> IsolationState:
         marked = {node: tuple(faults.values()) for node, faults in self.tainted.items() if faults}
@@ -29,4 +29,4 @@ class SimIsolator(Isolator):
                 "taint", device_key, "tainted one GPU with NoSchedule", after[device_key]
             )
         for device_key in before.keys() - after.keys():
-            yield MarkChange("untaint", device_key, "lifted the taint", before[device_key])
+            yield MarkChange("untaint", device_key, "removed the taint", before[device_key])

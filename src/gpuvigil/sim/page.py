@@ -1,4 +1,4 @@
-"""A page as dcgm-exporter 4.8.2's template writes it: six decimals, and nothing escaped."""
+"""Renders a page as dcgm-exporter 4.8.2 does: six decimals, and nothing escaped."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

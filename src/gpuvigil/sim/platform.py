@@ -64,7 +64,7 @@ class SimPlatform:
         return await agents.fetch_report(self.http, agent, Access(), long_poll)
 
     def remember(self, machines: Mapping[str, str]) -> None:
-        """No simulated host leaves."""
+        """Nothing to do: a simulated host stays in the fleet."""
 
     async def memory(self) -> Mapping[str, float]:
         return {}
@@ -123,7 +123,7 @@ class SimPlatform:
 
 @dataclass
 class MemoryStore:
-    """A ledger, and a lead that nobody contests."""
+    """A ledger in memory, and a leader election that is always won."""
 
     text: str | None = None
     writes: int = 0

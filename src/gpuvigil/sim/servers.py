@@ -1,4 +1,4 @@
-"""Many simulated things behind one real HTTP server, each at an address of its own."""
+"""Runs many simulated servers in one real HTTP server, each at its own address."""
 
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence

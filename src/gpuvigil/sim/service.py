@@ -1,4 +1,4 @@
-"""A stand-in for a Kubernetes Service: each connection goes to one of its backends."""
+"""A simulated Kubernetes Service: each connection goes to one of its backends."""
 
 import asyncio
 import random
@@ -12,7 +12,7 @@ Address = tuple[str, int]
 async def service(
     backends: Sequence[Address], address: Address = ("127.0.0.1", 0)
 ) -> AsyncIterator[str]:
-    """Gives its URL."""
+    """Run the Service, and yield its URL."""
 
     async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError):

@@ -1,4 +1,4 @@
-"""A stand-in for slurmctld that only lists its nodes."""
+"""A simulated slurmctld that only lists its nodes."""
 
 from collections.abc import Iterable, Mapping
 

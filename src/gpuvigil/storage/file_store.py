@@ -1,4 +1,4 @@
-"""The ledger and the lead as files, for everything outside Kubernetes."""
+"""Stores the ledger in a file, and elects the leader with a file lock. For all but Kubernetes."""
 
 import asyncio
 import fcntl
@@ -26,7 +26,10 @@ class FileStore:
 
     @property
     def held(self) -> bool:
-        """Once the lock's file is deleted, another watch can lock a new one."""
+        """Whether we are the leader.
+
+        If the lock file was deleted, another watch may have a new one.
+        """
         return self._lock is not None and is_in_place(self._lock)
 
     async def load(self) -> StoredLedger:
@@ -42,7 +45,7 @@ class FileStore:
         return True
 
     async def keep(self) -> None:
-        """The kernel frees the lock when its holder dies."""
+        """Take the lock when it is free, and keep it. The kernel frees it if we die."""
         said = False
         while True:
             try:
@@ -50,10 +53,12 @@ class FileStore:
                     said = False
                     while self.held:  # noqa: ASYNC110 (nothing tells of a deletion)
                         await asyncio.sleep(1)
-                log.warning("%s was deleted, so the lead is taken anew", self.folder / LEAD_LOCK)
+                log.warning(
+                    "%s was deleted, so the leader is elected again", self.folder / LEAD_LOCK
+                )
             except PlatformError as error:
                 if not said:
-                    log.warning("standing by, since another watch may lead here (%s)", error)
+                    log.warning("standby: another watch may be the leader (%s)", error)
                 said = True
             finally:
                 self._lock = None
@@ -63,7 +68,7 @@ class FileStore:
         left = self._files.pause_left()
         if math.isinf(left):
             return f"{self.folder}/pause.json is there but unreadable; `gpuvigil resume` removes it"
-        return f"`gpuvigil pause` is in force for another {span(left)}" if left else None
+        return f"`gpuvigil pause` is active for another {span(left)}" if left else None
 
 
 def _revision(data: bytes | None) -> str | None:

@@ -1,4 +1,4 @@
-"""The ledger as JSON of bounded size, and evidence packed to fit in it."""
+"""Converts the ledger to and from JSON of limited size, and compresses its evidence."""
 
 import zlib
 
@@ -21,7 +21,7 @@ class _Versioned(Struct):
 
 
 def read_ledger(text: str | None) -> Ledger:
-    """Raises UnreadableError."""
+    """Parse a ledger of any known version. Raises UnreadableError."""
     if text is None:
         return Ledger()
     try:
@@ -31,7 +31,8 @@ def read_ledger(text: str | None) -> Ledger:
             raise UnreadableError(
                 f"it has version {version}, and this release reads 1 to {VERSION}"
             )
-        # Version 2 only adds the quarantines, which an older release would drop as it writes.
+        # Version 2 only adds quarantines. It has its own number so that an older release does not
+        # drop them.
         ledger = replace(msgspec.json.decode(text, type=Ledger), version=VERSION)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise UnreadableError(f"it is damaged ({error})") from None
@@ -41,7 +42,10 @@ def read_ledger(text: str | None) -> Ledger:
 
 
 def write_ledger(ledger: Ledger, now: float) -> str:
-    """Old attempts go first, then the oldest evidence. What budgets rest on always stays."""
+    """Encode the ledger.
+
+    Drop old attempts, then the oldest evidence, but nothing that a budget counts.
+    """
     attempts = [
         attempt
         for age, attempt in zip(range(len(ledger.attempts), 0, -1), ledger.attempts, strict=True)

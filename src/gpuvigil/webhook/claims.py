@@ -1,13 +1,14 @@
-"""Tolerations for the operator's claims: without them, one tainted GPU leaves its node dark.
+"""Adds tolerations for our taints to the GPU Operator's DRA claims.
 
-They go into each claim as it is made. Its template cannot be changed, and may be older than we are.
+Without them, one tainted GPU stops the monitoring of its whole node. They are added to each new
+claim, because its template cannot be changed.
 """
 
 from gpuvigil.core.model.injection import TOLERATED_EFFECT, untolerated
 from gpuvigil.formats.kubernetes.dra import ClaimObject, DeviceRequest
 from gpuvigil.webhook.patch import Changes, append, warn
 
-# A claim has none of its pod's labels, so it is known by that pod's name.
+# A claim has none of its pod's labels, so it is recognised by the pod's name.
 _PODS = ("nvidia-dcgm-", "nvidia-dra-validator-")
 _DEVICE_CLASS = "gpu.nvidia.com"
 _MOST_TOLERATIONS = 16

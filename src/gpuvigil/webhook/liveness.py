@@ -1,6 +1,6 @@
-"""The liveness probes that we inject. They are bash, since those images have no Python.
+"""Builds the liveness probes that the webhook injects. They are bash: the images have no Python.
 
-A wrong address would be refused and end in restarts, so without a sure one there is no probe.
+A wrong address would cause restarts, so no probe is added unless the address is certain.
 """
 
 import re
@@ -15,9 +15,9 @@ from gpuvigil.formats.kubernetes.pods import Container
 _ALLOWANCE = 120
 _PERIOD = 30
 _DEADLINE = 8
-# A script waits out its deadline twice at most, and the kubelet counts a timeout as a failure.
+# A script waits for its deadline at most twice, and the kubelet counts a timeout as a failure.
 _KUBELET_TIMEOUT = 3 * _DEADLINE
-# An exporter that restarts before its hostengine comes up blind again.
+# The hostengine must restart first. An exporter that restarts before it has no GPUs again.
 _HOSTENGINE_FAILURES, _EXPORTER_FAILURES = 3, 5
 
 _INTERVAL = "DCGM_EXPORTER_INTERVAL"
@@ -74,7 +74,7 @@ def _probe(
 
 @cache
 def _script(name: str) -> str:
-    """Without comments, since every pod carries it."""
+    """Return a probe script without its comments, since every pod gets a copy."""
     folder = files("gpuvigil.webhook") / "probes"
     text = "".join((folder / f"{part}.bash").read_text() for part in ("common", name))
     return re.sub(r"^ *(#.*)?\n", "", text, flags=re.MULTILINE)

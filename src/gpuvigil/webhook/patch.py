@@ -21,7 +21,7 @@ def put(path: str, value: object) -> Changes:
 
 
 def append(path: str, value: object, is_first: bool) -> Changes:
-    """An empty list is left out of an object, so the first item has to bring it."""
+    """Append to a list. An empty list is absent from the object, so the first item creates it."""
     return put(path, [value]) if is_first else put(f"{path}/-", value)
 
 

@@ -1,4 +1,4 @@
-"""Which of the operator's pods get the gate and a probe, and the gate's container."""
+"""Adds the gate and a liveness probe to the GPU Operator's pods."""
 
 import math
 from collections.abc import Callable
@@ -33,10 +33,10 @@ class Operand:
     container: str
     probe: Callable[[Container], dict[str, Any] | None] | None = None
     on_request: str | None = None
-    """The name by which a user asks for its gate. Work depends on it, so that gate gives way."""
+    """Its name for `--also-gate`. Workloads depend on such a pod, so its gate has a time limit."""
 
 
-# By the label `app`. The validator is not here: upgrades wait for it, so nothing of ours may.
+# By the label `app`. The validator is left out: driver upgrades wait for it.
 _OPERANDS = {
     "nvidia-dcgm": Operand("nvidia-dcgm-ctr", hostengine_probe),
     "nvidia-dcgm-dra": Operand("nvidia-dcgm-ctr", hostengine_probe),
@@ -55,7 +55,7 @@ def mutate_pod(pod: Pod, settings: WebhookConfig) -> Changes:
         return Changes()
     names = [it.name for it in pod.spec.containers]
     if operand.container not in names:
-        return warn(f"left alone: it has no container {operand.container}")
+        return warn(f"not changed: it has no container {operand.container}")
     index = names.index(operand.container)
     main = pod.spec.containers[index]
     return _add_gate(pod, main, operand, settings) + _replace_probe(main, index, operand)
@@ -68,7 +68,7 @@ def _replace_probe(main: Container, index: int, operand: Operand) -> Changes:
     if command:
         return warn(f"no probe added: {main.name} already has one that runs a command")
     if not (probe := operand.probe(main)):
-        return warn(f"no probe added: the spec does not tell where {main.name} listens")
+        return warn(f"no probe added: the spec does not show where {main.name} listens")
     return put(f"/spec/containers/{index}/livenessProbe", probe)
 
 
@@ -87,7 +87,7 @@ def _add_gate(pod: Pod, main: Container, operand: Operand, settings: WebhookConf
         changes += put(f"/metadata/annotations/{key}", devices)
     elif not main.resources.get("claims"):
         if not pod.spec.runtime_class_name and "toolkit-validation" not in before:
-            # Its library comes some other way, so the gate would never see one.
+            # The pod gets its library in some other way, so the gate would never find one.
             return warn("no gate added: nothing shows that the NVIDIA toolkit serves this pod")
         gate["env"] = _toolkit_variables(main)
     secrets = [it.name for it in pod.spec.image_pull_secrets]
@@ -110,14 +110,14 @@ def _gate(pod: Pod, main: Container, operand: Operand, settings: WebhookConfig) 
         "args": giving_way if operand.on_request else ["--renew-after=2m"],
         # The same claims, and the same sizes, which keep the pod's QoS class and its quota.
         "resources": main.resources,
-        # NVIDIA's images run as root, whatever ours does.
+        # NVIDIA's images run as root, even if ours does not.
         "securityContext": main.security_context | ({} if names_a_user else {"runAsUser": 0}),
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
 
 
 def _toolkit_variables(main: Container) -> list[dict[str, str]]:
-    """NVIDIA's images set these themselves. Without them the runtime injects nothing."""
+    """Return the variables that make the runtime inject NVML. NVIDIA's images set them too."""
     own = main.variable(_VISIBLE_DEVICES)
     devices = "all" if own in ("", "void", "none") else own
     return [

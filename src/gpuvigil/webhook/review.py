@@ -1,4 +1,4 @@
-"""An AdmissionReview in, and one out. Nothing is ever denied."""
+"""Answers an AdmissionReview. It never denies a request."""
 
 import logging
 from typing import Annotated, Literal
@@ -39,11 +39,13 @@ class _Review(ApiObject, frozen=True):
 
 
 def answer(body: bytes, settings: WebhookConfig) -> bytes:
-    """Raises InputError for what is no review."""
+    """Return the response. Raises InputError if the body is not an AdmissionReview."""
     try:
         review = msgspec.json.decode(body, type=_Review)
     except _UNREADABLE as error:
-        raise InputError(f"this is no AdmissionReview of admission.k8s.io/v1: {error}") from None
+        raise InputError(
+            f"this is not an AdmissionReview of admission.k8s.io/v1: {error}"
+        ) from None
     changes = _changes(review.request, settings)
     response: dict[str, object] = {"uid": review.request.uid, "allowed": True}
     if changes.patch:
@@ -59,7 +61,7 @@ def answer(body: bytes, settings: WebhookConfig) -> bytes:
 
 
 def _changes(request: _Request, settings: WebhookConfig) -> Changes:
-    """Only on creation: neither containers nor a claim's spec can be changed later."""
+    """Change objects only on creation: containers and a claim's spec are immutable."""
     try:
         match request.operation, request.kind.group, request.kind.kind:
             case "CREATE", "", "Pod":
@@ -67,5 +69,5 @@ def _changes(request: _Request, settings: WebhookConfig) -> Changes:
             case "CREATE", "resource.k8s.io", "ResourceClaim":
                 return mutate_claim(msgspec.json.decode(request.object, type=ClaimObject))
     except _UNREADABLE as error:
-        return warn(f"left alone, since it cannot be read: {error}")
+        return warn(f"not changed, since it cannot be read: {error}")
     return Changes()

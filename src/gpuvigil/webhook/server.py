@@ -19,7 +19,7 @@ _READ_TIMEOUT = 30.0
 
 
 def reloading_tls(cert_file: Path, key_file: Path) -> ssl.SSLContext:
-    """Each new connection gets the certificate that is in the files by then."""
+    """Return a TLS context that reloads the certificate when its files change."""
 
     def load() -> tuple[ssl.SSLContext, Sequence[Path]]:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -28,7 +28,7 @@ def reloading_tls(cert_file: Path, key_file: Path) -> ssl.SSLContext:
             context.load_cert_chain(cert_file, key_file, password="")
         except OSError as error:
             raise InputError(
-                f"{cert_file} and {key_file} are no matching, unencrypted PEM pair: {error}"
+                f"{cert_file} and {key_file} are not a matching, unencrypted PEM pair: {error}"
             ) from None
         return context, (cert_file, key_file)
 
@@ -46,7 +46,7 @@ def reloading_tls(cert_file: Path, key_file: Path) -> ssl.SSLContext:
 async def serving(
     host: str | None, port: int, tls: ssl.SSLContext, settings: WebhookConfig
 ) -> AsyncIterator[int]:
-    """Gives the port that it listens on."""
+    """Serve the webhook, and yield its port."""
 
     async def mutate(request: web.Request) -> web.Response:
         try:

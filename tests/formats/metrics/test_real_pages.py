@@ -32,7 +32,7 @@ def test_every_sample_has_a_reading(samples):
 
 @pytest.mark.parametrize("name", READINGS)
 def test_reading(samples, name):
-    count, instances, fields, has_heartbeat = READINGS[name]
+    count, instances, fields, must_change = READINGS[name]
     path = samples / "metrics" / f"{name}.prom"
     gpus = read_saved_page(path.read_bytes()).gpus.values()
     assert len(gpus) == count
@@ -43,7 +43,7 @@ def test_reading(samples, name):
     (node,) = result.report["nodes"]
     assert (result.code, [*problems(node)]) == ((0, []) if count else (1, ["exporter-empty"]))
     notes = [finding["code"] for finding in node["findings"] if finding["kind"] == "note"]
-    assert notes == (["freshness-unknown"] if count and not has_heartbeat else [])
+    assert notes == (["freshness-unknown"] if count and not must_change else [])
 
 
 def reference(samples, name):

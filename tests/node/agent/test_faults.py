@@ -265,12 +265,12 @@ def test_its_state_opens_whole_and_is_never_overwritten_unread(tmp_path):
         tmp_path / "agent.json",
     )
     file.write_bytes(VERSION_1)
-    checkpoint_file.keep(checkpoint_file.recall())
+    checkpoint_file.save(checkpoint_file.load())
     assert file.read_bytes() == VERSION_1
     for data in (VERSION_1[:-9], json.dumps({"version": 2}).encode()):
         file.write_bytes(data)
         checkpoint_file = checkpoint.CheckpointFile(StateFolder(tmp_path))
-        assert (checkpoint_file.recall(), "agent.json" in checkpoint_file.loss) == (
+        assert (checkpoint_file.load(), "agent.json" in checkpoint_file.loss) == (
             checkpoint.AgentCheckpoint(1),
             True,
         )

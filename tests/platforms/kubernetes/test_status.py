@@ -60,7 +60,7 @@ def test_settings_come_from_the_spec(container, url, interval):
 def test_where_the_hostengine_is(setting, others, spec, topology, address):
     exporter = pod(container=exporter_container(hostengine=setting), **spec)
     inventory, stacks = inventory_of(node("a"), exporter, *others)
-    assert (stacks["a"].topology, stacks["a"].engine_address) == (topology, address)
+    assert (stacks["a"].topology, stacks["a"].hostengine_address) == (topology, address)
     if topology is Topology.EMBEDDED:
         assert inventory.nodes[0].runbook.restart_hostengine is None
 

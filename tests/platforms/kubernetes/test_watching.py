@@ -131,5 +131,6 @@ def test_a_hostengine_on_the_host_needs_the_users_command():
     )
     command = Component(Role.HOSTENGINE, "ssh")
     assert (
-        node_of(exporter, host_engine=command).restart_targets.component(Role.HOSTENGINE) == command
+        node_of(exporter, hostengine_service=command).restart_targets.component(Role.HOSTENGINE)
+        == command
     )

@@ -40,7 +40,7 @@ def read_selection(path: Path) -> field_selection.Selection:
         text = packaged_text("default_counters.csv") if is_built_in else read_text(path)
         counters, warnings = read_counters(text)
     except UnreadableError as error:
-        raise InputError(f"{path} is no counters file: {error}") from None
+        raise InputError(f"{path} is not a counters file: {error}") from None
     for warning in warnings:
         log.warning("%s: %s", path, printable(warning))
     selection = field_selection.select(counters)
@@ -48,7 +48,11 @@ def read_selection(path: Path) -> field_selection.Selection:
     if all(counter.type == "label" for counter in selection.counters):
         raise InputError(f"{path} names no metric that NVML can give, only: {left_out}")
     if left_out:
-        log.warning("left out, since they need DCGM, are misspelt or are no number: %s", left_out)
+        log.warning(
+            "these fields are not served, since they need DCGM, are misspelt or are not numbers: "
+            "%s",
+            left_out,
+        )
     return selection
 
 
@@ -58,7 +62,7 @@ def page_style(config: AgentConfig, selection: field_selection.Selection) -> Pag
     except InputError as error:
         raise InputError(f"--devices: {error}") from None
     if devices.names_instances:
-        log.warning("--devices: only DCGM numbers MIG instances so, and all of them are served")
+        log.warning("--devices: MIG instance numbers need DCGM, so all instances are served")
     return PageStyle(
         selection.counters,
         frozenset(source.field for source in selection.sources if source.per_instance),

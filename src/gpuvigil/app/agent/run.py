@@ -98,7 +98,9 @@ def _end_on_signals() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
     # dcgm-exporter reloads on this, so a unit's ExecReload sends it.
-    loop.add_signal_handler(signal.SIGHUP, log.info, "to read the counters anew, restart the agent")
+    loop.add_signal_handler(
+        signal.SIGHUP, log.info, "to read the counters file again, restart the agent"
+    )
 
 
 def _auth(web_config: str | None) -> Callable[[], WebAuth]:
@@ -112,7 +114,7 @@ def _auth(web_config: str | None) -> Callable[[], WebAuth]:
 def _listener(config: AgentConfig) -> socket.socket:
     if config.web.web_systemd_socket:
         if os.environ.get("LISTEN_PID") != str(os.getpid()):
-            raise InputError("--web-systemd-socket: systemd has passed us no socket")
+            raise InputError("--web-systemd-socket: systemd has passed no socket")
         return socket.socket(fileno=_SYSTEMD_SOCKET)
     return sockets.listen(*config.web.address)
 

@@ -1,4 +1,4 @@
-"""`--web-config-file`, in the format of Prometheus's exporter-toolkit."""
+"""Loads `--web-config-file`, which has the format of Prometheus's exporter-toolkit."""
 
 import logging
 import re
@@ -33,17 +33,17 @@ class _Config(Struct, forbid_unknown_fields=True):
 
 
 def load_web_config(path: Path) -> tuple[WebAuth, Sequence[Path]]:
-    """And the files that it came from. Raises InputError."""
+    """Return the settings and the files that they came from. Raises InputError."""
     try:
         config = msgspec.convert(read_yaml(read_text(path)) or {}, _Config)
     except UnreadableError as error:
         raise InputError(f"cannot read {path}: {error}") from None
     except msgspec.ValidationError as error:
-        raise InputError(f"{path} is no web config that the agent can follow: {error}") from None
+        raise InputError(f"{path} is not a web config that the agent can follow: {error}") from None
 
     users = config.basic_auth_users or {}
     if plain := [name for name, hashed in users.items() if not _BCRYPT.fullmatch(hashed)]:
-        raise InputError(f"{path}: the password of {plain[0]} is no bcrypt hash")
+        raise InputError(f"{path}: the password of {plain[0]} is not a bcrypt hash")
     headers = (config.http_server_config and config.http_server_config.headers) or {}
     if not all(f"{name}{value}".isprintable() for name, value in headers.items()):
         raise InputError(f"{path}: a header has a line break in it")

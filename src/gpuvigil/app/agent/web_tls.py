@@ -1,4 +1,4 @@
-"""The `tls_server_config` of a web config."""
+"""Builds the agent's TLS settings from the `tls_server_config` of a web config."""
 
 import os
 import socket
@@ -27,7 +27,7 @@ _Version = Literal["TLS10", "TLS11", "TLS12", "TLS13"]
 
 
 class TlsConfig(Struct, forbid_unknown_fields=True):
-    """A key that is not here could be meant to keep someone out, so it is refused."""
+    """An unknown key is an error, because it may be meant to restrict access."""
 
     cert_file: str = ""
     key_file: str = ""
@@ -53,7 +53,7 @@ class TlsConfig(Struct, forbid_unknown_fields=True):
 
 
 def load_tls(config: TlsConfig, path: Path) -> Tls:
-    """`path` is the web config's. Raises InputError."""
+    """`path` is the web config file. Raises InputError."""
     if flaw := _flaw(config):
         raise InputError(f"{path}: {flaw}")
     try:
@@ -106,7 +106,7 @@ def _wrapper(config: TlsConfig, folder: Path) -> Callable[[socket.socket], ssl.S
 
 
 def _in_memory(text: str, files: ExitStack) -> Path:
-    """OpenSSL reads only files, and a key must not reach the disk."""
+    """Return an in-memory file. OpenSSL reads only files, and a key must not reach the disk."""
     file = os.memfd_create("pem")
     files.callback(os.close, file)
     os.write(file, text.encode())

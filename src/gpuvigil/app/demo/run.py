@@ -56,8 +56,8 @@ def _introduce(fleet: list[SimHost], parts: list[DemoNode]) -> None:
         click.echo(f"\n{title}")
         for part in parts:
             if bool(part.faults) == broken:
-                click.echo(f"  {part.host.name} {part.story}")
-    click.echo("\nThe audit is told none of this.\n")
+                click.echo(f"  {part.host.name} {part.description}")
+    click.echo("\nThe audit knows none of this.\n")
 
 
 def _compare(report: Report, parts: list[DemoNode]) -> bool:

@@ -1,4 +1,4 @@
-"""The demo's audit from a Slurm login pod."""
+"""Shows an audit from a Slurm login pod, as part of the demo."""
 
 import socket
 from datetime import UTC, datetime
@@ -24,7 +24,7 @@ from gpuvigil.sim.slurm import SimSlurm, idle_node
 
 
 async def login_pod_audit() -> bool:
-    """Whether every node was seen through the Service, and proven fresh."""
+    """Return whether every node was seen through the Service, with fresh data."""
     click.echo(
         f"\nNow `gpuvigil audit` from a Slurm login pod. Each of {NODES} nodes refuses at its own "
         "address,\nand the exporters' Service answers from any one of them:\n"
@@ -35,7 +35,7 @@ async def login_pod_audit() -> bool:
         SimExporter(host, gpus_of(host, GPUS_PER_NODE), COLLECT_INTERVAL) for host in hosts.values()
     ]
     detection = DetectionConfig(COLLECT_INTERVAL)
-    # A port that is bound and does not listen refuses, and nobody else can take it.
+    # A port that is bound but does not listen refuses connections, and no one else can take it.
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         async with (

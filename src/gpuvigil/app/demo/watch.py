@@ -1,4 +1,4 @@
-"""The demo's acts in which a watch mends the simulated fleet, sped up."""
+"""Shows a repair and a quarantine on the simulated fleet, as part of the demo."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -15,7 +15,7 @@ from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.remediation.quarantine import QuarantineConfig
 from gpuvigil.core.remediation.repair_steps import RepairTimeouts
 from gpuvigil.platforms.backend import Backend
-from gpuvigil.sim.demo import BREAKING, COLLECT_INTERVAL, DEAF
+from gpuvigil.sim.demo import BLIND_HOSTENGINE, BREAKING, COLLECT_INTERVAL
 from gpuvigil.sim.isolator import SimIsolator
 from gpuvigil.sim.platform import MemoryStore, SimPlatform
 
@@ -24,8 +24,8 @@ _SWEEP, _HOLD, _PATIENCE = 0.25, 1.0, 60.0
 
 
 async def show_repair(platform: SimPlatform) -> bool:
-    click.echo(f"\nNow `gpuvigil watch --repair --node {DEAF}`, sped up:\n")
-    async with _watching(platform, DEAF, SimIsolator(platform.by_name)) as actions:
+    click.echo(f"\nNow `gpuvigil watch --repair --node {BLIND_HOSTENGINE}`, sped up:\n")
+    async with _watching(platform, BLIND_HOSTENGINE, SimIsolator(platform.by_name)) as actions:
         while (action := await actions.get()) not in tuple(Outcome):
             pass
     return action == Outcome.REPAIRED
@@ -52,7 +52,7 @@ async def show_quarantine(platform: SimPlatform) -> bool:
 
 
 async def keep_watch(platform: SimPlatform, listen: tuple[str | None, int]) -> None:
-    """With one GPU in quarantine. It repairs nothing, so that the faults are there to be found."""
+    """Run a watch with one GPU in quarantine. It repairs nothing, so the faults stay visible."""
     agent = platform.agents[BREAKING]
     agent.log_xid(agent.host.gpus[0], 119, "Timeout waiting for RPC from GSP!")
     isolator = SimIsolator(platform.by_name)

@@ -1,4 +1,4 @@
-"""One run of the health check: look at the GPUs, compare with Slurm, and settle the drain."""
+"""Runs one health check: checks the GPUs, compares with Slurm, and drains or undrains the node."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from gpuvigil.app.healthcheck import checkpoint as memories
+from gpuvigil.app.healthcheck import checkpoint as checkpoints
 from gpuvigil.app.healthcheck.lock import Result
 from gpuvigil.config.healthcheck import HealthcheckConfig
 from gpuvigil.controllers.node_healthcheck import follow, reconcile_own_drain
@@ -18,6 +18,7 @@ from gpuvigil.core.health.node_faults import NodeFaults
 from gpuvigil.core.health.xid_policy import XidPolicy
 from gpuvigil.core.model.agent_report import AgentReport, ReceivedReport
 from gpuvigil.core.model.findings import Kind
+from gpuvigil.core.model.inventory import Node
 from gpuvigil.core.text import counted, span
 from gpuvigil.formats.logs.xids import catalogue
 from gpuvigil.formats.slurm.nodes import SlurmNode
@@ -25,7 +26,7 @@ from gpuvigil.node import one_shot
 from gpuvigil.node.agent.service import FaultDetection
 from gpuvigil.node.host import has_mig_instances
 from gpuvigil.node.state import StateFolder
-from gpuvigil.platforms.slurm.nodes import is_out_of_service, our_drain
+from gpuvigil.platforms.slurm.nodes import is_out_of_service, our_drain, slurm_runbook
 from gpuvigil.platforms.slurm.scontrol import Scontrol, is_slurm_host
 from gpuvigil.platforms.slurm.self_drainer import SelfDrainer
 from gpuvigil.storage.file_store import FileStore
@@ -40,25 +41,28 @@ async def check(
     name: str, settings: HealthcheckConfig, state: StateFolder, for_a_job: bool
 ) -> Result:
     """`for_a_job` is set in a prolog or an epilog, which asks Slurm only when it must."""
-    memory, ledger_client = memories.load(state), LedgerClient(FileStore(state.folder), state.now)
+    checkpoint, ledger_client = (
+        checkpoints.load(state),
+        LedgerClient(FileStore(state.folder), state.now),
+    )
     scontrol = Scontrol(_SLURM_CALL, settings.scontrol)
-    asks_slurm = _has_slurm(settings) and not (for_a_job and memory.counts.slurms is not None)
+    asks_slurm = _has_slurm(settings) and not (for_a_job and checkpoint.counts.slurms is not None)
     (report, stuck_worker), record = await asyncio.gather(
-        _look(name, settings, memory.stuck_worker, state.now),
+        _sample_gpus(name, settings, checkpoint.stuck_worker, state.now),
         _record(scontrol, name) if asks_slurm else asyncio.sleep(0),
     )
-    counts, shortage = _compared(report, memory.counts, record, settings, state)
+    counts, shortage = _compared(report, checkpoint.counts, record, settings, state)
     # A GPU's own fault says more than the count does.
     if counts.fault and (counts.fault.recovered or all(it.recovered for it in report.faults)):
         report = replace(report, faults=(*report.faults, counts.fault))
 
-    # The hold keeps a drained node drained. It takes none out that a person has put back.
+    # The hold keeps a drained node drained. It does not drain a node that a person has resumed.
     is_in_service = isinstance(record, SlurmNode) and not is_out_of_service(record)
     node_faults = NodeFaults(name, hold := 0 if is_in_service else settings.hold)
     node_faults.tracked_faults, node_faults.tracked_unknowns, node_faults.release = (
-        memory.tracked_faults,
-        memory.tracked_unknowns,
-        memory.release,
+        checkpoint.tracked_faults,
+        checkpoint.tracked_unknowns,
+        checkpoint.release,
     )
     agent_answer, is_drained = ReceivedReport(report, trusted=True), False
     try:
@@ -69,16 +73,16 @@ async def check(
             await _reconcile(node_faults, name, agent_answer, ledger_client, isolator, hold)
             is_drained = isolator.is_out_of_service
     finally:
-        current = memories.HealthcheckCheckpoint(
-            memories.VERSION,
+        current = checkpoints.HealthcheckCheckpoint(
+            checkpoints.VERSION,
             dict(node_faults.tracked_faults),
             stuck_worker,
             node_faults.tracked_unknowns,
             node_faults.release,
             counts,
         )
-        if current != memory:
-            memories.save(state, current)
+        if current != checkpoint:
+            checkpoints.save(state, current)
 
     doubt = shortage.detail if shortage else _doubt(report, counts, record)
     tracked_faults = [
@@ -106,7 +110,7 @@ async def _record(scontrol: Scontrol, name: str) -> SlurmNode | PlatformError:
         return error
 
 
-async def _look(
+async def _sample_gpus(
     name: str,
     settings: HealthcheckConfig,
     stuck_worker: one_shot.StuckWorker | None,
@@ -161,22 +165,25 @@ async def _reconcile(
             ):
                 log.warning("%s", change.detail)
     except TimeoutError:
-        log.warning("the drain is left to the next check: no turn in %s", span(_ALL_SLURM_CALLS))
+        log.warning(
+            "the drain is left to the next check: the lock was not free within %s",
+            span(_ALL_SLURM_CALLS),
+        )
     except PlatformError as error:
         log.warning("the drain is not changed: %s", error)
 
 
 def _doubt(report: AgentReport, counts: GpuCounts, record: SlurmNode | PlatformError | None) -> str:
     if counts.slurms is None and isinstance(record, PlatformError):
-        return f"we cannot tell how many GPUs Slurm expects: {record}"
-    unsound = (
+        return f"it is not known how many GPUs Slurm expects: {record}"
+    unhealthy = (
         f"the GPU at {it.pci} needs a reset or repair" for it in report.gpus if not it.is_healthy
     )
-    return next(unsound, "")
+    return next(unhealthy, "")
 
 
 def _lines(node_faults: NodeFaults, report: AgentReport, doubt: str) -> Iterator[tuple[int, str]]:
-    findings = list(node_faults.findings())
+    findings = list(node_faults.findings(Node(report.node, runbook=slurm_runbook(report.node))))
     for it in findings:
         is_fault = it.kind is Kind.GPU
         level, verdict = (logging.ERROR, "faulty") if is_fault else (logging.WARNING, "unknown")

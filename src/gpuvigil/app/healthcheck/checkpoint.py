@@ -1,4 +1,4 @@
-"""What one health check leaves for the next. It is a stored format."""
+"""Stores what one health check leaves for the next, in `healthcheck.json`. A stored format."""
 
 import logging
 
@@ -30,21 +30,23 @@ class HealthcheckCheckpoint(
 
 
 def load(state: StateFolder) -> HealthcheckCheckpoint:
-    """The faults themselves are kept elsewhere, so its loss only starts a hold anew."""
+    """Load the file. The faults are stored elsewhere, so losing it only restarts a hold."""
     data = state.read(_NAME)
     try:
-        memory = (
+        checkpoint = (
             msgspec.json.decode(data, type=HealthcheckCheckpoint)
             if data
             else HealthcheckCheckpoint()
         )
     except (msgspec.DecodeError, UnicodeError):
-        memory = HealthcheckCheckpoint(version=0)
-    if memory.version == VERSION:
-        return memory
-    log.warning("%s is damaged or of another release, and is made anew", state.folder / _NAME)
+        checkpoint = HealthcheckCheckpoint(version=0)
+    if checkpoint.version == VERSION:
+        return checkpoint
+    log.warning(
+        "%s is damaged or from another release, so a new one is written", state.folder / _NAME
+    )
     return HealthcheckCheckpoint()
 
 
-def save(state: StateFolder, memory: HealthcheckCheckpoint) -> None:
-    state.write(_NAME, msgspec.json.encode(memory))
+def save(state: StateFolder, checkpoint: HealthcheckCheckpoint) -> None:
+    state.write(_NAME, msgspec.json.encode(checkpoint))

@@ -1,4 +1,4 @@
-"""One health check runs at a time. Those that overlap with it wait, and share its result."""
+"""Lets one health check run at a time. Checks that overlap with it wait and share its result."""
 
 import fcntl
 import time
@@ -17,22 +17,22 @@ _POLL = 0.05
 
 class Result(Struct, frozen=True):
     lines: tuple[tuple[int, str], ...]
-    """Each with its log level."""
+    """The lines to log, each with its level."""
     has_fault: bool = False
     is_recovered: bool = False
-    """Each fault is proven over, and only its hold remains."""
+    """Every GPU has recovered, and only the hold time remains."""
     is_drained: bool = False
     gpus_answer: bool = False
 
 
 class _Shared(Struct, frozen=True):
     ended: int
-    """It tells one run from the next."""
+    """Identifies the run."""
     result: Result
 
 
 def run_once(state: StateFolder, patience: float, check: Callable[[], Result]) -> Result | None:
-    """None if another check runs for longer than `patience`. Raises PlatformError."""
+    """Return None if another check runs for longer than `patience`. Raises PlatformError."""
     with state.open_lock("healthcheck.lock") as lock:
         before = _shared(lock)
         if not _acquire(lock, patience):
@@ -40,7 +40,7 @@ def run_once(state: StateFolder, patience: float, check: Callable[[], Result]) -
         if (shared := _shared(lock)) and shared != before:
             return shared.result
         result = check()
-        # Without it, those who wait only check again.
+        # If this fails, the waiting checks only run their own check.
         with suppress(OSError), Path(lock.name).open("r+b") as file:
             file.truncate(file.write(msgspec.json.encode(_Shared(time.monotonic_ns(), result))))
         return result

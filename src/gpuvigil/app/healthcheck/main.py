@@ -69,16 +69,19 @@ def _result(settings: HealthcheckConfig, for_a_job: bool) -> Result:
 
 
 def _fails_the_job(result: Result, settings: HealthcheckConfig, context: str) -> bool:
-    """Slurm then drains the node, with no budget. So where we drain, only a prolog fails, on a
-    node that is drained already: that keeps its job from starting."""
+    """Return whether a prolog or an epilog should fail.
+
+    Slurm then drains the node, with no budget. So with `drain = true`, only a prolog fails, and
+    only on a node that is already drained. That keeps the job from starting.
+    """
     if not result.has_fault or result.is_recovered:
         return False
     return not settings.drain or (context == _PROLOG and result.is_drained)
 
 
 def _start_repair(settings: HealthcheckConfig) -> None:
-    """It takes longer than Slurm lets us live, so it gets a session of its own."""
-    # That process has nobody to tell of a bad setting.
+    """Start a repair in its own session, because Slurm would kill it with the health check."""
+    # Validate the settings here, because that process cannot print an error.
     exporter_url(settings.exporter, "http", EXPORTER_PORT)
     settings.repair_config.command()
     command = [sys.executable, "-P", "-m", "gpuvigil.app.healthcheck.repair"]
@@ -87,6 +90,6 @@ def _start_repair(settings: HealthcheckConfig) -> None:
 
 
 def _keep_workers_off_stderr() -> None:
-    """One that is stuck in the driver would hold our caller's pipe open."""
+    """Keep workers from inheriting stderr. A stuck one would keep our caller's pipe open."""
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

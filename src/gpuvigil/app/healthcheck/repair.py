@@ -1,4 +1,4 @@
-"""What a health check leaves running: `watch --platform local --repair`, until all is settled."""
+"""Repairs this host's monitoring in the background, when a health check starts it."""
 
 import asyncio
 import logging
@@ -33,7 +33,7 @@ async def _run(settings: HealthcheckConfig) -> None:
     async with asyncio.timeout(_LONGEST_LIFE), asyncio.TaskGroup() as tasks:
         leading = tasks.create_task(state.keep())
         await asyncio.sleep(0)
-        # Else an earlier check's repair is still at it, or a watch is.
+        # Otherwise a watch, or the repair of an earlier check, is running.
         if state.held:
             await _repair(own_name(), settings, state)
         leading.cancel()
@@ -52,14 +52,14 @@ async def _repair(name: str, settings: HealthcheckConfig, state: FileStore) -> N
         ledger_client = LedgerClient(state)
         watch = Watch(platform, config, _tell, ledger_client.clock)
         runner = RepairRunner(watch, platform, ledger_client, _tell, repair.timeouts)
-        repairer = RepairController(runner, repair.budget, state)
+        controller = RepairController(runner, repair.budget, state)
         watch.ledger_sync.adopt(await ledger_client.read())
         await watch.nodes.take_inventory()
         before = None
         while context := await watch.collector.check_now(name):
-            await repairer.tick()
+            await controller.tick()
             problems = context.diagnosis.problems
-            # A watch takes a finding up once two looks agree on it.
+            # A watch acts on a finding once two checks agree.
             is_settled = not problems or (problems == before and Code.UNDECIDED not in problems)
             if is_settled and not ledger_client.ledger.open_attempts:
                 return

@@ -1,4 +1,4 @@
-"""Where the health check's words go. slurmd keeps little of what it prints."""
+"""Sends the health check's messages to syslog, because slurmd keeps little of its output."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ class _Printable(logging.Formatter):
 
 
 def log_to_syslog(and_stdout: bool) -> None:
-    """Only trouble and actions go to syslog: a check may run every few seconds."""
+    """Set up logging. Only warnings go to syslog, because a check may run every few seconds."""
     socket = os.environ.get("GPUVIGIL_HEALTHCHECK_SYSLOG") or "/dev/log"
     syslog = SysLogHandler(socket, SysLogHandler.LOG_DAEMON)
     syslog.ident = "gpuvigil-healthcheck: "
@@ -25,5 +25,5 @@ def log_to_syslog(and_stdout: bool) -> None:
     # A host need not have a syslog.
     logging.raiseExceptions = False
     logging.basicConfig(level=logging.INFO, handlers=handlers)
-    # The agent's log tells of changes, and to a process that has just begun, everything is one.
+    # The agent logs changes. In a new process everything is a change, so turn that log off.
     logging.getLogger("gpuvigil.node.agent.change_log").disabled = True

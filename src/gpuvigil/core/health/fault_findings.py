@@ -1,4 +1,4 @@
-"""A GPU's fault as a finding, with the way to get the GPU back."""
+"""Turns a GPU fault into a finding, with the steps that return the GPU to service."""
 
 import shlex
 from collections.abc import Iterable
@@ -6,28 +6,22 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from gpuvigil.core.health.gpu_count import NO_DRIVER, TOO_FEW
-from gpuvigil.core.health.recovery import OFF_THE_BUS
+from gpuvigil.core.health.recovery import OFF_THE_BUS, REBOOTED
 from gpuvigil.core.model.agent_report import Fault, Unknown
 from gpuvigil.core.model.findings import Code, Finding, Kind
+from gpuvigil.core.model.inventory import Node, Runbook
+from gpuvigil.core.monitoring import remedies
 from gpuvigil.core.monitoring.agent_findings import finding_of_unknown
 from gpuvigil.core.monitoring.diagnosis import Diagnosis
 
-_REBOOT = "Let the node's jobs end, or drain it, and reboot it."
-_RESET = (
-    "Let the GPU's jobs end, and reset it with `sudo nvidia-smi --gpu-reset -i {gpu}`, or reboot. "
-    "A reset needs everything to let go of the GPU: the agent does between its samples, but "
-    "the hostengine, dcgm-exporter, the device plugin or DRA plugin and nvidia-persistenced do not."
+_HOW_IT_ENDS = (
+    "The quarantine ends by itself when the GPU is healthy after a reboot, a driver reload or "
+    "a replacement."
 )
-_CURES = {
-    Code.GPU_LOST: f"{_REBOOT} If it is lost again, have its seating and power checked.",
-    Code.MEMORY_FAILED: "No restart helps. Confirm it on the node with "
-    "`nvidia-smi -q -d ROW_REMAPPER`, and ask your vendor to replace the GPU.",
-    Code.DRIVER_HUNG: f"{_REBOOT} Nothing else ends a process that is stuck in the driver.",
-}
 
 
 def with_faults(diagnosis: Diagnosis, findings: Iterable[Finding]) -> Diagnosis:
-    """They take the place of what a page or a taint says of the same."""
+    """Add fault findings. They replace findings about the same fault from a page or a taint."""
     added = {(it.code, (it.kind is Kind.GPU and it.gpu) or it.evidence): it for it in findings}
     if not added:
         return diagnosis
@@ -35,39 +29,57 @@ def with_faults(diagnosis: Diagnosis, findings: Iterable[Finding]) -> Diagnosis:
     return replace(diagnosis, findings=(*kept, *added.values()))
 
 
-def reported(faults: Iterable[Fault], unknowns: Iterable[Unknown], node: str) -> list[Finding]:
-    """What an agent says, with no ledger to say what was released."""
+def reported(faults: Iterable[Fault], unknowns: Iterable[Unknown], node: Node) -> list[Finding]:
+    """Return the findings in an agent's report. An audit has no ledger, so it ignores releases."""
     found = [finding_of(fault, node) for fault in faults if not fault.recovered]
     return found + [finding_of_unknown(unknown, node) for unknown in unknowns]
 
 
 def finding_of(
-    fault: Fault, node: str, held: bool = False, recovered: bool = False, recurring: bool = False
+    fault: Fault, node: Node, held: bool = False, recovered: bool = False, recurring: bool = False
 ) -> Finding:
-    release = f"`{release_command(node, fault if held else None)}`"
+    release = f"`{release_command(node.name, fault if held else None)}`"
     if recurring:
         remedy = (
-            "This is its third fault within a week, so no proof gives it back. Have it checked, "
-            f"then run {release}"
+            "This is the GPU's third fault in a week, so its quarantine does not end by itself. "
+            f"Have the GPU checked or replaced. Then run {release}"
         )
     elif recovered:
         remedy = (
-            f"Nothing: {fault.recovery_evidence}, and it is given back once it has been well for "
-            "`--hold`."
+            f"Nothing to do: {fault.recovery_evidence}. The GPU returns to service when it has "
+            "stayed healthy for the hold time (`--hold`)."
         )
     elif fault.id.startswith((NO_DRIVER, TOO_FEW)):
         remedy = (
-            "Compare `nvidia-smi -L` and `lspci -d 10de:` with the node's Gres. Load the driver, "
-            f"power cycle the node or correct the Gres. To use the node as it is, run {release}"
+            "On the node, compare `nvidia-smi -L` and `lspci -d 10de:` with its Gres. If only "
+            "lspci lists all GPUs, load the driver. If lspci lacks one, power cycle the node. If "
+            f"the Gres is too high, correct it. To use the node as it is, run {release}"
         )
     else:
-        needs_reboot = fault.xid == OFF_THE_BUS or not fault.device_key
-        reset = _REBOOT if needs_reboot else _RESET.format(gpu=_argument(fault))
-        remedy = (
-            f"{_CURES.get(fault.code, reset)} A reboot, a new load of the driver or a new GPU "
-            f"is seen by itself. After a reset that is not, or to accept the GPU, run {release}"
-        )
+        remedy = fix_for(fault, node.runbook)
+        if held:
+            remedy += (
+                f" ({remedies.count_steps(remedy) + 1}) {_HOW_IT_ENDS} If it does not end after "
+                f"a reset, or to use the GPU anyway, run {release}"
+            )
     return Finding(fault.code, described(fault), remedy, fault.gpu or None)
+
+
+def fix_for(fault: Fault, runbook: Runbook) -> str:
+    """Return the steps that fix the GPU."""
+    gpu = fault.gpu or f"{fault.pci}.0"
+    if fault.code is Code.MEMORY_FAILED:
+        return remedies.replace_gpu(runbook, gpu)
+    if fault.after_reboot or fault.recovery_evidence == REBOOTED:
+        return remedies.after_failed_reboot(runbook)
+    if fault.code is Code.DRIVER_HUNG:
+        return remedies.reboot(runbook, "Only a reboot ends a process that is stuck in the driver.")
+    if fault.code is Code.GPU_LOST or fault.xid == OFF_THE_BUS:
+        lead = "Reboot the node. If the GPU is lost again, have its slot and power cables checked."
+        return remedies.reboot(runbook, lead)
+    if not fault.device_key or asks_for_reboot(fault.detail):
+        return remedies.reboot(runbook, "Reboot the node.")
+    return remedies.reset_gpu(runbook, gpu)
 
 
 def described(fault: Fault) -> str:
@@ -77,10 +89,10 @@ def described(fault: Fault) -> str:
 
 
 def release_command(node: str, fault: Fault | None) -> str:
-    """One GPU can be named only for a fault that the ledger holds."""
+    """Return the `release` command. It can name a GPU only if the ledger has that fault."""
     gpu = (fault.gpu or fault.pci) if fault else None
     return shlex.join(filter(None, ("gpuvigil", "release", node, gpu)))
 
 
-def _argument(fault: Fault) -> str:
-    return shlex.quote(fault.gpu or f"{fault.pci}.0")
+def asks_for_reboot(detail: str) -> bool:
+    return "asks for a reboot" in detail

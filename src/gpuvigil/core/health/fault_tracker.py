@@ -1,6 +1,7 @@
-"""The worst that is known of each GPU of a node, from the kernel log, NVML's events and polls.
+"""Tracks the worst fault of each GPU on a node, from the kernel log and from NVML.
 
-It holds state and no queue, so a flood cannot grow it and a slow reader misses nothing.
+It keeps the current state and no queue. So many events cannot make it grow, and a slow reader
+misses nothing.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -15,7 +16,7 @@ from gpuvigil.core.health.record_text import (
     code_of,
     described,
     device_key_of,
-    tells_of_a_loss,
+    is_gpu_loss,
 )
 from gpuvigil.core.health.recovery import (
     OFF_THE_BUS,
@@ -43,14 +44,14 @@ from gpuvigil.core.model.log_record import Record, Topic
 from gpuvigil.core.text import clipped
 
 _MILD = (Severity.HARMLESS, Severity.NOTE)
-# Within this time, the same code on the same GPU is the same event.
-_FLOOD = 10.0
+# The same XID on the same GPU within this many seconds counts as one event.
+_REPEAT_WINDOW = 10.0
 _MOST_XIDS = 32
-_BEFORE_US = "before the agent's first start, "
+_BEFORE_FIRST_START = "before the agent's first start, "
 
 
 class PciDevice(Struct, frozen=True):
-    """What is known of the GPU at a PCI address. One with no address goes by its UUID."""
+    """The GPU at a PCI address. A GPU with no known address is stored under its UUID."""
 
     uuid: str = ""
     instances: Mapping[int, tuple[str, ...]] = {}
@@ -63,8 +64,11 @@ class _TimedRecord(Struct, frozen=True):
 
 
 class FaultTracker:
-    """`now` is on a clock that does not jump, and `epoch` is the time of day at its zero. The
-    caller keeps `epoch` and `slots` current."""
+    """The faults of one node's GPUs.
+
+    `now` is a monotonic time, and `epoch + now` is the Unix time. The caller keeps `epoch` and
+    `devices` up to date.
+    """
 
     def __init__(
         self,
@@ -73,7 +77,7 @@ class FaultTracker:
         faults: Iterable[Fault] = (),
         unknowns: Iterable[Unknown] = (),
     ) -> None:
-        """`patience` is how long a record waits for a poll or another record to explain it."""
+        """`patience` is how many seconds an unclear record waits for a poll or a later record."""
         self.boot = self.load = ""
         self.epoch = 0.0
         self.devices: dict[str, PciDevice] = {}
@@ -88,7 +92,7 @@ class FaultTracker:
         self._latest: dict[str, _TimedRecord] = {}
         self._raised: dict[str, dict[int | None, float]] = {}
         self._ruled_out = {at: {Code.XID} for at, it in self.faults.items() if not it.reset_asked}
-        """By GPU, the states that a poll has not found since its last fatal line."""
+        """For each GPU, the fault codes that a poll has ruled out since its last fatal line."""
 
     @property
     def awaits_a_reset(self) -> bool:
@@ -105,8 +109,8 @@ class FaultTracker:
         self.boot, self.load = boot, load
         self.unknowns.note_driver(boot, load)
 
-    def forget_the_replaced(self, on_bus: Collection[str], had: int) -> None:
-        """After a reboot with as many GPUs as before, those that are gone were replaced."""
+    def forget_replaced_gpus(self, on_bus: Collection[str], had: int) -> None:
+        """Drop GPUs that are gone after a reboot, if the node has as many GPUs as before."""
         if len(on_bus) >= had > 0:
             self.devices = {pci: device for pci, device in self.devices.items() if pci in on_bus}
             self.faults = {at: it for at, it in self.faults.items() if not at or at in on_bus}
@@ -115,11 +119,11 @@ class FaultTracker:
         device_key, severity = device_key_of(record), self._policy.judge_record(record)
         if self._note_about_the_log(record, now):
             if record.topic is Topic.LOADED:
-                self._prove(self.faults, "the driver was loaded anew")
+                self._note_recovery_evidence(self.faults, "the driver was reloaded")
         elif device_key and not self._is_ours(device_key):
             self._note_event(record, now)
             if severity not in _MILD:
-                detail = f"{self._told(record)}; this node is not known to have such a GPU"
+                detail = f"{self._describe(record)}; this node has no known GPU at that address"
                 self.unknowns.add(UnknownCause.GPU_UNKNOWN, detail, now, device_key)
         elif record.topic is Topic.XID:
             self._note_xid(record, severity, now)
@@ -130,14 +134,14 @@ class FaultTracker:
         elif device_key or record.topic is Topic.UVM_FATAL:
             self._raise_record(record, now)
         else:
-            # One lost GPU causes such lines too, and is no reason to take the whole node.
+            # One lost GPU also causes such lines. It is no reason to quarantine the whole node.
             self._unsure.setdefault("", {}).setdefault(record.code, _TimedRecord(record, now))
 
     def note_old_record(self, record: Record, now: float) -> None:
-        """From before the agent's first start: the GPU may have been reset long ago."""
+        """Note a record from before the agent's first start. The GPU may have been reset since."""
         if self._note_about_the_log(record, now):
             return
-        self._note_event(record, now, _BEFORE_US)
+        self._note_event(record, now, _BEFORE_FIRST_START)
         device_key = device_key_of(record)
         if _ends_a_recovery(record):
             self._drop_unconfirmed(device_key)
@@ -148,10 +152,10 @@ class FaultTracker:
                 self._describe_unconfirmed(device_key, now)
 
     def note_poll(self, gpu: GpuStatus, began: float, now: float) -> None:
-        """`began` is when the GPU was asked: an answer says nothing about what came later."""
+        """Note one poll of a GPU. It says nothing about events after `began`, when it started."""
         if not gpu.device_key:
             return
-        self._hear_the_driver(gpu, began, now)
+        self._apply_poll_to_records(gpu, began, now)
         self._raise_polled(gpu, now)
         if began >= max(self._raised.get(gpu.device_key, {}).values(), default=0):
             self._ruled_out.setdefault(gpu.device_key, set()).update(_states_ruled_out(gpu))
@@ -165,14 +169,14 @@ class FaultTracker:
                 self._review(fault, hardware)
 
     def note_absence(self, pci: str, now: float) -> None:
-        """NVML works, and does not list this GPU of the bus."""
-        if any(map(tells_of_a_loss, self._unconfirmed.get(pci, {}).values())):
+        """Note that NVML works but does not list this GPU of the PCI bus."""
+        if any(map(is_gpu_loss, self._unconfirmed.get(pci, {}).values())):
             self._confirm(pci, now)
 
     def note_stuck(
         self, device_keys: Mapping[str, str], gpus: Iterable[GpuStatus], now: float
     ) -> None:
-        """Where a killed worker is still blocked, with the details. "" is the whole node."""
+        """Note the GPUs on which a killed worker is still blocked. The key "" is the whole node."""
         for device_key, detail in device_keys.items():
             self._raise(device_key, Code.DRIVER_HUNG, detail, now, polled=True)
         if "" in self.faults and "" not in device_keys and not self.faults[""].recovered:
@@ -188,7 +192,7 @@ class FaultTracker:
         self.gpu_events.expire(now)
 
     def _note_about_the_log(self, record: Record, now: float) -> bool:
-        """False for a record that tells of a failure."""
+        """Handle a record that is about the log or the driver. Return False for a failure."""
         match record.topic:
             case Topic.LOADED:
                 self._unconfirmed, self.failed_starts = {}, set()
@@ -201,7 +205,7 @@ class FaultTracker:
                     UnknownCause.LOG_GAP, f"{record.text}, so an XID may be lost", now
                 )
             case Topic.UNKNOWN:
-                detail = f"we cannot tell whether the kernel wrote this line: {record.text}"
+                detail = f"it is not clear whether the kernel wrote this line: {record.text}"
                 self.unknowns.add(UnknownCause.LINE_UNKNOWN, detail, now)
             case _:
                 return False
@@ -228,7 +232,7 @@ class FaultTracker:
 
     def _note_xid(self, record: Record, severity: Severity, now: float) -> None:
         if _ends_a_recovery(record):
-            self._prove([record.pci], "the driver no longer asks for a recovery")
+            self._note_recovery_evidence([record.pci], "the driver no longer asks for a recovery")
             self._drop_unconfirmed(record.pci)
         elif not recovery_change(record.code, record.text):
             self._latest[record.pci] = _TimedRecord(record, now)
@@ -247,7 +251,7 @@ class FaultTracker:
             self._unsure[device_key] = later
         return [it.record for it in waiting.values() if it.time <= until]
 
-    def _hear_the_driver(self, gpu: GpuStatus, began: float, now: float) -> None:
+    def _apply_poll_to_records(self, gpu: GpuStatus, began: float, now: float) -> None:
         for record in self._take_unsure(gpu.device_key, began):
             if gpu.recovery == 0:
                 self._note_event(record, now, "the driver asks for no recovery after ")
@@ -262,17 +266,17 @@ class FaultTracker:
                 }
                 self._describe_unconfirmed(gpu.device_key, now)
 
-    def _is_answered(self, old: Record, sound: GpuStatus) -> bool:
-        """Whether a poll settles it, as it would for a new record."""
+    def _is_answered(self, old: Record, healthy_gpu: GpuStatus) -> bool:
+        """Return whether this poll clears an old record, as it would clear a new one."""
         is_unsure = self._policy.judge_record(old) is Severity.UNSURE
-        return old.topic is Topic.INIT_FAILED or (is_unsure and sound.recovery == 0)
+        return old.topic is Topic.INIT_FAILED or (is_unsure and healthy_gpu.recovery == 0)
 
     def _describe_unconfirmed(self, device_key: str, now: float) -> None:
         if not (records := [*self._unconfirmed[device_key].values()]):
             self._drop_unconfirmed(device_key)
             return
-        worst = max(records, key=tells_of_a_loss)
-        detail = f"{_BEFORE_US}{self._told(worst)}; nothing shows a reset since"
+        worst = max(records, key=is_gpu_loss)
+        detail = f"{_BEFORE_FIRST_START}{self._describe(worst)}; no reset has been seen since"
         self.unknowns.add(UnknownCause.OLD_XID, detail, now, device_key)
 
     def _drop_unconfirmed(self, device_key: str) -> Iterable[Record]:
@@ -297,14 +301,14 @@ class FaultTracker:
             )
         if asks:
             detail = f"the driver asks for {RECOVERY_ACTIONS[gpu.recovery or 0]}"
-            heard, xid = self._latest.get(device_key), None
-            if heard and now - heard.time < NOTE_LIFE:
-                detail, xid = f"{detail} after {self._told(heard.record)}", heard.record.code
+            latest, xid = self._latest.get(device_key), None
+            if latest and now - latest.time < NOTE_LIFE:
+                detail, xid = f"{detail} after {self._describe(latest.record)}", latest.record.code
             self._raise(device_key, Code.XID, detail, now, xid, polled=True)
             self.faults[device_key] = replace(self.faults[device_key], reset_asked=True)
 
     def _raise_record(self, record: Record, now: float) -> None:
-        xid, detail = record.code if record.topic is Topic.XID else None, self._told(record)
+        xid, detail = record.code if record.topic is Topic.XID else None, self._describe(record)
         if record.topic is Topic.INIT_FAILED:
             detail = f"{FAILS_TO_START}: {detail}"
         self._raise(device_key_of(record), code_of(record), detail, now, xid)
@@ -318,29 +322,35 @@ class FaultTracker:
         xid: int | None = None,
         polled: bool = False,
     ) -> None:
-        """A state that is polled again is no new event. A line that comes after a lull is."""
+        """Record a fault. Polling the same state again is not a new event. A later log line is."""
         uuid, old = self.devices.get(device_key, PciDevice()).uuid, self.faults.get(device_key)
         time, subject = self.epoch + now, f"{self.boot}{device_key}{code}{xid}{now}"
         identity = f"{int(time * 1000):x}-{crc32(subject.encode()):08x}"
         detail, pci = clipped(detail, LONGEST_DETAIL), self._address(device_key)
         new = Fault(identity, code, detail, time, uuid, pci, xid, self.boot, self.load)
         raised = self._raised.setdefault(device_key, {})
-        is_repeat = not polled and xid in raised and now - raised[xid] < _FLOOD
+        is_repeat = not polled and xid in raised and now - raised[xid] < _REPEAT_WINDOW
         ruled_out = self._ruled_out.pop(device_key, set())
         if polled:
             self._ruled_out[device_key] = ruled_out - {code}
         else:
-            recent = {it: at for it, at in raised.items() if now - at < _FLOOD}
+            recent = {it: at for it, at in raised.items() if now - at < _REPEAT_WINDOW}
             self._raised[device_key] = recent | {xid: now}
 
         if old is None or old.recovered or old.gpu not in ("", uuid):
             self.faults[device_key] = new
         elif self._may_be_recovered(old):
-            # What a reboot did not mend is still the fault that a person may have accepted.
+            # A fault that a reboot did not fix keeps its id, so a `release` of it still applies.
             same = polled and old.code is code
+            new = replace(new, after_reboot=old.after_reboot or old.boot != self.boot)
             self.faults[device_key] = replace(new, id=old.id, time=old.time) if same else new
         elif self._priority(new) > self._priority(old):
-            worse = replace(new, reset_asked=old.reset_asked, other_xids=old.other_xids)
+            worse = replace(
+                new,
+                reset_asked=old.reset_asked,
+                other_xids=old.other_xids,
+                after_reboot=old.after_reboot,
+            )
             self.faults[device_key] = _with_evidence(worse, old)
         elif not polled or code in ruled_out:
             # A new id, so that a release of the old fault does not cover this.
@@ -348,9 +358,9 @@ class FaultTracker:
             self.faults[device_key] = renewed if polled else _with_evidence(renewed, new)
 
     def _priority(self, fault: Fault) -> int:
-        """A mild XID is a fault only because the driver asks for a reset, so it adds nothing."""
+        """Rank a fault. A harmless XID adds nothing: only the driver's reset request counts."""
         if fault.detail.startswith(FAILS_TO_START):
-            return -1  # It is over once the GPU answers, so it must not stand in for another.
+            return -1  # It ends when the GPU answers, so it must not hide another fault.
         is_mild = fault.xid is not None and self._policy.judge(fault.xid) in _MILD
         return priority(replace(fault, xid=None) if is_mild else fault)
 
@@ -366,7 +376,7 @@ class FaultTracker:
             fault, recovery_evidence=evidence, recovered=recovered
         )
 
-    def _prove(self, device_keys: Iterable[str], evidence: str) -> None:
+    def _note_recovery_evidence(self, device_keys: Iterable[str], evidence: str) -> None:
         for device_key in self.faults.keys() & set(device_keys):
             fault = self.faults[device_key]
             known = recovery_evidence_for(fault, HardwareState((), self.boot))
@@ -380,12 +390,12 @@ class FaultTracker:
             return
         device, where = self.devices.get(record.pci, PciDevice()), device_key_of(record)
         instances = None if record.instance is None else device.instances.get(record.instance, ())
-        detail = f"{f'at {where}, ' if where else ''}{lead}{self._told(record)}"
+        detail = f"{f'at {where}, ' if where else ''}{lead}{self._describe(record)}"
         xid, pci = record.code if harmless else None, self._address(record.pci)
         detail, time = clipped(detail, LONGEST_DETAIL), self.epoch + now
         self.gpu_events.add(key, GpuEvent(detail, time, device.uuid, pci, xid, instances), now)
 
-    def _told(self, record: Record) -> str:
+    def _describe(self, record: Record) -> str:
         return described(record, self._policy)
 
 
@@ -404,7 +414,7 @@ def _ends_a_recovery(record: Record) -> bool:
 
 
 def _with_evidence(fault: Fault, lesser: Fault) -> Fault:
-    """The fault, which also keeps the XID of a lesser one on its GPU."""
+    """Return the fault, with the XID of a less severe fault on the same GPU added as evidence."""
     others = {it.xid: it for it in fault.other_xids if it.xid != fault.xid}
     if lesser.xid not in (None, fault.xid, *others) and len(others) < _MOST_XIDS:
         assert lesser.xid is not None

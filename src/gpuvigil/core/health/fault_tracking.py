@@ -1,4 +1,4 @@
-"""The faults that a watch follows on one node, from the first word of each to its proof."""
+"""Follows each fault on one node, from its first report until the GPU has recovered."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -26,18 +26,18 @@ class TrackedFault(
     trusted: bool
     received_at: float
     healthy_since: float | None = None
-    """Set while the GPU is sound after a proof."""
+    """Since when the GPU has been healthy, after recovery evidence was seen."""
     healthy_until: float = 0.0
-    """When it was last seen so. Silence leaves this as it is."""
+    """When the GPU was last seen healthy. It does not change while the agent is unreachable."""
     acknowledged: bool = False
     recalled: bool = False
-    """Only the ledger has told of it."""
+    """The fault is known only from the ledger."""
     checked: bool = True
-    """False from its recall until the next look at its node."""
+    """False for a fault from the ledger until its node is checked again."""
 
     @property
     def may_be_recovered(self) -> bool:
-        """A ledger that was restored from an older copy holds faults that ended long ago."""
+        """Whether the fault may have ended. A ledger restored from a backup can have old faults."""
         is_old = self.recalled and (not self.checked or bool(self.fault.recovery_evidence))
         return is_old or self.healthy_since is not None
 
@@ -46,13 +46,13 @@ class TrackedFault(
 
 
 TrackedFaults = Mapping[str, TrackedFault]
-"""By the fault's place."""
+"""The faults of one node, by device key."""
 
 
 class TrackedUnknown(
     Struct, frozen=True, rename={"received_at": "heard_at", "acknowledged": "waived"}
 ):
-    """A reason why the agent may have missed a fault. `release` accepts one that has an id."""
+    """A reason why the agent may have missed a fault. `release` acknowledges one with an id."""
 
     unknown: Unknown
     received_at: float
@@ -60,14 +60,14 @@ class TrackedUnknown(
 
 
 class FaultObservation(Struct, frozen=True):
-    """What one source says of a node just now."""
+    """The faults that an agent or a metrics page reports for a node now."""
 
     faults: tuple[Fault, ...]
     hardware: HardwareState
     trusted: bool
     by_agent: bool = True
 
-    def speaks_to(self, tracked: TrackedFault) -> bool:
+    def can_update(self, tracked: TrackedFault) -> bool:
         knows = self.by_agent or tracked.fault.id.startswith(FROM_A_PAGE)
         return knows and (self.trusted or not tracked.trusted)
 
@@ -84,14 +84,14 @@ def with_observation(
     closed: Collection[str],
     now: float,
 ) -> TrackedFaults:
-    """A fault that is no longer told of is not over: its agent may only have been restarted."""
+    """Apply an observation. A fault that is missing from it stays: the agent may have restarted."""
     standing = {
         it.device_key: it for it in observation.faults if not it.recovered and it.id not in closed
     }
     result = {}
     for device_key in {**tracked_faults, **standing}:
         tracked, fault = tracked_faults.get(device_key), standing.get(device_key)
-        if tracked and not observation.speaks_to(tracked):
+        if tracked and not observation.can_update(tracked):
             result[device_key] = replace(tracked, healthy_since=None)
         elif fault:
             result[device_key] = _with_fault(tracked, fault, observation, now)
@@ -107,14 +107,14 @@ def with_ledger(
         it.device_key: TrackedFault(it, True, now, recalled=True, checked=False) for it in held
     }
 
-    def gives_way(tracked: TrackedFault, other: TrackedFault | None) -> bool:
+    def is_replaced(tracked: TrackedFault, other: TrackedFault | None) -> bool:
         is_other = other is not None and other.fault.id != tracked.fault.id
         return bool(other and not tracked.trusted) or (tracked.recalled and is_other)
 
     still_open = {
         device_key: tracked
         for device_key, tracked in tracked_faults.items()
-        if tracked.fault.id not in closed and not gives_way(tracked, remembered.get(device_key))
+        if tracked.fault.id not in closed and not is_replaced(tracked, remembered.get(device_key))
     }
     return remembered | still_open
 
@@ -123,7 +123,7 @@ def _with_fault(
     tracked: TrackedFault | None, fault: Fault, observation: FaultObservation, now: float
 ) -> TrackedFault:
     if tracked and tracked.fault.id == fault.id:
-        # A page has no clock of its own, so it tells the same fault with ever new times.
+        # A page has no timestamps, so keep the time when the fault was first seen.
         return replace(
             tracked,
             fault=replace(fault, time=tracked.fault.time),
@@ -138,9 +138,9 @@ def _with_fault(
         and not tracked.acknowledged
         and priority(tracked.fault) > priority(fault)
     ):
-        graver = _with_recovery(tracked, observation, now)
-        if not graver.fault.recovery_evidence:
-            return graver
+        worse = _with_recovery(tracked, observation, now)
+        if not worse.fault.recovery_evidence:
+            return worse
     return TrackedFault(fault, observation.trusted, now)
 
 

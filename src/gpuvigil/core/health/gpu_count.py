@@ -1,4 +1,4 @@
-"""Compares a node's GPUs with the number that Slurm hands out."""
+"""Compares the number of a node's GPUs with its Gres in Slurm."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -8,16 +8,16 @@ from gpuvigil.core.model.findings import Code
 from gpuvigil.core.text import clipped, counted
 
 MOST_IN_A_HOST = 16
-"""A higher count is likely of MIG devices that were given no type."""
+"""A higher count probably means MIG devices that have no type in the Gres."""
 NO_DRIVER, TOO_FEW = "no-driver-", "too-few-"
-"""How the ids of these faults begin."""
+"""The ids of these faults start with these prefixes."""
 
 
 class GpuCounts(Struct, frozen=True, omit_defaults=True):
-    """What one health check leaves for the next. It is part of a stored format."""
+    """The GPU counts that one health check stores for the next. This is a stored format."""
 
     slurms: int | None = None
-    """Whole GPUs in the node's GRES. 0 if that does not tell, and None until Slurm has answered."""
+    """Whole GPUs in the node's Gres. 0 if the Gres does not say, None until Slurm has answered."""
     most_seen: int = 0
     fault: Fault | None = None
 
@@ -25,7 +25,7 @@ class GpuCounts(Struct, frozen=True, omit_defaults=True):
 class Shortage(Struct, frozen=True):
     detail: str
     is_proven: bool
-    """Otherwise the GPUs may only be out of sight, or Slurm may count shares of them."""
+    """If False, the GPUs may only be hidden from us, or Slurm may count GPU shares."""
     has_no_driver: bool = False
 
 
@@ -45,15 +45,18 @@ def shortage_of(report: AgentReport, counts: GpuCounts, has_mig: bool) -> Shorta
     if driver.state is not DriverState.READY or not report.gpus:
         detail = driver.detail or "NVML has not answered in time"
         return Shortage(detail, False, driver.state is not DriverState.READY)
-    unwell = (it for it in report.gpus if it.health is not Health.RESPONDING)
-    return next((Shortage(f"the GPU at {it.pci} is {it.health}", False) for it in unwell), None)
+    failing = (it for it in report.gpus if it.health is not Health.RESPONDING)
+    return next((Shortage(f"the GPU at {it.pci} is {it.health}", False) for it in failing), None)
 
 
 def fault_of(
     shortage: Shortage | None, report: AgentReport, earlier: Fault | None, required: bool
 ) -> Fault | None:
-    """With `required`, a GPU that cannot be seen is a fault too. One fault lasts for as long as
-    its shortage does, so that a `release` covers it."""
+    """Return the fault for a shortage of GPUs.
+
+    With `required`, a GPU that cannot be seen is also a fault. The fault keeps its id while the
+    shortage lasts, so that a `release` still applies to it.
+    """
     standing = (
         earlier if earlier and not earlier.recovered and earlier.boot == report.boot else None
     )

@@ -1,4 +1,4 @@
-"""The recent records that are worth a note, and are no fault."""
+"""Keeps the recent kernel log events that are reported as notes and are not faults."""
 
 from collections.abc import Hashable, Iterator
 
@@ -16,7 +16,7 @@ class GpuEvents:
         return (gpu_event for gpu_event, _ in self._last_seen.values())
 
     def renew(self, key: Hashable, now: float) -> bool:
-        """False if there is none with this key."""
+        """Update the time of a known event. Return False if the key is new."""
         if known := self._last_seen.get(key):
             self._last_seen[key] = known[0], now
         return bool(known)

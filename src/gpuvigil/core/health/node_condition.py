@@ -1,4 +1,4 @@
-"""What a platform may publish of a node, beyond the marks that keep work away."""
+"""Decides a node's `GPUHealthy` condition and its informational taints."""
 
 from collections.abc import Mapping
 
@@ -13,10 +13,10 @@ HEALTHY_REASON = "GpusWell"
 
 
 class InfoTaint(Struct, frozen=True):
-    """A harmless XID, or with none, a GPU whose faults would not be seen."""
+    """A harmless XID. Without `xid`, a GPU whose faults we cannot see."""
 
     gpu: str | None
-    """None for all of the node's."""
+    """None means all GPUs of the node."""
     xid: int | None = None
     instances: tuple[str, ...] | None = None
 
@@ -25,40 +25,42 @@ class NodeCondition(Struct, frozen=True):
     healthy: bool | None
     reason: str
     message: str
-    """It has no time or count in it, so that it is rewritten only when something changes."""
+    """It contains no time or count, so it is written only when something changes."""
     info_taints: tuple[InfoTaint, ...] = ()
 
 
 NodeConditions = Mapping[str, NodeCondition | None]
-"""For each watched node. With None, its published condition stays as it is."""
+"""The condition of each watched node. None leaves the published condition unchanged."""
 
 
 def condition_of(known: NodeState) -> NodeCondition | None:
-    """None until the node was looked at, and its agent asked."""
+    """Return the node's condition, or None until the node and its agent have been checked."""
     scrapes = known.scrapes
     if not known.debounced or (known.node.agent and not scrapes.agent_answer):
         return None
-    is_heard = known.node.agent or (scrapes.by_agent and known.node.source)
+    has_agent = known.node.agent or (scrapes.by_agent and known.node.source)
     received = (
-        scrapes.received if is_heard and scrapes.received and scrapes.received.trusted else None
+        scrapes.received if has_agent and scrapes.received and scrapes.received.trusted else None
     )
     info_taints = _info_taints(received) if received else (InfoTaint(None),)
     tracked_faults = known.node_faults.tracked_faults.values()
     on_the_page = scrapes.agent_rows.faults if scrapes.agent_rows and not received else ()
-    rumours = {
+    untrusted = {
         it.gpu or None for it in (*on_the_page, *(tracked.fault for tracked in tracked_faults))
     }
-    rumours -= {it.fault.gpu or None for it in tracked_faults if it.trusted}
-    faults = [it for it in known.findings if it.kind is Kind.GPU and it.gpu not in rumours]
+    untrusted -= {it.fault.gpu or None for it in tracked_faults if it.trusted}
+    faults = [it for it in known.findings if it.kind is Kind.GPU and it.gpu not in untrusted]
     if faults:
         named = sorted({f"{it.code} on {it.gpu}" if it.gpu else it.code for it in faults})
         return NodeCondition(False, "GpuFaulty", listed(named, 8), info_taints)
     if not received:
-        return NodeCondition(None, "NoAgent", "no agent of ours is heard on this node", info_taints)
+        return NodeCondition(
+            None, "NoAgent", "no trusted gpuvigil agent answers on this node", info_taints
+        )
     report = received.report
     if any(known.node_faults.is_released(it) for it in report.faults if not it.recovered):
         return NodeCondition(
-            False, "FaultReleased", "a fault stands, and was released by a person", info_taints
+            False, "FaultReleased", "a GPU has a fault, but a person has released it", info_taints
         )
     if report.driver.state is not DriverState.READY:
         return NodeCondition(
@@ -71,14 +73,17 @@ def condition_of(known: NodeState) -> NodeCondition | None:
         return NodeCondition(None, "GpuUnseen", "not every GPU answers the agent", info_taints)
     if causes := sorted({it.cause for it in known.node_faults.unknowns}):
         return NodeCondition(
-            None, "FaultsUnknown", f"a fault may be unseen: {listed(causes)}", info_taints
+            None,
+            "FaultsUnknown",
+            f"the agent may have missed a fault: {listed(causes)}",
+            info_taints,
         )
     if not all(gpu.monitored for gpu in report.gpus):
         return NodeCondition(
             None, "FaultsUnknown", "the agent does not see every GPU's XIDs", info_taints
         )
     return NodeCondition(
-        True, HEALTHY_REASON, "every GPU answers, and none has a standing fault", info_taints
+        True, HEALTHY_REASON, "every GPU answers, and none has a fault", info_taints
     )
 
 

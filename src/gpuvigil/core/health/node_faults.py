@@ -1,4 +1,4 @@
-"""One node's cases, kept in step with its agent and with the ledger, by the ledger's clock."""
+"""Tracks one node's GPU faults from agent reports and the ledger. Times are the ledger's."""
 
 from collections.abc import Iterator
 
@@ -24,7 +24,7 @@ class NodeFaults:
         self.tracked_faults: fault_tracking.TrackedFaults = {}
         self.tracked_unknowns: dict[str, fault_tracking.TrackedUnknown] = {}
         self.release: float | None = None
-        """The stamp of the last release that was applied."""
+        """The timestamp of the last `release` that was applied."""
         self._page = PageFaults()
         self._name = name
         self._hold = hold
@@ -38,16 +38,14 @@ class NodeFaults:
         tracked = self.tracked_faults.get(fault.device_key)
         return fault.id in self._closed or bool(tracked and tracked.acknowledged)
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self, node: Node) -> Iterator[Finding]:
         for device_key, tracked in self.tracked_faults.items():
             if not tracked.acknowledged:
                 recurring = bool(self._held and self._held.is_recurring(tracked.fault))
                 recovered = tracked.healthy_since is not None
-                yield finding_of(
-                    tracked.fault, self._name, self.holds(device_key), recovered, recurring
-                )
+                yield finding_of(tracked.fault, node, self.holds(device_key), recovered, recurring)
         for unknown in self.unknowns:
-            yield finding_of_unknown(unknown, self._name)
+            yield finding_of_unknown(unknown, node)
 
     @property
     def unknowns(self) -> list[Unknown]:
@@ -60,7 +58,7 @@ class NodeFaults:
 
     @property
     def accepted(self) -> list[str]:
-        """The ids of the unknowns that a release has covered."""
+        """The ids of the unknowns that a `release` has acknowledged."""
         return [
             key
             for key, tracked_unknown in self.tracked_unknowns.items()
@@ -77,8 +75,11 @@ class NodeFaults:
         )
 
     def acknowledge(self, received_until: float) -> None:
-        """What the ledger holds, the release itself has closed. So the stamp of a release, which
-        an older ledger can bring back, lifts no mark."""
+        """Acknowledge the faults that arrived before a `release` and are not in the ledger.
+
+        `release` closes the ledger's faults itself. So an old release timestamp, from a restored
+        ledger, removes no mark.
+        """
         self.tracked_faults = {
             device_key: replace(tracked, acknowledged=True)
             if tracked.received_at <= received_until and not self.holds(device_key)
@@ -116,7 +117,7 @@ class NodeFaults:
             }
 
     def note_page(self, node: Node, scrapes: ScrapeState, now: float) -> None:
-        """Only where there is no agent, and only from an exporter that the platform runs."""
+        """Read faults from the exporter's page. Only used where the node has no agent."""
         if node.agent or scrapes.by_agent:
             return
         if (
@@ -132,7 +133,7 @@ class NodeFaults:
             )
 
     def _follow(self, observation: fault_tracking.FaultObservation, now: float) -> None:
-        # A case with a mark ends only when the ledger says so.
+        # A fault that has a mark ends only when the ledger closes it.
         self.tracked_faults = {
             device_key: tracked
             for device_key, tracked in fault_tracking.with_observation(

@@ -1,4 +1,4 @@
-"""The faults that dcgm-exporter's page can show: failed memory, and a GPU that needs a reset."""
+"""Finds the faults that dcgm-exporter's page shows: failed memory, and a request for a reset."""
 
 from collections.abc import Sequence
 
@@ -14,12 +14,14 @@ _OVER = "/over"
 
 
 class PageFaults:
-    """A page gives its faults no ids. Each request for a reset needs its own, so that a release
-    covers that request and no later one."""
+    """Gives ids to the faults on a page.
+
+    Each request for a reset gets its own id, so that a `release` does not apply to a later one.
+    """
 
     def __init__(self) -> None:
         self.resets: dict[str, str] = {}
-        """By UUID, the id of each standing request."""
+        """The id of each active reset request, by GPU UUID."""
 
     def observation(
         self,
@@ -58,8 +60,10 @@ class PageFaults:
 
 
 def closing_ids(fault: Fault) -> tuple[str, ...]:
-    """What the ledger keeps of a closed fault. A later watch must tell a request that was released,
-    and may still stand, from one that has ended."""
+    """Return the ids that the ledger stores for a closed fault.
+
+    They let a later watch tell a released request, which may be active, from one that has ended.
+    """
     has_ended = fault.recovery_evidence and fault.id.startswith(_RESET)
     return (fault.id, fault.id + _OVER) if has_ended else (fault.id,)
 

@@ -1,4 +1,4 @@
-"""A kernel log record in words, and the fault code that it leads to."""
+"""Describes a kernel log record in words, and gives its fault code."""
 
 from gpuvigil.core.health.recovery import OFF_THE_BUS
 from gpuvigil.core.health.xid_policy import XidPolicy
@@ -26,7 +26,7 @@ def described(record: Record, policy: XidPolicy) -> str:
 
 
 def device_key_of(record: Record) -> str:
-    """Empty for the whole node. An NVSwitch serves all of its GPUs."""
+    """Return the record's GPU, or "" for the whole node. An NVSwitch serves all GPUs of a node."""
     return "" if record.topic is Topic.SXID else record.pci
 
 
@@ -35,6 +35,6 @@ def code_of(record: Record) -> Code:
     return Code.GPU_LOST if is_gone else Code.XID
 
 
-def tells_of_a_loss(record: Record) -> bool:
+def is_gpu_loss(record: Record) -> bool:
     is_79 = record.topic is Topic.XID and record.code == OFF_THE_BUS
     return is_79 or code_of(record) is Code.GPU_LOST

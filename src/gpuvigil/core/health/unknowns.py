@@ -1,4 +1,4 @@
-"""Events after which the agent cannot say that a GPU has no fault."""
+"""Tracks the reasons why the agent may have missed a fault, such as a gap in the kernel log."""
 
 from collections.abc import Iterable, Iterator
 from zlib import crc32
@@ -10,7 +10,7 @@ _MOST = 64
 
 
 class Unknowns:
-    """One for each cause and GPU. A reboot or a new load of the driver ends them all."""
+    """One entry for each cause and GPU. A reboot or a driver reload clears them all."""
 
     def __init__(self, saved: Iterable[Unknown] = ()) -> None:
         self._by_subject = {(it.cause, it.pci): it for it in saved}
@@ -20,7 +20,7 @@ class Unknowns:
         return iter(self._by_subject.values())
 
     def note_driver(self, boot: str, load: str) -> None:
-        """`load` is empty while the driver is not loaded, or where the kernel does not tell."""
+        """`load` is empty if the driver is not loaded, or if the kernel gives no load ID."""
         self._boot, self._load = boot, load
         self._by_subject = {
             subject: it
@@ -29,7 +29,7 @@ class Unknowns:
         }
 
     def add(self, cause: UnknownCause, detail: str, now: float, pci: str = "") -> None:
-        """It gets a new id, so that an earlier release does not cover it."""
+        """Add an entry with a new id, so that an earlier `release` does not apply to it."""
         identity = f"{cause}/{crc32(f'{self._boot}{pci}{now}'.encode()):08x}"
         if (cause, pci) in self._by_subject or len(self._by_subject) < _MOST:
             self._by_subject[cause, pci] = Unknown(
@@ -40,7 +40,10 @@ class Unknowns:
         self._by_subject.pop((cause, pci), None)
 
     def note_load_in_log(self) -> None:
-        """After a loss of state, the line about a load may be an old one that is read again."""
+        """Note a driver load.
+
+        It does not clear lost state: the line may be an old one, read again.
+        """
         self._by_subject = {
             subject: it
             for subject, it in self._by_subject.items()

@@ -1,4 +1,4 @@
-"""Which XIDs take a GPU out of service. The agent and `gpuvigil xid` share it."""
+"""Decides which XIDs take a GPU out of service. The agent and `gpuvigil xid` share it."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from gpuvigil.core.model.agent_report import RESET_OR_REBOOT
 from gpuvigil.core.model.log_record import Record, Topic
 
 APPLICATION_FAULTS = frozenset({13, 31, 43, 45, 68, 109})
-"""The only ones that NVIDIA's DRA driver and device plugin let pass."""
+"""The only XIDs that NVIDIA's DRA driver and device plugin ignore."""
 _NVLINK_FAULTS = range(144, 151)
 _CONTAINED_ERROR, _NETIR_FAULT = 94, 149
 # NVIDIA's catalogue says to ignore these two causes of a link that went down, though the line
@@ -20,7 +20,7 @@ _HARMLESS_SUBCODES = (0x26, 0x28)
 _LINK_DOWN = re.compile(r".*\bNETIR_LINK_\w++.*\(0x([0-9a-fA-F]{8})\b")
 _RESET_ASKED = re.compile(r"((?:D-)?RST): (Yes|No)\b")
 _SXID_FATAL = ("Fatal", "Severity 1")
-# A process's name comes earlier in the line and is the user's to choose, so the last match counts.
+# A process name comes earlier in the line and can be any text, so use the last match.
 _SEVERITY_WORD = re.compile(r".*\b(Fatal|Nonfatal)\b", re.IGNORECASE)
 _RECOVERY_CHANGE = re.compile(r".*\bfrom 0x([0-9a-f]+) \(.*\) to 0x([0-9a-f]+) \(", re.IGNORECASE)
 
@@ -70,7 +70,7 @@ class XidPolicy(Struct, frozen=True):
         return self.catalogue.get(code, _UNKNOWN)
 
     def judge(self, code: int, text: str = "") -> Severity:
-        """`text` is what follows the code in the kernel's line. An NVML event has none."""
+        """Return an XID's severity. `text` is the rest of the log line; an NVML event has none."""
         change = recovery_change(code, text)
         asks = (change and change[1] in RESET_OR_REBOOT) or asks_for_reset(code, text)
         if code in self.fatal or asks:
@@ -89,7 +89,7 @@ class XidPolicy(Struct, frozen=True):
         return _BY_ACTION.get(self.entry(code).action, Severity.FATAL)
 
     def judge_record(self, record: Record) -> Severity:
-        """A failed start is a note here. It is fatal when it repeats, which the caller knows."""
+        """Return a record's severity. A failed start is a note: the caller sees if it repeats."""
         if record.topic is Topic.XID:
             return self.judge(record.code, record.text)
         if record.topic is Topic.SXID:
@@ -103,17 +103,17 @@ class XidPolicy(Struct, frozen=True):
 
 
 def asks_for_reset(code: int, text: str) -> bool:
-    """A contained error ends in "RST: No, D-RST: Yes" if the GPU must be drained and reset."""
+    """Return whether an XID 94 asks for a reset, as with "RST: No, D-RST: Yes"."""
     return code == _CONTAINED_ERROR and "Yes" in dict(_RESET_ASKED.findall(text)).values()
 
 
 def has_harmless_subcode(code: int, text: str) -> bool:
-    """The subcode is bits 25 to 20 of the first word."""
+    """Return whether an XID 149 is harmless. Its subcode is bits 25 to 20 of the first word."""
     found = _LINK_DOWN.match(text) if code == _NETIR_FAULT else None
     return bool(found and int(found[1], 16) >> 20 & 0x3F in _HARMLESS_SUBCODES)
 
 
 def recovery_change(code: int, text: str) -> tuple[int, int] | None:
-    """The recovery action before and after, if that is what the line tells."""
+    """Return the recovery action before and after an XID 154, if the line has them."""
     change = _RECOVERY_CHANGE.match(text) if code == RECOVERY_CHANGED else None
     return (int(change[1], 16), int(change[2], 16)) if change else None

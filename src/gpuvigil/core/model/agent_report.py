@@ -1,4 +1,4 @@
-"""What an agent says about its node. These types are the contract of `/v1/report`."""
+"""The report that an agent serves at `/v1/report`. These types are a public format."""
 
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -43,7 +43,7 @@ class Driver(Struct, frozen=True):
     detail: Detail = ""
     version: Name = ""
     load: Name = ""
-    """Differs after each load of the module within one boot. Empty if not known."""
+    """Changes each time the kernel module is loaded within one boot. Empty if unknown."""
     since: float = 0.0
 
 
@@ -61,15 +61,15 @@ class GpuStatus(Struct, frozen=True):
     pci: Name
     """Domain, bus and device, as the kernel log has them."""
     health: Health
-    """How it answers NVML. One that answers well can still have a fault."""
+    """How the GPU answers NVML. A GPU that answers can still have a fault."""
     index: int | None = None
     model: Name = ""
     detail: Detail = ""
     recovery: int | None = None
-    """The recovery action that the driver asks for, if it tells."""
+    """The recovery action that the driver asks for, if the driver reports one."""
     memory_failed: bool | None = None
     monitored: bool = False
-    """Whether its XIDs would be seen."""
+    """Whether the agent would see an XID on this GPU."""
 
     @property
     def device_key(self) -> str:
@@ -93,10 +93,10 @@ class Fault(
     omit_defaults=True,
     rename={"recovery_evidence": "proof", "recovered": "over"},
 ):
-    """The worst that is known of one GPU; with neither `gpu` nor `pci`, of the whole node."""
+    """The worst fault of one GPU. With neither `gpu` nor `pci`, a fault of the whole node."""
 
     id: Name
-    """The same for as long as it is one event, however many lines tell of it."""
+    """Stays the same for one event, however many log lines it causes."""
     code: Code
     detail: Detail
     time: float
@@ -106,17 +106,19 @@ class Fault(
     boot: Name = ""
     load: Name = ""
     reset_asked: bool = False
-    """The polled recovery action has been a reset or a reboot."""
+    """NVML's recovery action has been a reset or a reboot."""
     recovery_evidence: Detail = ""
-    """Why it may be over."""
+    """Why the fault may be fixed, such as a reboot."""
     recovered: bool = False
-    """The GPU has been sound since that proof."""
+    """The GPU has been healthy since that evidence."""
     other_xids: Annotated[tuple[XidEvidence, ...], Meta(max_length=1024)] = ()
     """The GPU's other fatal XIDs, oldest first: the first line of each code."""
+    after_reboot: bool = False
+    """The GPU had a fault before the last reboot, and has not been healthy since."""
 
     def __post_init__(self) -> None:
         if self.code.kind is not Kind.GPU:
-            raise ValueError(f"{self.code} is no fault of a GPU")
+            raise ValueError(f"{self.code} is not a GPU fault")
 
     @property
     def device_key(self) -> str:
@@ -124,7 +126,7 @@ class Fault(
 
 
 class GpuEvent(Struct, frozen=True, omit_defaults=True):
-    """Worth a note, and no fault."""
+    """An event that is reported as a note, and is not a fault."""
 
     detail: Detail
     time: float
@@ -139,10 +141,10 @@ class Unknown(Struct, frozen=True, omit_defaults=True):
     """A reason why a GPU could have a fault that the agent does not report."""
 
     cause: Name
-    """One of `Cause`, or one that a later release has added."""
+    """An `UnknownCause`, or a value that a later release has added."""
     detail: Detail
     id: Name = ""
-    """Set for an event of the past, which `release` can accept. Empty for a lasting state."""
+    """Set for a past event, which `release` can acknowledge. Empty for a lasting problem."""
     gpu: Name = ""
     pci: Name = ""
     boot: Name = ""
@@ -160,18 +162,18 @@ class UnknownCause(StrEnum):
 
 
 class AgentReport(Struct, frozen=True, rename={"gpu_events": "sightings"}):
-    """Times are seconds since the epoch, by the agent's clock."""
+    """Times are Unix timestamps from the agent's clock."""
 
     schema: Literal[1]
     node: Name
     nonce: Name
     sequence: int
-    """Changes with any news."""
+    """Changes whenever the report has something new."""
     time: float
     boot: Name
     interval: Seconds
     max_age: Seconds
-    """An older value is not served."""
+    """The agent serves no value that is older than this."""
     expected: Annotated[int, Meta(ge=0, le=1024)] | None
     """GPUs on the PCI bus."""
     driver: Driver
@@ -182,11 +184,11 @@ class AgentReport(Struct, frozen=True, rename={"gpu_events": "sightings"}):
 
 
 class ReceivedReport(Struct, frozen=True):
-    """A report, as it was heard. `heard_at` is on the hearer's clock."""
+    """An agent's report as it was received. `received_at` is on the receiver's clock."""
 
     report: AgentReport
     trusted: bool
-    """Whether it may be acted on: on a shared host, anyone can bind a free port."""
+    """Whether we may act on it. On a shared host, any user can listen on a free port."""
     received_at: float = 0.0
 
 

@@ -1,4 +1,4 @@
-"""What one try at the driver found."""
+"""The result of one check of the NVIDIA driver."""
 
 from msgspec import Struct
 
@@ -9,7 +9,7 @@ class DriverProbeResult(Struct, frozen=True):
     state: DriverState
     detail: str
     gpus: int = 0
-    """Those that answered."""
+    """How many GPUs answered."""
 
 
 NO_MODULE = DriverProbeResult(DriverState.ABSENT, "the nvidia kernel module is not loaded")

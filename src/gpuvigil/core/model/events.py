@@ -1,4 +1,4 @@
-"""What a watch tells the world."""
+"""The events that a watch logs: findings that come and go, actions and refusals."""
 
 from collections.abc import Callable, Iterator
 from enum import StrEnum
@@ -37,14 +37,14 @@ def changes(
     old, new = _by_subject(before), _by_subject(after)
     for subject, finding in old.items():
         if subject not in new:
-            yield Event(EventType.CLEARED, node, finding.code, f"no longer so: {finding.evidence}")
+            yield Event(EventType.CLEARED, node, finding.code, f"ended: {finding.evidence}")
     for subject, finding in new.items():
         if subject not in old:
             yield Event(EventType.RAISED, node, finding.code, finding.evidence)
 
 
 def _by_subject(findings: tuple[Finding, ...]) -> dict[tuple[Code, str], Finding]:
-    """One for each code, but one for each broken GPU."""
+    """Keep one finding for each code, and one for each broken GPU."""
     first: dict[tuple[Code, str], Finding] = {}
     for finding in sorted(findings, key=Finding.sort_key):
         if finding.kind is not Kind.NOTE and finding.code is not Code.UNDECIDED:

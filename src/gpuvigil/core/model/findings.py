@@ -1,4 +1,4 @@
-"""What can be wrong, and which of the three questions it answers."""
+"""The codes of all findings, and the kind of each: gpu, monitoring, sight or note."""
 
 from enum import StrEnum
 
@@ -13,7 +13,7 @@ class Kind(StrEnum):
 
 
 class Code(StrEnum):
-    """Listed as reports show them: the gravest first, and a cause before its symptoms."""
+    """In the order of reports: the most severe first, and a cause before its symptoms."""
 
     kind: Kind
 
@@ -67,11 +67,11 @@ class Code(StrEnum):
 
 RANK = {code: rank for rank, code in enumerate(Code)}
 ABOUT_THE_AGENT = frozenset({Code.AGENT_UNHEARD, Code.FAULTS_UNKNOWN})
-"""These say nothing about the exporter, so they neither call for its repair nor delay it."""
+"""These findings are not about the exporter, so they neither start nor delay its repair."""
 
 
 class Finding(Struct, frozen=True):
-    """Commands in the remedy stand between backticks. `gpu` is a UUID."""
+    """A problem, its evidence and its fix. Commands are between backticks. `gpu` is a UUID."""
 
     code: Code
     evidence: str

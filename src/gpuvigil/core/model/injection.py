@@ -1,4 +1,4 @@
-"""What the webhook adds to pods and claims, and how to know it again in their specs."""
+"""Names what the webhook adds to pods and claims, and recognises it in their specs."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,7 +8,7 @@ from gpuvigil.core.model.findings import Code
 
 GATE_CONTAINER = "gpuvigil-gate"
 PROBE_MARKER = "gpuvigil-probe"
-"""A word of its own in the liveness probe's command."""
+"""One word of the injected liveness probe's command."""
 WEBHOOK_CONFIGURATION = "gpuvigil"
 """Once it is deleted, new pods start without the gate."""
 
@@ -20,7 +20,7 @@ TAINT_KEYS = {
 }
 TOLERATED_TAINTS = tuple(TAINT_KEYS.values())
 TOLERATED_EFFECT = "NoSchedule"
-"""No other, so that an administrator's NoExecute still evicts."""
+"""Only this effect, so that an administrator's NoExecute taint still evicts."""
 
 
 class Toleration(Struct, frozen=True):
@@ -30,7 +30,7 @@ class Toleration(Struct, frozen=True):
 
 
 def untolerated(tolerations: Iterable[Toleration]) -> list[str]:
-    """The keys of our taints that would still keep a claim from its GPUs."""
+    """Return the keys of our taints that these tolerations do not cover."""
     covered = {
         it.key
         for it in tolerations

@@ -1,4 +1,4 @@
-"""What should exist, as a platform tells it, before any exporter is asked."""
+"""The nodes and GPUs that should exist, according to the platform."""
 
 from collections.abc import Collection
 from enum import StrEnum
@@ -26,9 +26,9 @@ class State(StrEnum):
 
 
 class Runbook(Struct, frozen=True):
-    """The commands that remedies quote. The defaults fit NVIDIA's packages on a plain host."""
+    """The commands that remedies show for a node. The defaults fit NVIDIA's host packages."""
 
-    where: str = "On that node:"
+    where: str = "On the node:"
     exporter_log: str = "journalctl -u nvidia-dcgm-exporter -n 50"
     restart_exporter: str = "sudo systemctl restart nvidia-dcgm-exporter"
     restart_hostengine: str | None = "sudo systemctl try-restart nvidia-dcgm"
@@ -36,6 +36,17 @@ class Runbook(Struct, frozen=True):
     ask_hostengine: str = "dcgmi discovery -l"
     ask_driver: str = "nvidia-smi -L"
     state_count: str = "--expect-gpus N"
+    as_root: str = "sudo"
+    """The prefix that runs a command as root on the node."""
+    nvidia_smi: str = "sudo nvidia-smi"
+    stop_work: str = "Wait until no job uses the GPU."
+    reboot_steps: tuple[str, ...] = ("Wait until its jobs end.", "Reboot it: `sudo reboot`")
+    return_to_service: str = ""
+    """A step that undoes what `stop_work` and `reboot_steps` did."""
+
+    @property
+    def list_xids(self) -> str:
+        return f"{self.as_root} dmesg | gpuvigil xid -"
 
 
 class Exporter(Struct, frozen=True):
@@ -44,16 +55,16 @@ class Exporter(Struct, frozen=True):
     """The exporter's own setting, where the platform can read it."""
     pod: str | None = None
     observed_interval: float = 0.0
-    """Set once it was seen to collect much less often than we were told."""
+    """Set when the exporter collects much less often than its setting says."""
 
 
 class Agent(Struct, frozen=True):
     url: str
-    """With no path, or only what comes before its routes."""
+    """The base URL, without a route such as /v1/report."""
     host: str = ""
-    """What it must call itself, for its signature to count."""
+    """The name that the agent must report, for its signature to be accepted."""
     is_ours: bool = False
-    """The platform vouches for it."""
+    """The platform confirms that it is our agent."""
     only_sign_of_gpus: bool = False
 
 
@@ -70,7 +81,7 @@ class KnownGpu(Struct, frozen=True):
 
 
 class ReportedCount(Struct, frozen=True):
-    """A count of GPUs, and who says so."""
+    """A number of GPUs, and where it comes from."""
 
     count: int
     source: str
@@ -92,27 +103,27 @@ class Node(Struct, frozen=True):
     expected: int | None = None
     expected_from: str | None = None
     expected_may_be_shares: bool = False
-    """The count is of schedulable units, and nothing says whether GPUs are time-sliced."""
+    """The count is of schedulable units, and we cannot tell whether GPUs are time-sliced."""
     higher_count: ReportedCount | None = None
-    """A reason to think that the expected count has shrunk along with a fault."""
+    """Another source has more GPUs, so the expected count may have dropped with a fault."""
     known_gpus: tuple[KnownGpu, ...] = ()
     unavailable: Unavailability | None = None
     starting: str | None = None
-    """What has only just started. If the node is dark, it is then paused and not blind."""
+    """What has just started. A node with no metrics is then `paused`, and not `blind`."""
     findings: tuple[Finding, ...] = ()
-    """What the platform itself shows to be wrong."""
+    """Problems that the platform itself reports."""
     suspects: tuple[Finding, ...] = ()
-    """Causes that count only if the node turns out to be dark: data beats status."""
+    """Possible causes. They are reported only if the node has no metrics."""
     runbook: Runbook = Runbook()
     machine: str = ""
     """Changes when the node is replaced by another of the same name."""
     partly_hidden: bool = False
-    """Some GPUs are out of the exporter's sight on purpose."""
+    """Some GPUs are hidden from the exporter on purpose."""
     restart_targets: RestartTargets = RestartTargets()
     count_is_stated: bool = False
-    """By the user, whose word nothing corrects."""
+    """The user gave the count, so nothing overrides it."""
     agent: Agent | None = None
-    """One that is known to be there. Any exporter may turn out to be one, too."""
+    """The node's agent, if the platform knows one. The exporter can also be an agent."""
 
 
 class Inventory(Struct, frozen=True):
@@ -123,11 +134,11 @@ class Inventory(Struct, frozen=True):
 
 
 def narrowed(inventory: Inventory, names: Collection[str]) -> Inventory:
-    """Only the named nodes, or all if none is named."""
+    """Return the inventory with only the named nodes. With no names, return all of it."""
     if not names:
         return inventory
     unknown = set(names) - {node.name for node in inventory.nodes}
-    # An inventory with findings is incomplete, and says why itself.
+    # An inventory with findings is incomplete, and those findings say why.
     if unknown and not inventory.findings:
         raise InputError(f"--node: there is no GPU node named {listed(sorted(unknown))}")
     return replace(inventory, nodes=tuple(node for node in inventory.nodes if node.name in names))

@@ -1,7 +1,7 @@
-"""What must outlive the process: what is known of each node's GPUs, repairs and quarantines.
+"""The ledger: each node's GPU count, repairs and quarantines, kept across restarts.
 
-These types are the stored format. A change to them needs a new VERSION and a migration, unless it
-adds a field that an older release may drop without harm.
+These types are a stored format. A change needs a new VERSION and a migration, unless it adds a
+field that an older release can drop without harm.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -35,13 +35,13 @@ class Outcome(StrEnum):
     REPAIRED = "cured"
     FAILED = "failed"
     STOPPED = "stopped"
-    """Something forbade going on, so it says nothing about whether restarts help."""
+    """A safety rule stopped the attempt, so it does not show whether restarts help."""
 
 
 class Attempt(
     Struct, frozen=True, omit_defaults=True, rename={"hostengine_answers": "engine_answers"}
 ):
-    """Times are seconds since the epoch, by the ledger's clock."""
+    """One repair attempt. Times are Unix timestamps from the ledger's clock."""
 
     node: str
     by: Actor
@@ -52,18 +52,18 @@ class Attempt(
     step_since: float
     step: int = 0
     issued: bool = False
-    """Whether the current step's restart is known to have been asked for."""
+    """Whether the restart of the current step was requested."""
     hostengine_answers: bool = False
     in_outage: bool = False
     outcome: Outcome | None = None
     result: str = ""
     ended: float | None = None
     evidence: bytes = b""
-    """Packed by `formats.ledger`."""
+    """Compressed by `storage.ledger_json`."""
     recovered: bool = False
-    """It failed, but the node has been seen well since. So it says nothing about a later fault."""
+    """It failed, but the node has been healthy since. So it does not affect a later repair."""
     release: float | None = None
-    """The node's stamp in `released` as it began, or 0. None if an earlier version began it."""
+    """The node's time in `released` at the start, or 0. None if an older release started it."""
 
     @property
     def failure_stands(self) -> bool:
@@ -80,7 +80,7 @@ class Count(Struct, frozen=True, array_like=True):
 
 
 class KnownIssues(Struct, frozen=True, rename={"suspected_dead": "doubted"}):
-    """What a look at the node would no longer show once its page is dark or has changed."""
+    """Known GPU problems, saved so that they are not lost when the exporter stops or restarts."""
 
     machine: str
     version: str
@@ -91,15 +91,15 @@ class KnownIssues(Struct, frozen=True, rename={"suspected_dead": "doubted"}):
 
 
 class Quarantine(Struct, frozen=True, omit_defaults=True, rename={"recurring": "chronic"}):
-    """The faults that a node's marks stand for. It is recorded before any mark is made."""
+    """The faults for which a node is marked. It is saved before any mark is placed."""
 
     machine: str
     since: float
     faults: tuple[Fault, ...]
     recurring: tuple[str, ...] = ()
-    """The GPUs that only a person can give back."""
+    """GPUs with three faults in a week. Only `release` returns them to service."""
     is_taken_over: bool = False
-    """Someone has put a mark of their own in the place of ours."""
+    """Someone has replaced our mark with their own."""
 
     def holds(self, device_key: str) -> bool:
         return any(fault.device_key == device_key for fault in self.faults)
@@ -113,16 +113,16 @@ class Ledger(Struct, frozen=True, rename={"known_issues": "scars", "quarantine_t
     counts: dict[str, Count] = {}
     known_issues: dict[str, KnownIssues] = {}
     released: dict[str, float] = {}
-    """When a person last accepted each node as it is."""
+    """When `release` was last run for each node."""
     attempts: tuple[Attempt, ...] = ()
     """Oldest first."""
     quarantines: dict[str, Quarantine] = {}
     closed: dict[str, tuple[str, ...]] = {}
-    """By node, the latest faults and unknowns that were closed. Its agent may repeat them."""
+    """The ids of each node's latest closed faults and unknowns. Its agent may still report them."""
     quarantine_times: dict[str, tuple[float, ...]] = {}
-    """By UUID, when a GPU was quarantined within the last week."""
+    """When each GPU was quarantined in the last week, by UUID."""
     intervals: dict[str, int] | UnsetType = UNSET
-    """By node, how often an exporter was seen to collect, where that is slower than stated."""
+    """The measured collect interval of each exporter that is slower than its setting."""
 
     def held(self, node: str) -> tuple[Fault, ...]:
         return self.quarantines[node].faults if node in self.quarantines else ()
@@ -132,28 +132,28 @@ class Ledger(Struct, frozen=True, rename={"known_issues": "scars", "quarantine_t
         return [attempt for attempt in self.attempts if attempt.outcome is None]
 
     def attempts_on(self, node: str, now: float, within: float = DAY) -> list[Attempt]:
-        """Those that still count against it."""
+        """Return the node's recent attempts that no `release` has cleared."""
         own = (it for it in self.attempts if it.node == node and it.started > now - within)
         return [it for it in own if not self.is_released(it)]
 
     def is_released(self, attempt: Attempt) -> bool:
-        """Whether a release came after it. The two may have had different clocks."""
+        """Return whether a `release` came after the attempt, even if their clocks differed."""
         if (stamp := self.released.get(attempt.node)) is None:
             return False
         return attempt.started <= stamp if attempt.release is None else attempt.release != stamp
 
 
 def with_attempt(ledger: Ledger, before: Attempt, after: Attempt) -> Ledger | None:
-    """None if someone else has moved the attempt on."""
+    """Update an attempt. Return None if another process has already changed it."""
     if all(it.position != before.position for it in ledger.attempts):
         return None
     attempts = (after if it.position == before.position else it for it in ledger.attempts)
     return replace(ledger, attempts=tuple(attempts))
 
 
-def with_recoveries(ledger: Ledger, is_well: Callable[[str], bool]) -> Ledger:
+def with_recoveries(ledger: Ledger, is_healthy: Callable[[str], bool]) -> Ledger:
     attempts = (
-        replace(it, recovered=True) if it.failure_stands and is_well(it.node) else it
+        replace(it, recovered=True) if it.failure_stands and is_healthy(it.node) else it
         for it in ledger.attempts
     )
     return replace(ledger, attempts=tuple(attempts))
@@ -171,7 +171,7 @@ def with_release(ledger: Ledger, nodes: Iterable[str], now: float) -> Ledger:
 
 
 def with_acknowledged(ledger: Ledger, node: str, faults: Sequence[Fault]) -> Ledger:
-    """A person gives these GPUs a fresh start."""
+    """Close these faults for a `release`, and forget earlier quarantines of their GPUs."""
     gpus = {fault.gpu for fault in faults}
     quarantine_times = {
         gpu: times for gpu, times in ledger.quarantine_times.items() if gpu not in gpus
@@ -201,7 +201,7 @@ def with_closed_ids(ledger: Ledger, node: str, ids: Iterable[str]) -> Ledger:
 
 
 def with_accepted(ledger: Ledger, unknowns: Mapping[str, Sequence[str]]) -> Ledger:
-    """`unknowns` has, by node, the ids of those that a release has covered."""
+    """Close the unknowns that a `release` has acknowledged. `unknowns` has their ids by node."""
     for node, ids in unknowns.items():
         ledger = with_closed_ids(ledger, node, ids[-_MOST_ACCEPTED:])
     return ledger
@@ -213,8 +213,8 @@ def with_knowledge(
     known_issues: Mapping[str, KnownIssues | None],
     whole: bool,
 ) -> Ledger:
-    """`whole` says that `seen` has every node of the watch's fleet."""
-    # Targets have no machine, and may belong to another watch that shares the ledger.
+    """Store GPU counts and known issues. `whole` means that `seen` has every node of the fleet."""
+    # A plain target has no machine ID, and may belong to another watch that shares the ledger.
     crowded = len(ledger.counts) > _MOST_COUNTS
     counts = {
         name: count
@@ -230,13 +230,13 @@ def with_knowledge(
         for name, it in {**ledger.known_issues, **known_issues}.items()
         if it and (name in counts or name in seen)
     ]
-    # If they do not all fit, those that forbid a restart matter most.
+    # If they do not all fit, keep those that forbid a restart.
     marked.sort(key=lambda each: (not (each[1].failed_memory or each[1].suspected_dead), each[0]))
     return replace(ledger, counts=counts, known_issues=dict(marked[:_MOST_KNOWN_ISSUES]))
 
 
 def with_intervals(ledger: Ledger, seen: Mapping[str, float]) -> Ledger:
-    """`seen` is 0 for an exporter that is not slow. A small change is not worth a write."""
+    """Store collect intervals. 0 means not slow. Small changes are ignored, to save writes."""
     intervals = dict(ledger.intervals or {})
     for name, interval in seen.items():
         if abs(interval - intervals.get(name, 0)) > intervals.get(name, 0) / 2:
@@ -246,11 +246,11 @@ def with_intervals(ledger: Ledger, seen: Mapping[str, float]) -> Ledger:
 
 
 def remembered(node: Node, ledger: Ledger) -> Node:
-    """The node, expected to have no fewer GPUs than it once exported."""
+    """Return the node, expecting at least as many GPUs as it has exported before."""
     count = ledger.counts.get(node.name)
     if not count or count.machine != node.machine or node.partly_hidden:
         return node
     if count.gpus <= (node.expected or 0):
         return node
-    source = "as seen before; gpuvigil release accepts fewer"
+    source = "the count seen before; `gpuvigil release` resets it"
     return replace(node, expected=count.gpus, expected_from=source, expected_may_be_shares=False)

@@ -1,4 +1,4 @@
-"""What the kernel log says about a GPU."""
+"""One kernel log record about a GPU."""
 
 from enum import Enum, auto
 
@@ -8,7 +8,7 @@ from msgspec import Struct
 class Topic(Enum):
     XID = auto()
     OFF_THE_BUS = auto()
-    """With no XID of its own. Some of these lines have no address."""
+    """A lost GPU without an XID. Some of these lines have no PCI address."""
     SXID = auto()
     INIT_FAILED = auto()
     PCIE_FATAL = auto()
@@ -18,7 +18,7 @@ class Topic(Enum):
     IDENTITY = auto()
     """Its text is the UUID of the GPU at that address."""
     UNKNOWN = auto()
-    """A line about a failure that is cut short, or that the kernel may or may not have written."""
+    """A failure line that is cut off, or that may not come from the kernel."""
     GAP = auto()
     """A part of the log is lost. Its text says how."""
 
@@ -31,4 +31,4 @@ class Record(Struct, frozen=True):
     instance: int | None = None
     """The GPU instance, under MIG."""
     host: str = ""
-    """Tells hosts and files apart, in a log that joins several."""
+    """The host or file, in a log that combines several."""

@@ -1,4 +1,4 @@
-"""What can be restarted on a node, and what forbids it."""
+"""What can be restarted on a node, and the reasons not to restart it."""
 
 from enum import StrEnum
 
@@ -13,7 +13,7 @@ class Role(StrEnum):
 
 
 class SkipReason(StrEnum):
-    """Each reason for not acting. These are label values of a metric, so there are few."""
+    """The reasons for not acting. They are values of a metric label, so keep them few."""
 
     HANDS_OFF = "hands-off"
     SWITCHED_OFF = "switched-off"
@@ -39,7 +39,7 @@ class Refusal(Struct, frozen=True):
 
 
 AGENT_NEEDS_NO_RESTART = Refusal(
-    SkipReason.NOT_OURS, "its exporter is our agent, which mends itself"
+    SkipReason.NOT_OURS, "its exporter is the gpuvigil agent, which needs no restart"
 )
 
 
@@ -49,12 +49,12 @@ class Component(Struct, frozen=True):
     role: Role
     name: str
     identity: str | None = None
-    """Differs after a restart, which is what makes one safe to ask for twice. None if unknown."""
+    """Changes with a restart, so that repeating a restart request is safe. None if unknown."""
 
 
 class RestartTargets(Struct, frozen=True):
     components: tuple[Component, ...] = ()
-    """Those that we may restart, as they are now."""
+    """The components that we may restart."""
     running: frozenset[Role] = frozenset()
     hostengine_is_separate: bool = False
     """Restarting the exporter does not restart the hostengine."""

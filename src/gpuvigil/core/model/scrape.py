@@ -1,4 +1,4 @@
-"""What one look at an exporter gave."""
+"""The result of one scrape of an exporter: a page of GPU values, or a failure."""
 
 from collections.abc import Mapping
 from typing import Self
@@ -25,7 +25,7 @@ Values = Mapping[str, float]
 
 
 class Gpu(Struct, frozen=True):
-    """One physical GPU on a page. Fields go by their default names; a blank is left out."""
+    """One physical GPU on a page. Fields have their default names. Blank values are left out."""
 
     uuid: str
     index: str
@@ -37,8 +37,8 @@ class Gpu(Struct, frozen=True):
     """The same for each MIG instance, with "" for the GPU's own rows. Empty without MIG."""
 
     @property
-    def has_heartbeat(self) -> bool:
-        """Whether it has to move. Where nothing measures power, a counter at 0 is a filler."""
+    def must_change(self) -> bool:
+        """Whether its values must change. Without a power sensor, energy is always 0."""
         energy = self.values.get(ENERGY)
         if energy == 0:
             return bool(self.values.get(POWER)) or not any(self.values.values())
@@ -50,10 +50,10 @@ class Gpu(Struct, frozen=True):
 
 
 class AgentRows(Struct, frozen=True):
-    """What our agent says on its page. Anyone could have written it, so it is never acted on."""
+    """The agent's status on its metrics page. The page is not signed, so we never act on it."""
 
     sampled_at: float
-    """By its clock. It is 0 before the first sample."""
+    """The time on the agent's clock, or 0 before the first sample."""
     expected: int
     faults: tuple[Fault, ...]
     unknowns: tuple[Unknown, ...]
@@ -75,12 +75,12 @@ class Page(Struct, frozen=True):
 
 
 class Failure(Struct, frozen=True):
-    """Why there is no page, and the finding that this becomes if it lasts."""
+    """Why a scrape gave no page, and the finding that is raised if this continues."""
 
     code: Code
     reason: str
     remedy: str | None = None
-    """Set where the cause is known well enough to beat the code's usual remedy."""
+    """Replaces the code's usual remedy, where the exact cause is known."""
 
     @classmethod
     def of_status(cls, status: int, detail: str = "") -> Self:
@@ -100,7 +100,7 @@ class Failure(Struct, frozen=True):
 
 
 class Scrape(Struct, frozen=True):
-    """Times are seconds on any one clock that does not jump."""
+    """One scrape. Times are seconds on a monotonic clock."""
 
     started: float
     ended: float

@@ -1,4 +1,4 @@
-"""What an agent's report adds to the diagnosis of its node."""
+"""Adds what an agent reports to the diagnosis of its node."""
 
 import shlex
 from collections.abc import Iterable, Iterator
@@ -23,30 +23,42 @@ from gpuvigil.core.text import span
 LONGEST_PAUSE = 3600.0
 
 _SYMPTOMS = (Code.EXPORTER_EMPTY, Code.EXPORTER_FROZEN, Code.GPU_MISSING, Code.FIELD_MISSING)
-_NO_RESTART = "The agent renews its own NVML session, so no restart of it helps."
+_NO_RESTART = "Restarting the agent does not help: it reopens NVML by itself."
 _DRIVER_REMEDIES = {
     DriverState.ABSENT: "See why the driver did not load: `sudo dmesg | grep -i nvrm`.",
-    DriverState.NO_LIBRARY: "Mount the driver's root, and name it with `--driver-root`.",
-    DriverState.MISMATCH: "Reboot the node to load the new module. If the library was injected "
-    "into the agent's container, make a new container.",
-    DriverState.FAILED: "If `nvidia-smi -L` works on the host, the agent has lost its access to "
-    "the devices: make a new container.",
+    DriverState.NO_LIBRARY: (
+        "The agent cannot find libnvidia-ml.so.1. Mount the driver's root folder into its "
+        "container, and give that path as `--driver-root`."
+    ),
+    DriverState.MISMATCH: (
+        "The driver's library and its kernel module have different versions. If the agent runs "
+        "in a container, delete its pod or container first. If that does not help, reboot the "
+        "node."
+    ),
+    DriverState.FAILED: (
+        "If `nvidia-smi -L` works on the host, the agent's container has lost access to the "
+        "GPUs: delete its pod or container."
+    ),
 }
 _UNKNOWN_REMEDIES: dict[str, str] = {
-    UnknownCause.LOG_UNREAD: "Run it as root or in a privileged container, or name a log that it "
-    "can read: the agent's `--kernel-log`, or the health check's `kernel_log`.",
-    UnknownCause.STATE_UNSAVED: "Make its state folder writable, or free space on its disk.",
+    UnknownCause.LOG_UNREAD: (
+        "Run the agent as root or in a privileged container. Or give it a kernel log that it can "
+        "read, with `--kernel-log` (`kernel_log` for the health check)."
+    ),
+    UnknownCause.STATE_UNSAVED: "Make the agent's state folder (`--state-dir`) writable, or free "
+    "space on its disk.",
 }
 NO_AGENT = Finding(
     Code.AGENT_UNHEARD,
-    "no agent runs on this node, so --quarantine sees none of its XIDs",
-    "Run `gpuvigil agent` there. On Kubernetes, compare the node's labels with the chart's "
-    "`agent.nodes`. Elsewhere, give `--agent-port` if it runs beside the exporter.",
+    "no agent runs on this node, so --quarantine cannot see its XIDs",
+    "Run `gpuvigil agent` on the node. On Kubernetes, the node needs one of the labels in the "
+    "chart's value `agent.nodes`. Elsewhere, if the agent runs beside another exporter, give the "
+    "watch its port with `--agent-port`.",
 )
 
 
 def informed(node: Node, received: ReceivedReport, is_exporter: bool) -> Node:
-    """The node, with what only its agent knows."""
+    """Return the node, updated with its agent's GPU count, driver state and pause."""
     report, driver = received.report, received.report.driver
     if node.unavailable or not (received.trusted or is_exporter):
         return node
@@ -63,9 +75,10 @@ def informed(node: Node, received: ReceivedReport, is_exporter: bool) -> Node:
         return _with_driver_up(node)
     if driver.state is DriverState.STARTING and is_exporter:
         return replace(node, starting=node.starting or "its agent is taking its first sample")
-    # Beside an exporter, the other states can be the fault of the agent's own container.
+    # If another exporter runs, the other states can be problems of the agent's container only.
     if driver.state is DriverState.ABSENT or (is_exporter and driver.state in _DRIVER_REMEDIES):
-        remedy = f"{_DRIVER_REMEDIES[driver.state]} The agent picks the GPUs up by itself."
+        advice = _DRIVER_REMEDIES[driver.state].replace("sudo", node.runbook.as_root)
+        remedy = f"{advice} When the driver works, the agent finds the GPUs by itself."
         cause = Finding(Code.DRIVER_NOT_READY, f"the agent says: {driver.detail}", remedy)
         return replace(node, suspects=(cause, *_without_driver(node.suspects)))
     return node
@@ -77,43 +90,48 @@ def healthy_gpus(received: ReceivedReport | None) -> frozenset[str]:
 
 
 def explains_absence(report: AgentReport) -> bool:
-    """Whether a GPU that its page lacks is no hiccup, so that nobody need wait and see."""
+    """Return whether the report explains a missing GPU, so that there is no need to wait."""
     if report.driver.state is DriverState.READY:
         return any(gpu.health is not Health.RESPONDING for gpu in report.gpus)
     return report.driver.state is not DriverState.STARTING
 
 
 def as_agents_symptom(finding: Finding, report: AgentReport, node: Node) -> Finding:
-    """The same symptom, of a page that no hostengine is behind."""
+    """Rewrite a symptom for a node whose exporter is the agent, which has no hostengine."""
     if finding.code not in _SYMPTOMS:
         return finding
-    look = remedies.numbered(
+    remedy = remedies.numbered(
         _NO_RESTART,
         node.runbook,
         f"See whether the driver answers: `{node.runbook.ask_driver}`",
-        "If it hangs or lacks a GPU, drain the node and look for Xid lines in its kernel log.",
+        f"If it hangs or lacks a GPU, look for the cause: `{node.runbook.list_xids}`",
     )
     if finding.code is Code.EXPORTER_EMPTY and report.driver.state is DriverState.HUNG:
-        return Finding(Code.EXPORTER_HUNG, f"the agent says: {report.driver.detail}", look)
+        return Finding(Code.EXPORTER_HUNG, f"the agent says: {report.driver.detail}", remedy)
     said = [
         f"{gpu.pci or gpu.index} is {gpu.health} ({gpu.detail})"
         for gpu in report.gpus
         if gpu.health is not Health.RESPONDING and gpu.detail and finding.gpu in (None, gpu.uuid)
     ]
     evidence = f"{finding.evidence}; the agent says that {said[0]}" if said else finding.evidence
-    return replace(finding, evidence=evidence, remedy=look)
+    return replace(finding, evidence=evidence, remedy=remedy)
 
 
 def unheard(reason: str) -> Finding:
-    remedy = "Until it is heard, no fault is seen here. Check its log, its port and the key."
+    remedy = (
+        "GPU faults on this node are not seen until its agent answers. Read the agent's log. "
+        "Check that its port is reachable, and that both sides have the same `--key-file`."
+    )
     return Finding(Code.AGENT_UNHEARD, reason, remedy)
 
 
-def finding_of_unknown(unknown: Unknown, node: str) -> Finding:
-    accept = (
-        "Look for XIDs in the node's journal: `sudo journalctl -k | gpuvigil xid -`. A reboot or a "
-        "new load of the driver ends this. If the GPUs are healthy, tell the watch so: "
-        f"`{shlex.join(['gpuvigil', 'release', node])}`"
+def finding_of_unknown(unknown: Unknown, node: Node) -> Finding:
+    accept = remedies.numbered(
+        "The agent may have missed an XID. A reboot or a driver reload ends this finding.",
+        node.runbook,
+        f"Look for fatal XIDs: `{node.runbook.as_root} journalctl -k | gpuvigil xid -`",
+        "If there is none, run this where the watch's ledger is: "
+        f"`{shlex.join(['gpuvigil', 'release', node.name])}`",
     )
     remedy = _UNKNOWN_REMEDIES.get(unknown.cause, accept)
     where = f"the GPU at {unknown.pci}: " if unknown.pci else ""
@@ -125,7 +143,7 @@ def notes(agent_answer: ReceivedReport | AgentUnreachable) -> Iterator[Finding]:
         yield unheard(agent_answer.reason)
         return
     for seen in agent_answer.report.gpu_events:
-        remedy = "Nothing, unless it keeps coming."
+        remedy = "Nothing to do, unless it happens often."
         if seen.harmless_xid is not None:
             remedy += f" `gpuvigil xid {seen.harmless_xid}` explains it."
         yield Finding(Code.XID_SEEN, seen.detail, remedy, seen.gpu or None)
@@ -146,7 +164,7 @@ def _paused(node: Node, report: AgentReport) -> Node:
     node = replace(node, restart_targets=replace(node.restart_targets, blocker=blocker))
     if age <= LONGEST_PAUSE:
         return replace(node, starting=reason)
-    remedy = "If the maintenance is over, end it on that node: `gpuvigil resume`"
+    remedy = "If the maintenance is over, run this on the node: `gpuvigil resume`"
     overlong = Finding(Code.PAUSED_TOO_LONG, f"{reason} has lasted for {span(age)}", remedy)
     return replace(node, suspects=(overlong, *node.suspects))
 

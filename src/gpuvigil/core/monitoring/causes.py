@@ -1,4 +1,4 @@
-"""From a node's symptoms to the first broken link of its chain."""
+"""Finds the cause of a node's symptoms: the driver, the hostengine or the exporter."""
 
 from enum import Enum, auto
 
@@ -22,12 +22,12 @@ NO_METRICS_CODES = frozenset(
         Code.GPU_MISSING,
     }
 )
-"""Symptoms whose cause can lie before the exporter."""
+"""Symptoms that the driver or the hostengine can cause."""
 
 
 class HostengineStatus(Struct, frozen=True):
     gpus: int | None
-    """0 also for one that has no NVML or never answers. None if we cannot tell."""
+    """Also 0 if the hostengine has no NVML or does not answer. None if we cannot tell."""
     detail: str
 
 
@@ -41,11 +41,11 @@ class LogPattern(Enum):
 class LogMatch(Struct, frozen=True):
     pattern: LogPattern
     quote: str
-    """Whose log it is, and the line."""
+    """The name of the log, and the line."""
 
 
 class Diagnostics(Struct, frozen=True):
-    """What the hostengine and the logs say about a dark node."""
+    """What the hostengine and the logs say about a node with no metrics."""
 
     hostengine: HostengineStatus
     log_match: LogMatch | None = None
@@ -62,7 +62,7 @@ def explain(diagnosis: Diagnosis, diagnostics: Diagnostics | None = None) -> Dia
             diagnosis = replace(diagnosis, may_be_hung=True)
         findings = [
             *diagnosis.node.suspects,
-            *(_weigh(diagnosis, diagnostics) if diagnostics else findings),
+            *(_with_cause(diagnosis, diagnostics) if diagnostics else findings),
         ]
 
     causes = (Code.PAUSED_TOO_LONG, Code.DRIVER_NOT_READY, Code.HOSTENGINE_BLIND)
@@ -76,13 +76,13 @@ def explain(diagnosis: Diagnosis, diagnostics: Diagnostics | None = None) -> Dia
         Code.VALUE_WRONG,
         *(causes if first.kind is Kind.GPU else ()),
     }
-    defer = f"Deal with {first.code} first: a restart before that is useless or harmful."
+    defer = f"Fix {first.code} on this node first. Until then, do not restart the exporter."
     findings = [replace(it, remedy=defer) if it.code in deferred else it for it in findings]
     return replace(diagnosis, findings=tuple(findings))
 
 
 def allow_for_start(diagnosis: Diagnosis) -> Diagnosis:
-    """What has only just started is not yet broken, unless it keeps starting."""
+    """Report a node that has just started as paused, unless it restarts again and again."""
     node = diagnosis.node
     trouble = [it for it in diagnosis.findings if it.kind is Kind.MONITORING]
     lasting = (Code.EXPORTER_RESTARTING, Code.PAUSED_TOO_LONG)
@@ -103,7 +103,7 @@ def _some_work(diagnosis: Diagnosis) -> bool:
 
 
 def _has_stopped(diagnosis: Diagnosis, diagnostics: Diagnostics) -> bool:
-    """Such a hostengine still lists its GPUs, from its cache."""
+    """Return whether DCGM stopped after an XID. It then still lists its GPUs, from a cache."""
     says_so = (
         diagnostics.log_match is not None
         and diagnostics.log_match.pattern is LogPattern.STOPPED_AFTER_XID
@@ -111,22 +111,29 @@ def _has_stopped(diagnosis: Diagnosis, diagnostics: Diagnostics) -> bool:
     return says_so and not _some_work(diagnosis)
 
 
-def _weigh(diagnosis: Diagnosis, diagnostics: Diagnostics) -> list[Finding]:
+def _with_cause(diagnosis: Diagnosis, diagnostics: Diagnostics) -> list[Finding]:
     runbook, hostengine = diagnosis.node.runbook, diagnostics.hostengine
     some_work = _some_work(diagnosis)
-    # A log may tell of a past that is over. Live data and the hostengine's own word are of now.
+    # A log line may be old. Current metrics and the hostengine's answer count more.
     log_match = None if some_work or hostengine.gpus is not None else diagnostics.log_match
     if diagnostics.log_match and _has_stopped(diagnosis, diagnostics):
         evidence = f"the hostengine needs a restart: {diagnostics.log_match.quote}"
         cause = Finding(Code.HOSTENGINE_BLIND, evidence, remedies.after_xid(runbook))
     elif log_match and log_match.pattern is LogPattern.VERSION_MISMATCH:
-        lead = "The driver's library and its module differ. Reboot the node to load the new one."
+        lead = (
+            "The driver's library and its kernel module have different versions. Reboot the "
+            "node. Do the steps below only if metrics are still missing after that."
+        )
         cause = Finding(
             Code.DRIVER_NOT_READY, log_match.quote, remedies.ordered_restart(runbook, lead)
         )
     elif hostengine.gpus == 0:
-        cure = remedies.careful_restart(runbook) if some_work else remedies.ordered_restart(runbook)
-        cause = Finding(Code.HOSTENGINE_BLIND, hostengine.detail, cure)
+        remedy = (
+            remedies.careful_restart(runbook, hostengine_first=True)
+            if some_work
+            else remedies.ordered_restart(runbook)
+        )
+        cause = Finding(Code.HOSTENGINE_BLIND, hostengine.detail, remedy)
     elif log_match and log_match.pattern is LogPattern.NO_NVML:
         evidence = f"the hostengine has no NVML: {log_match.quote}"
         cause = Finding(Code.HOSTENGINE_BLIND, evidence, remedies.ordered_restart(runbook))
@@ -142,7 +149,7 @@ def _with_diagnostics(finding: Finding, diagnosis: Diagnosis, diagnostics: Diagn
     if hostengine.gpus is None:
         if finding.code is not Code.EXPORTER_EMPTY:
             return finding
-        said = f"cannot tell whether the hostengine is blind: {hostengine.detail}"
+        said = f"it is not known whether the hostengine has GPUs: {hostengine.detail}"
         if log_match:
             said = (
                 f"the exporter started without GPUs and keeps that list ({log_match.quote}); {said}"
@@ -152,8 +159,10 @@ def _with_diagnostics(finding: Finding, diagnosis: Diagnosis, diagnostics: Diagn
     said = f"the hostengine lists {counted(hostengine.gpus, 'GPU')}"
     remedy = finding.remedy
     if hostengine.gpus < (node.expected or 0) and not diagnosis.may_be_hung:
-        remedy = remedies.careful_restart(node.runbook)
+        remedy = remedies.careful_restart(node.runbook, finding.code is Code.GPU_MISSING)
     elif finding.code is Code.EXPORTER_EMPTY:
-        said += ", so the exporter has kept an empty list from its start"
-        remedy = remedies.restart(node.runbook, "Leave the hostengine alone at first.")
+        said += ", but the exporter started without GPUs and does not look again"
+        remedy = remedies.restart(
+            node.runbook, "The hostengine works, so restart only the exporter."
+        )
     return replace(finding, evidence=f"{finding.evidence}; {said}", remedy=remedy)

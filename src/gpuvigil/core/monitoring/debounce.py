@@ -1,4 +1,4 @@
-"""What a watch shows of a node. It changes only on repeated evidence, so it does not flap."""
+"""Debounces a node's status: a watch shows a change only after it was seen twice."""
 
 from msgspec import Struct
 
@@ -11,9 +11,9 @@ _Summary = tuple[object, frozenset[Code]]
 class DebouncedStatus(Struct, frozen=True):
     shown: Diagnosis
     agreed_at: float
-    """When a look last bore it out."""
+    """When a check last confirmed the shown status."""
     pending: _Summary | None = None
-    """What the last look said instead."""
+    """The different status that the last check found."""
 
 
 def debounce(
@@ -23,13 +23,13 @@ def debounce(
         return DebouncedStatus(latest, now)
     old, new = _summary(debounced.shown), _summary(latest)
     known, problems = debounced.shown.problems, latest.problems
-    first_word = Code.UNDECIDED in known and not problems
+    is_first_result = Code.UNDECIDED in known and not problems
     new_fault = any(code.kind is Kind.GPU for code in problems - known)
-    if new == old or first_word or new_fault or now - debounced.agreed_at > longest_hold:
+    if new == old or is_first_result or new_fault or now - debounced.agreed_at > longest_hold:
         return DebouncedStatus(latest, now)
-    # A restart that is still proving itself has cleared nothing yet.
-    excused = bool(known) and latest.node.starting and latest.node.unavailable
-    if Code.UNDECIDED in problems or excused:
+    # A finding is not cleared while the restarted exporter is still starting.
+    is_restarting = bool(known) and latest.node.starting and latest.node.unavailable
+    if Code.UNDECIDED in problems or is_restarting:
         return DebouncedStatus(debounced.shown, debounced.agreed_at)
     return (
         DebouncedStatus(latest, now)

@@ -1,4 +1,4 @@
-"""How much evidence each finding needs."""
+"""The thresholds for findings: how often and for how long a symptom must be seen."""
 
 from msgspec import Struct
 
@@ -7,7 +7,7 @@ from gpuvigil.core.model.inventory import Exporter, Node
 
 DEFAULT_COLLECT_INTERVAL = 30.0
 DEFAULT_GRACE = 120.0
-# Exporters of the 3.x line cache twice, so values can rightly repeat for two intervals.
+# dcgm-exporter 3.x has two caches, so healthy values can repeat for two intervals.
 STILL_INTERVALS = 3
 
 
@@ -20,11 +20,11 @@ class FailureThreshold(Struct, frozen=True):
 
 class DetectionConfig(Struct, frozen=True):
     collect_interval: float | None = None
-    """The user's word, which beats each exporter's own setting."""
+    """Given by the user. It overrides each exporter's own setting."""
     timeout: float = 10.0
     quick: bool = False
     settle_time: float = 5.0
-    """How long a hiccup may last. A reload empties the page for up to 3 s."""
+    """How long a short failure may last. A reload empties the page for up to 3 s."""
     grace: float = DEFAULT_GRACE
     """A container that is younger than this is starting, and not broken."""
     memory_ceiling: float | None = None
@@ -41,7 +41,7 @@ class DetectionConfig(Struct, frozen=True):
         return STILL_INTERVALS * self.interval(node)
 
     def watches(self, node: Node) -> bool:
-        """Whether the node is followed over time, as freshness needs."""
+        """Return whether the node is scraped several times, which a freshness check needs."""
         return isinstance(node.source, Exporter) and not self.quick
 
     def threshold(self, code: Code, node: Node) -> FailureThreshold:

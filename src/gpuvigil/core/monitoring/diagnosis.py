@@ -1,4 +1,4 @@
-"""From one node's history to its findings, and to whether it needs another look."""
+"""Turns one node's scrapes into findings, and decides when to scrape it again."""
 
 from collections.abc import Iterator, Mapping
 
@@ -18,7 +18,7 @@ TRIES_BEFORE_GIVING_UP = 12
 
 
 class Device(Struct, frozen=True):
-    """None is "not known"."""
+    """One GPU in a report. None means unknown."""
 
     uuid: str
     model: str | None
@@ -35,10 +35,10 @@ class Diagnosis(Struct, frozen=True):
     seen: bool = True
     """False if we could not tell what the exporter serves."""
     watched: bool = False
-    """Whether freshness was looked into."""
+    """Whether freshness was checked."""
     asked_prometheus: bool = False
     may_be_hung: bool = False
-    """DCGM has stopped asking the driver, so only an agent or a person knows how the GPUs are."""
+    """DCGM has stopped polling the driver, so only an agent or a person can check the GPUs."""
 
     @property
     def problems(self) -> frozenset[Code]:
@@ -53,11 +53,11 @@ class Diagnosis(Struct, frozen=True):
 
 
 def diagnose(node: Node, scrapes: ScrapeState, detection: DetectionConfig) -> Diagnosis:
-    """All that is known so far. An open question is the finding `undecided`, never a pass."""
+    """Return the node's findings so far. Anything not yet decided gives `undecided`, never ok."""
     node = scrapes.informed(node)
     if node.unavailable and not node.source:
         scrapes = ScrapeState(gpu_series=scrapes.gpu_series, agent_answer=scrapes.agent_answer)
-    findings = [*node.findings, *_faults_on_the_page(scrapes)]
+    findings = [*node.findings, *_faults_on_the_page(node, scrapes)]
     no_metrics = scrapes.no_metrics
     no_metrics = (
         no_metrics if no_metrics and _is_proven(no_metrics, node, scrapes, detection) else None
@@ -66,13 +66,13 @@ def diagnose(node: Node, scrapes: ScrapeState, detection: DetectionConfig) -> Di
         findings.append(_finding_of(no_metrics))
     elif scrapes.page:
         findings += _page_findings(node, scrapes, detection)
-    if doubts := _open_questions(node, scrapes, detection):
-        findings.append(_undecided(doubts, scrapes))
+    if questions := _open_questions(node, scrapes, detection):
+        findings.append(_undecided(questions, scrapes))
     if scrapes.by_agent and (received := scrapes.received):
         findings = [agent_findings.as_agents_symptom(it, received.report, node) for it in findings]
 
     if no_metrics or not scrapes.page:
-        seen = not doubts and all(
+        seen = not questions and all(
             it.kind is not Kind.SIGHT or it.code in ABOUT_THE_AGENT for it in findings
         )
         exported: Mapping[str, GpuSeries] = {}
@@ -89,7 +89,7 @@ def diagnose(node: Node, scrapes: ScrapeState, detection: DetectionConfig) -> Di
 def next_scrape_time(
     node: Node, scrapes: ScrapeState, detection: DetectionConfig, now: float
 ) -> float | None:
-    """When to scrape the node again; None once it is decided, or plainly never will be."""
+    """Return when to scrape the node again. None if it is decided, or never will be."""
     node = scrapes.informed(node)
     if not _open_questions(node, scrapes, detection):
         return None
@@ -100,7 +100,7 @@ def next_scrape_time(
     if scrapes.tries >= TRIES_BEFORE_GIVING_UP and elapsed > 2 * longest_wait:
         return None
 
-    # Soon at first, in case the exporter collects more often than we were told; then sparingly.
+    # Scrape often at first, in case the exporter collects more often than expected.
     pause = min(max(elapsed, 1.0), detection.interval(node) / 4)
     due = [
         series.still_since + detection.frozen_after(node) for series in scrapes.gpu_series.values()
@@ -118,10 +118,12 @@ def _open_questions(node: Node, scrapes: ScrapeState, detection: DetectionConfig
     if scrapes.no_metrics:
         is_proven = _is_proven(scrapes.no_metrics, node, scrapes, detection)
         return [] if is_proven else [scrapes.no_metrics.symptom.evidence]
-    if scrapes.changed_hands:
+    if scrapes.has_several_exporters:
         return []
-    doubts = [
-        s.symptom.evidence for s in scrapes.gpu_failures if not _stands(s, node, scrapes, detection)
+    questions = [
+        s.symptom.evidence
+        for s in scrapes.gpu_failures
+        if not _is_finding(s, node, scrapes, detection)
     ]
     if detection.watches(node):
         waiting = sum(
@@ -129,17 +131,17 @@ def _open_questions(node: Node, scrapes: ScrapeState, detection: DetectionConfig
             for series in _exported(scrapes).values()
         )
         if waiting:
-            doubts.append(f"no change yet on {counted(waiting, 'GPU')}")
-    return sorted(doubts)
+            questions.append(f"no change yet on {counted(waiting, 'GPU')}")
+    return sorted(questions)
 
 
-def _undecided(doubts: list[str], scrapes: ScrapeState) -> Finding:
+def _undecided(questions: list[str], scrapes: ScrapeState) -> Finding:
     after = f" after {counted(scrapes.tries, 'look')}" if scrapes.tries else ""
     return Finding(
         Code.UNDECIDED,
-        f"still open{after}: {listed(doubts, 2)}",
-        "Audit again and let it finish. If this stays, the exporter's answers come and go: "
-        "read its log.",
+        f"no result{after}: {listed(questions, 2)}",
+        "Run the audit again and let it finish. If this finding stays, the exporter answers only "
+        "some of the time: read its log.",
     )
 
 
@@ -153,10 +155,13 @@ def _is_proven(
     return failures.outlasts(detection.threshold(failures.symptom.code, node))
 
 
-def _stands(
+def _is_finding(
     failures: ConsecutiveFailures, node: Node, scrapes: ScrapeState, detection: DetectionConfig
 ) -> bool:
-    """A GPU that dies loses fields too. So we wait to see whether it has moved since."""
+    """Return whether a symptom is a finding now.
+
+    A GPU that dies also loses fields, so for a missing field wait until other values change.
+    """
     if failures.symptom.code is Code.FIELD_MISSING and detection.watches(node):
         series = scrapes.gpu_series[failures.symptom.gpu or ""]
         if series.still_since <= failures.first_ended and series.still_for < detection.frozen_after(
@@ -181,7 +186,7 @@ def _freshness(series: GpuSeries, node: Node, detection: DetectionConfig) -> boo
     if not detection.watches(node):
         return None
     if series.still_for >= detection.frozen_after(node):
-        return False if series.gpu.has_heartbeat else None
+        return False if series.gpu.must_change else None
     return series.has_moved or None
 
 
@@ -207,26 +212,22 @@ def _devices(
     return tuple(sorted(devices, key=lambda it: (natural_order(it.index or "~"), it.uuid)))
 
 
-def _faults_on_the_page(scrapes: ScrapeState) -> Iterator[Finding]:
+def _faults_on_the_page(node: Node, scrapes: ScrapeState) -> Iterator[Finding]:
     for uuid, series in scrapes.gpu_series.items():
         if series.memory_failed:
-            yield Finding(
-                Code.MEMORY_FAILED,
-                f"{series.gpu.title} reports that row remapping has failed",
-                "No restart helps. Keep work off this GPU, confirm on the node with "
-                "`nvidia-smi -q -d ROW_REMAPPER`, and ask your vendor to replace it.",
-                uuid,
-            )
+            evidence = f"{series.gpu.title} reports that row remapping has failed"
+            remedy = remedies.replace_gpu(node.runbook, uuid)
+            yield Finding(Code.MEMORY_FAILED, evidence, remedy, uuid)
         # An agent reports this itself, and names the XID.
         if series.needs_reset and not scrapes.by_agent:
             action = RECOVERY_ACTIONS[series.recovery or 0]
-            yield Finding(
-                Code.XID,
-                f"the driver asks for {action} for {series.gpu.title}",
-                "No restart helps. Keep work off this GPU, let its jobs end, and do what the "
-                "driver asks. To see why, on the node: `sudo dmesg | gpuvigil xid -`",
-                uuid,
+            remedy = (
+                remedies.reboot(node.runbook, "Reboot the node.")
+                if "reboot" in action
+                else remedies.reset_gpu(node.runbook, uuid)
             )
+            evidence = f"the driver asks for {action} for {series.gpu.title}"
+            yield Finding(Code.XID, evidence, remedy, uuid)
 
 
 def _page_findings(
@@ -243,19 +244,20 @@ def _page_findings(
 
     stale = {series.gpu.uuid for series in frozen}
     for failures in scrapes.gpu_failures:
-        # Two frozen values that disagree say nothing more than that they are frozen.
+        # If the values are frozen, that also explains why they disagree.
         explained = failures.symptom.code is Code.VALUE_WRONG and failures.symptom.gpu in stale
-        if _stands(failures, node, scrapes, detection) and not explained:
+        if _is_finding(failures, node, scrapes, detection) and not explained:
             yield _finding_of(failures)
 
-    if scrapes.changed_hands:
+    if scrapes.has_several_exporters:
         yield Finding(
             Code.SAMPLED_ONLY,
-            "each answer came from other GPUs: this address is a Service or a load balancer",
-            "Give each exporter's own address. One answer proves nothing about the others.",
+            "each answer had different GPUs: this address is a Service or a load balancer",
+            "Give each exporter's own address. An answer from one exporter says nothing about "
+            "the others.",
         )
     yield from _notes(exported, node, scrapes, detection)
-    yield from _notes_on_values(exported, scrapes)
+    yield from _notes_on_values(exported, node, scrapes)
 
 
 def _frozen(
@@ -267,11 +269,12 @@ def _frozen(
     if len(frozen) == exported:
         yield Finding(
             Code.EXPORTER_FROZEN,
-            f"every energy counter on the page has stood still for {window}",
+            f"no energy counter on the page has changed for {window}",
             remedies.restart(
                 node.runbook,
-                f"If the exporter collects less often than every {span(detection.interval(node))}, "
-                "say so with `--collect-interval`. Otherwise restart it.",
+                "If the exporter collects less often than every "
+                f"{span(detection.interval(node))}, give its interval with `--collect-interval`. "
+                "Otherwise restart it.",
             ),
             frozen[0].gpu.uuid if exported == 1 else None,
         )
@@ -279,8 +282,8 @@ def _frozen(
     for series in frozen:
         yield Finding(
             Code.EXPORTER_FROZEN,
-            f"the energy counter of {series.gpu.title} has stood still for {window}, "
-            "unlike others on the page",
+            f"the energy counter of {series.gpu.title} has not changed for {window}, but those of "
+            "other GPUs have",
             remedies.careful_restart(node.runbook),
             series.gpu.uuid,
         )
@@ -292,7 +295,7 @@ def _notes(
     silent = [
         series
         for series in exported.values()
-        if not (series.gpu.has_heartbeat or ENERGY in series.lost_fields)
+        if not (series.gpu.must_change or ENERGY in series.lost_fields)
         and not _freshness(series, node, detection)
     ]
     if silent and (
@@ -301,23 +304,25 @@ def _notes(
     ):
         yield Finding(
             Code.FRESHNESS_UNKNOWN,
-            f"no energy counter on {counted(len(silent), 'GPU')}, and no other value was seen to "
-            "move: that is normal when idle, and proves nothing",
-            f"Add {ENERGY} to the exporter's counters file. A vGPU or a card older than Volta "
-            "has none: audit it while it is busy.",
+            f"no energy counter on {counted(len(silent), 'GPU')}, and no other value has changed; "
+            "an idle GPU looks the same as a frozen one",
+            f"Add {ENERGY} to the exporter's counters file. A vGPU, or a GPU older than Volta, "
+            "has no such counter: audit it while it is busy.",
         )
     if scrapes.observed_interval:
         yield Finding(
             Code.EXPORTER_SLOW,
             f"it collects about every {span(scrapes.observed_interval)}, and not every "
             f"{span(detection.stated_interval(node))}",
-            "If that is meant, say so with `--collect-interval`. If not, read the exporter's log.",
+            "If that is intended, give the interval with `--collect-interval`. If not, read the "
+            "exporter's log.",
         )
     if ".x" in scrapes.recent_scrapes.lstrip("."):
-        failed, looks = scrapes.recent_scrapes.count("x"), len(scrapes.recent_scrapes)
+        failed, scrape_count = scrapes.recent_scrapes.count("x"), len(scrapes.recent_scrapes)
         yield Finding(
             Code.EXPORTER_FLAKY,
-            f"{failed} of the last {looks} answers failed or lacked a GPU, in separate spells",
+            f"{failed} of the last {scrape_count} scrapes failed or lacked a GPU, with good ones "
+            "in between",
             f"Expect gaps in Prometheus. Read the exporter's log: `{node.runbook.exporter_log}`",
         )
     if scrapes.page_took > detection.timeout / 2:
@@ -328,26 +333,33 @@ def _notes(
         )
 
 
-def _notes_on_values(exported: Mapping[str, GpuSeries], scrapes: ScrapeState) -> Iterator[Finding]:
+def _notes_on_values(
+    exported: Mapping[str, GpuSeries], node: Node, scrapes: ScrapeState
+) -> Iterator[Finding]:
     for uuid, series in exported.items():
         title = series.gpu.title
         if (xid := series.gpu.values.get(LAST_XID)) and not scrapes.by_agent:
             yield Finding(
                 Code.XID_SEEN,
-                f"the last XID on {title} was {xid:.0f}; the gauge never clears, so it may be "
-                "long past",
-                "See when it happened, on the node: `sudo dmesg -T | grep Xid`.",
+                f"the last XID on {title} was {xid:.0f}; this metric is never reset, so the XID "
+                "may be old",
+                f"To see when it happened, run on the node: `{node.runbook.as_root} dmesg -T | "
+                "grep Xid`",
                 uuid,
             )
         if series.recovery and not series.needs_reset:
             action = RECOVERY_ACTIONS.get(series.recovery, f"recovery action {series.recovery}")
-            remedy = "It needs no reset. To see why, on the node: `sudo dmesg | gpuvigil xid -`"
+            remedy = (
+                "The GPU needs no reset. To see the cause, run on the node: "
+                f"`{node.runbook.list_xids}`"
+            )
             yield Finding(Code.XID_SEEN, f"the driver asks for {action} for {title}", remedy, uuid)
         if uuid in scrapes.impossible:
             yield Finding(
                 Code.VALUE_IMPOSSIBLE,
                 f"{title} gave {scrapes.impossible[uuid][0]}, which no GPU can have",
-                "Leave that value out of dashboards and alerts. If it lasts, restart the exporter.",
+                "Ignore that value in dashboards and alerts. If it stays wrong, restart the "
+                "exporter.",
                 uuid,
             )
     if scrapes.page:

@@ -1,4 +1,4 @@
-"""Whether an exporter's memory grows toward its ceiling. High and flat is no leak."""
+"""Detects a memory leak in an exporter. High but constant memory use is not a leak."""
 
 from itertools import pairwise
 
@@ -10,8 +10,8 @@ from gpuvigil.core.text import span
 Samples = tuple[tuple[float, float], ...]
 """Times and bytes, oldest first."""
 
-# In sweeps, which by default makes half an hour and six hours. A new exporter grows for ten
-# minutes while DCGM fills its cache.
+# Counted in sweeps: by default half an hour and six hours. A new exporter grows for ten minutes
+# while DCGM fills its cache.
 _SHORTEST, _LONGEST = 120, 1440
 _MOST_SAMPLES = 48
 _PARTS = 4
@@ -23,7 +23,7 @@ _MIB = 1 << 20
 def with_sample(samples: Samples, now: float, used: float, interval: float) -> Samples:
     kept = [sample for sample in samples if sample[0] > now - _LONGEST * interval]
     if len(kept) >= _MOST_SAMPLES:
-        # Thin them out where they are densest, so that the rest stay evenly spread.
+        # Drop the sample that is closest to its neighbours, so that the rest stay evenly spread.
         del kept[min(range(1, len(kept) - 1), key=lambda at: kept[at + 1][0] - kept[at - 1][0])]
     return (*kept, (now, used))
 
@@ -34,19 +34,19 @@ def leak_finding(
     if not samples:
         return Finding(
             Code.MEMORY_UNKNOWN,
-            "nothing tells the exporter's memory, so a leak would go unnoticed",
+            "the exporter's memory use is unknown, so a leak cannot be detected",
             "Install metrics-server, or start exporter 4.8.4 with `--enable-exporter-metrics`.",
         )
     if not ceiling:
         return Finding(
             Code.MEMORY_UNKNOWN,
-            "the exporter has no memory limit to measure a leak against",
-            "Give it one, or give us `--memory-ceiling`.",
+            "the exporter has no memory limit, so a leak cannot be detected",
+            "Set a memory limit on the exporter, or give the watch `--memory-ceiling`.",
         )
     watched = samples[-1][0] - samples[0][0]
     if watched < _SHORTEST * interval or len(samples) < 3 * _PARTS:
         return None
-    # Garbage collection makes a sawtooth, so only its low points tell.
+    # Garbage collection makes memory use go up and down, so compare only the lowest points.
     size = len(samples) // _PARTS
     recent = samples[-size * _PARTS :]
     floors = [min(used for _, used in recent[at : at + size]) for at in range(0, len(recent), size)]
@@ -62,5 +62,5 @@ def leak_finding(
         Code.EXPORTER_LEAKING,
         f"its memory grew from {floors[0] / _MIB:.0f} to {floors[-1] / _MIB:.0f} MiB in "
         f"{span(watched)}, and will reach {ceiling / _MIB:.0f} MiB in about {span(left)}",
-        remedies.restart(node.runbook, "Restart it before it is killed."),
+        remedies.restart(node.runbook, "Restart the exporter before it runs out of memory."),
     )

@@ -1,4 +1,4 @@
-"""All that a watch knows of one node, and how each piece of news changes it."""
+"""The state that a watch keeps for one node, and how each scrape or report updates it."""
 
 from collections.abc import Callable, Set
 
@@ -46,7 +46,7 @@ class NodeState:
     def __init__(self, node: Node, config: TrackingConfig, ledger: Ledger) -> None:
         self.node = node
         self.context: RepairContext | None = None
-        """As of the last look."""
+        """The result of the last check."""
         self.debounced: DebouncedStatus | None = None
         self._config = config
         self._listed_at = float("-inf")
@@ -85,7 +85,7 @@ class NodeState:
         return {*self.scrapes.gpu_series, *(gpu.uuid for gpu in self.node.known_gpus)}
 
     def believed_faults(self, in_the_fleet: Callable[[], Set[str]]) -> TrackedFaults:
-        """An agent is not believed about a GPU that is known to be in another node."""
+        """Return the faults. One about a GPU that is known to be in another node is not trusted."""
         own = {"", *self.gpus}
         return {
             device_key: tracked
@@ -105,7 +105,7 @@ class NodeState:
         self._suspect_since: float | None = None
 
     def recall(self, ledger: Ledger) -> None:
-        """Take up what an earlier process knew, unless this one has seen the GPUs itself."""
+        """Load what the ledger knows about the node, unless this process has seen its GPUs."""
         count = ledger.counts.get(self.node.name)
         if count and count.machine == self.node.machine and not self.scrapes.page:
             interval = (ledger.intervals or {}).get(self.node.name, 0)
@@ -133,7 +133,7 @@ class NodeState:
             self.node_faults = NodeFaults(node.name, self._config.hold)
             self.forget()
         if not after.version:
-            # Between two pods there is no version, and the next pod's is compared with the last.
+            # There is no version while the pod is replaced, so keep the last one to compare with.
             node = replace(node, restart_targets=replace(after, version=before.version))
         new_version = bool(before.version) and node.restart_targets.version != before.version
         if new_version or after.run != before.run or node.source != old.source:
@@ -159,7 +159,7 @@ class NodeState:
             self.scrapes = replace(self.scrapes, agent_answer=None)
 
     def note_memory(self, used: float | None, now: float) -> None:
-        """Where the platform does not know it, the page may."""
+        """Note the exporter's memory use. If the platform does not know it, use the page."""
         scrapes, interval = self.scrapes, self._config.interval
         if not used and scrapes.page and not scrapes.no_metrics:
             used = scrapes.page.resident_bytes
@@ -175,12 +175,12 @@ class NodeState:
         coverage: prometheus_coverage.PrometheusCoverage | None,
         now: float,
     ) -> Diagnosis:
-        """End a look. Gives what is now shown of the node."""
+        """Finish a check, and return the diagnosis that is now shown for the node."""
         node, config = diagnosis.node, self._config
         self.diagnostics = diagnostics
-        found = [*self.node_faults.findings()]
+        found = [*self.node_faults.findings(node)]
         if (rows := self.scrapes.agent_rows) and not self.scrapes.received:
-            found = [*reported(rows.faults, rows.unknowns, node.name), *found]
+            found = [*reported(rows.faults, rows.unknowns, node), *found]
         has_agent = node.agent or self.scrapes.by_agent or Code.AGENT_UNHEARD in diagnosis.problems
         if config.needs_agent and not (has_agent or node.unavailable):
             found.append(agent_findings.NO_AGENT)
@@ -205,11 +205,11 @@ class NodeState:
         return self.debounced.shown
 
     def _update_suspected_dead(self, context: RepairContext, now: float) -> None:
-        """A GPU that may be dead stays so when its siblings go dark too."""
+        """Remember that a GPU may be dead, also when the other GPUs later lose their metrics."""
         diagnosis = context.diagnosis
         if may_have_a_dead_gpu(context):
             self._suspect_since = now if self._suspect_since is None else self._suspect_since
-            # A page that freezes whole can do so over two collections.
+            # When a whole page freezes, that can take two collections.
             lasted = now - self._suspect_since > 2 * self._config.detection.interval(self.node)
             self._suspected_dead = self._suspected_dead or lasted
             return
@@ -219,7 +219,7 @@ class NodeState:
             self._suspected_dead = not fresh or False in fresh
 
     def _unless_looping(self, node: Node, now: float) -> Node:
-        """What is always young is not starting. It keeps being restarted."""
+        """Report `exporter-restarting` for an exporter that has been starting for too long."""
         if not node.starting:
             self._starting_since, self._restarts = None, 0
             return node
@@ -229,11 +229,11 @@ class NodeState:
             return node
         loop = Finding(
             Code.EXPORTER_RESTARTING,
-            f"it has started again and again for {span(age)}",
+            f"the exporter has been restarting for {span(age)}",
             remedies.numbered(
                 "Another restart will not help.",
                 node.runbook,
-                f"See what ends it: `{node.runbook.exporter_log}`",
+                f"See why it stops: `{node.runbook.exporter_log}`",
                 "Look for a cron job or a timer that restarts it.",
             ),
         )

@@ -1,4 +1,4 @@
-"""Whether Prometheus has each exported GPU, and if not, why."""
+"""Decides whether Prometheus has each exported GPU, and if not, why."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -32,12 +32,12 @@ class PrometheusCoverage(Struct, frozen=True):
     max_age: float
     recent: frozenset[str]
     alive: frozenset[str]
-    """What an instant query still returns, by grace of the look-back."""
+    """The GPUs that an instant query returns, which includes Prometheus's look-back time."""
     origins: Mapping[str, tuple[str, str]] = {}
-    """The job and instance that last gave each GPU."""
+    """The job and instance of each GPU's latest series."""
     targets: Mapping[object, list[Target]] = {}
     asked: frozenset[str] = frozenset()
-    """A GPU that was not exported when Prometheus was asked cannot be missed there."""
+    """The GPUs that were exported at the time of the query. Only these can be missing."""
 
 
 def exported_uuids(diagnoses: Iterable[Diagnosis]) -> set[str]:
@@ -45,7 +45,7 @@ def exported_uuids(diagnoses: Iterable[Diagnosis]) -> set[str]:
 
 
 def index_targets(targets: Iterable[Target]) -> dict[object, list[Target]]:
-    """By each thing that can tie a target to a node."""
+    """Index targets by each value that can match a node: job, instance, address and pod."""
     index = defaultdict[object, list[Target]](list)
     for target in targets:
         for key in {(target.job, target.instance), target.instance, target.address, target.pod}:
@@ -99,33 +99,35 @@ def _why(targets: list[Target], alive: bool, max_age: float) -> Finding:
             Code.NOT_SCRAPED,
             f"target down: job {active[0].job} fails to scrape it"
             + (f": {clipped(error, 160)}" if error else ""),
-            "The exporter answers us, so do not restart it. Check the job's port, scheme, "
+            "The exporter works, so do not restart it. Check the scrape job's port, scheme, "
             "credentials and timeout, and any network policy between Prometheus and the exporter.",
         )
     if alive:
         return Finding(
             Code.NOT_SCRAPED,
-            f"stale: the newest sample is over {span(max_age)} old, and only the look-back keeps "
-            "it in queries",
-            "Check remote write and the clocks, and whether the job honours old timestamps. If it "
-            "is just that slow, allow for it with `--prometheus-max-age`.",
+            f"stale: the newest sample is over {span(max_age)} old, although queries still return "
+            "it",
+            "Check for a delay in remote write, for wrong clocks, and for old timestamps with "
+            "`honor_timestamps`. If this delay is normal, raise `--prometheus-max-age`.",
         )
     if up := next((target for target in active if target.up), None):
         return Finding(
             Code.NOT_SCRAPED,
             f"dropped by relabelling: job {up.job} scrapes it, but stores no series with the "
             "GPU's UUID",
-            "Let the job's `metric_relabel_configs` and `write_relabel_configs` keep the DCGM "
-            "series and their UUID label.",
+            "Change the scrape job's `metric_relabel_configs` and any `write_relabel_configs` so "
+            "that they keep the DCGM series and their UUID label.",
         )
     if active:
-        return Finding(Code.UNDECIDED, "Prometheus has yet to scrape it", "Audit again shortly.")
-    # In Kubernetes each job discovers nearly every pod and drops most, which tells nothing.
+        return Finding(
+            Code.UNDECIDED, "Prometheus has not scraped it yet", "Run the audit again in a minute."
+        )
+    # In Kubernetes each job discovers nearly every pod and drops most, so ignore dropped pods.
     if dropped := next((target for target in targets if not target.pod), None):
         return Finding(
             Code.NOT_SCRAPED,
             f"dropped by relabelling: job {dropped.job} discovers it, but drops the target",
-            "Let the job's `relabel_configs` keep this target.",
+            "Change the scrape job's `relabel_configs` so that they keep this target.",
         )
     return Finding(
         Code.NOT_SCRAPED,

@@ -1,72 +1,144 @@
-"""What to do about each finding, in the order in which to do it."""
+"""Builds the steps of a remedy from the commands for one node."""
+
+import re
+import shlex
+
+from msgspec.structs import replace
 
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.inventory import Runbook
 
+_STEP = re.compile(r"(?:^| )\(\d\) ")
+
 
 def numbered(lead: str, runbook: Runbook, *steps: str) -> str:
-    """The steps, after a lead that may set a condition on them."""
-    numbered_steps = (f"({number}) {step}" for number, step in enumerate(steps, 1))
-    return " ".join(filter(None, (lead, runbook.where, *numbered_steps)))
+    """Return `lead`, then the numbered steps. Empty steps are left out."""
+    lines = (f"({number}) {step}" for number, step in enumerate(filter(None, steps), 1))
+    return " ".join(filter(None, (lead, runbook.where, *lines)))
 
 
-def ordered_restart(runbook: Runbook, lead: str = "The order matters.") -> str:
-    """The whole ordered restart. An exporter keeps the list of GPUs that it first got."""
-    steps = [f"Check that the driver lists the GPUs: `{runbook.ask_driver}`"]
-    if runbook.restart_hostengine:
-        steps += [
-            f"Restart the hostengine: `{runbook.restart_hostengine}`",
-            f"Wait until it lists the GPUs: `{runbook.ask_hostengine}`",
-        ]
-    return numbered(lead, runbook, *steps, f"Restart the exporter: `{runbook.restart_exporter}`")
+def count_steps(remedy: str) -> int:
+    return len(_STEP.findall(remedy))
 
 
-def careful_restart(runbook: Runbook) -> str:
-    """For a node where only some GPUs are dark."""
-    return ordered_restart(
+def restart(runbook: Runbook, lead: str = "") -> str:
+    """Restart the exporter, and the hostengine only if that does not help."""
+    read_log = f"Save the exporter's log: `{runbook.exporter_log}`"
+    return numbered(lead, runbook, read_log, *_exporter_first(runbook))
+
+
+def ordered_restart(runbook: Runbook, lead: str = "Do these steps in this order.") -> str:
+    """Restart the hostengine, then the exporter, which keeps the GPU list from its start."""
+    return numbered(lead, runbook, _check_driver(runbook), *_hostengine_first(runbook))
+
+
+def careful_restart(runbook: Runbook, hostengine_first: bool = False) -> str:
+    """Restart on a node where only some GPUs have no metrics."""
+    return numbered(
+        "A GPU may be broken, and then the exporter may not start again. If step 1 does not list "
+        f"every GPU, restart nothing, and look for the cause: `{runbook.list_xids}`.",
         runbook,
-        "A GPU may be dead, and then a new exporter may not start at all. If step 1 does not list "
-        "every GPU, stop there: drain the node and look for Xid lines in its kernel log.",
+        _check_driver(runbook),
+        *(_hostengine_first if hostengine_first else _exporter_first)(runbook),
     )
 
 
 def after_xid(runbook: Runbook) -> str:
     return ordered_restart(
         runbook,
-        "After an XID 119, DCGM stops asking the driver until it is restarted. A GPU may be hung: "
+        "After an XID 119, DCGM stops reading the GPUs until it is restarted. A GPU may be hung: "
         "if step 1 hangs or lacks a GPU, restart nothing, but drain the node and reboot it.",
     )
 
 
-def restart(runbook: Runbook, lead: str = "") -> str:
-    steps = [
-        f"Read and keep the exporter's log: `{runbook.exporter_log}`",
-        f"Restart the exporter: `{runbook.restart_exporter}`",
+def reboot(runbook: Runbook, lead: str) -> str:
+    return _for_gpu(lead, runbook, *runbook.reboot_steps)
+
+
+def reset_gpu(runbook: Runbook, gpu: str) -> str:
+    return _for_gpu(
+        "Reset the GPU, or reboot the node.",
+        runbook,
+        runbook.stop_work,
+        "Stop the programs that keep the GPU open: the hostengine, dcgm-exporter, the device "
+        "plugin or DRA plugin, and nvidia-persistenced. The gpuvigil agent can keep running.",
+        f"Reset the GPU: `{runbook.nvidia_smi} --gpu-reset -i {shlex.quote(gpu)}`",
+        "Start those programs again.",
+    )
+
+
+def replace_gpu(runbook: Runbook, gpu: str) -> str:
+    return numbered(
+        "The GPU must be replaced. No restart or reboot helps.",
+        _without_where(runbook),
+        f"Confirm it on the node: `{runbook.nvidia_smi} -q -d ROW_REMAPPER -i {shlex.quote(gpu)}`",
+        "Send that output to your vendor.",
+    )
+
+
+def after_failed_reboot(runbook: Runbook) -> str:
+    return numbered(
+        "The node has rebooted, but the GPU is not healthy. Another reboot will not help.",
+        _without_where(runbook),
+        f"If the node is still starting, wait. Then list its GPUs: `{runbook.ask_driver}`",
+        "If the GPU is missing or fails, switch the node's power off and on.",
+        "If that does not help, ask your vendor to check or replace the GPU.",
+    )
+
+
+def _for_gpu(lead: str, runbook: Runbook, *steps: str) -> str:
+    return numbered(lead, _without_where(runbook), *steps, runbook.return_to_service)
+
+
+def _without_where(runbook: Runbook) -> Runbook:
+    """`where` is about the exporter, so steps for a GPU do not show it."""
+    return replace(runbook, where="")
+
+
+def _check_driver(runbook: Runbook) -> str:
+    return f"Check that the driver lists the GPUs: `{runbook.ask_driver}`"
+
+
+def _hostengine_first(runbook: Runbook) -> list[str]:
+    exporter = f"Restart the exporter: `{runbook.restart_exporter}`"
+    if not runbook.restart_hostengine:
+        return [exporter]
+    return [
+        f"Restart the hostengine: `{runbook.restart_hostengine}`",
+        f"Wait until it lists the GPUs: `{runbook.ask_hostengine}`",
+        exporter,
     ]
+
+
+def _exporter_first(runbook: Runbook) -> list[str]:
+    steps = [f"Restart the exporter: `{runbook.restart_exporter}`"]
     if runbook.restart_hostengine:
         steps.append(
-            f"If that does not help, restart the hostengine, `{runbook.restart_hostengine}`, "
-            "and then the exporter again."
+            f"If that does not help, restart the hostengine: `{runbook.restart_hostengine}`. "
+            "Then restart the exporter again."
         )
-    return numbered(lead, runbook, *steps)
+    return steps
 
 
 def for_failure(code: Code, runbook: Runbook) -> str:
-    """The usual remedy for a scrape that gave no page."""
+    """Return the usual remedy for a scrape that gave no page."""
     match code:
         case Code.EXPORTER_DOWN:
-            return restart(runbook, "If the address and the port are right, restart it.")
+            return restart(runbook, "If the address and the port are right, restart the exporter.")
         case Code.EXPORTER_HUNG:
             return restart(
                 runbook,
-                "If it is only slow, audit again with a longer `--timeout`. If "
+                "If the exporter is only slow, audit again with a longer `--timeout`. If "
                 f"`{runbook.ask_driver}` hangs too, the driver is stuck: drain and reboot the "
                 "node. Otherwise restart it.",
             )
         case Code.NO_ACCESS:
             return (
-                "Check the name, the route and any firewall from here to the exporter, or audit "
-                "from a host that reaches it. The exporter itself may be fine."
+                "Check DNS, routing and firewalls between this host and the exporter, or run "
+                "gpuvigil on a host that can reach it. The exporter itself may be fine."
             )
         case _:
-            return "Give dcgm-exporter's own page, whole. It is usually at port 9400, /metrics."
+            return (
+                "This address does not serve dcgm-exporter's metrics. Give the exporter's "
+                "address, which is usually http://HOST:9400/metrics."
+            )

@@ -1,4 +1,4 @@
-"""From the diagnoses of all nodes to one verdict."""
+"""Combines the diagnoses of all nodes into one report with one verdict."""
 
 import math
 from collections import defaultdict
@@ -22,14 +22,14 @@ class Verdict(StrEnum):
 
 
 class AuditRequirements(Struct, frozen=True):
-    """What the user asks of the fleet as a whole."""
+    """What the user requires of the whole fleet."""
 
     expect_total: int | None = None
     strict: bool = False
 
 
 class Counts(Struct, frozen=True):
-    """Physical GPUs. None is "not known"."""
+    """Counts of physical GPUs. None means unknown."""
 
     expected: int | None
     exported: int | None
@@ -83,7 +83,7 @@ def conclude(
 
 
 def _count_once(diagnoses: Sequence[Diagnosis]) -> Iterator[Diagnosis]:
-    """Leave a GPU that several targets serve with the first of them, and doubt them all."""
+    """Count a GPU once if several targets serve it, and add a finding to each of them."""
     servers = defaultdict[str, list[str]](list)
     for diagnosis in diagnoses:
         for device in diagnosis.devices:
@@ -97,16 +97,17 @@ def _count_once(diagnoses: Sequence[Diagnosis]) -> Iterator[Diagnosis]:
         if not shared:
             yield diagnosis
             continue
-        twin = next(name for name in servers[shared[0]] if name != node.name)
-        evidence = f"it serves the same {counted(len(shared), 'GPU')} as {twin}"
+        other = next(name for name in servers[shared[0]] if name != node.name)
+        evidence = f"it serves the same {counted(len(shared), 'GPU')} as {other}"
         remedy = (
-            "These targets reach one exporter or one hostengine, so a host may have gone unseen. "
-            "Check their addresses, and each exporter's `--remote-hostengine-info`."
+            "These targets reach the same exporter or hostengine, so one host may not have been "
+            "checked. Check their addresses, and each exporter's `--remote-hostengine-info`."
         )
-        borrowed = {uuid for uuid in shared if servers[uuid][0] != node.name}
-        short = borrowed and len(exported) - len(borrowed) < (node.expected or 0)
+        counted_elsewhere = {uuid for uuid in shared if servers[uuid][0] != node.name}
+        short = counted_elsewhere and len(exported) - len(counted_elsewhere) < (node.expected or 0)
         yield replace(
-            diagnosis, devices=tuple(d for d in diagnosis.devices if d.uuid not in borrowed)
+            diagnosis,
+            devices=tuple(d for d in diagnosis.devices if d.uuid not in counted_elsewhere),
         ).with_findings(Finding(Code.GPU_MISSING if short else Code.SAMPLED_ONLY, evidence, remedy))
 
 
@@ -118,9 +119,9 @@ def _node_report(diagnosis: Diagnosis, requirements: AuditRequirements) -> NodeR
         findings.append(
             Finding(
                 Code.COUNT_UNKNOWN,
-                "nothing says how many GPUs there should be, so a missing one would go unnoticed",
-                f"State the count, with `{node.runbook.state_count}` or for the whole fleet with "
-                "`--expect-total N`.",
+                "the expected number of GPUs is unknown, so a missing GPU cannot be detected",
+                f"Give the node's count with `{node.runbook.state_count}`, or the whole fleet's "
+                "with `--expect-total N`.",
             )
         )
     return NodeReport(
@@ -183,7 +184,7 @@ def _fleet_findings(
     if not nodes and not inventory.findings:
         yield Finding(
             Code.NO_GPUS_FOUND,
-            f"there is no GPU to audit (looked at: {inventory.detected_by})",
+            f"there is no GPU to audit (source: {inventory.detected_by})",
             "Name the exporters, as in `gpuvigil audit HOST:9400`, or choose a `--platform`.",
         )
     if not inventory.findings and _most_exported(nodes) < (requirements.expect_total or 0):
@@ -191,13 +192,13 @@ def _fleet_findings(
             Code.GPU_MISSING,
             f"{counted(gpus.exported or 0, 'GPU')} exported, "
             f"{requirements.expect_total:,} expected",
-            "Mend the findings on single nodes first. If GPUs are still short, look for a node "
-            "that this report lacks, or give `--expect-gpus` to learn which one has too few.",
+            "Fix the findings on single nodes first. If GPUs are still missing, look for a node "
+            "that is not in this report, or give `--expect-gpus` to see which node has too few.",
         )
 
 
 def _most_exported(nodes: Sequence[NodeReport]) -> float:
-    """What cannot be seen is not known to be missing."""
+    """Return how many GPUs could be exported. A GPU that we cannot see may not be missing."""
     return sum(
         (node.gpus.expected or math.inf) if node.gpus.exported is None else node.gpus.exported
         for node in nodes

@@ -1,4 +1,4 @@
-"""What the scrapes of one node add up to. It does not grow with their number."""
+"""Summarises the scrapes of one node, in a state whose size does not grow with their number."""
 
 from collections.abc import Collection, Iterable, Mapping
 from urllib.parse import urlsplit
@@ -30,7 +30,7 @@ _NOTHING = frozenset[str]()
 
 
 class ConsecutiveFailures(Struct, frozen=True):
-    """A symptom, as last seen, and for how long it has shown."""
+    """A symptom as it was last seen, and how long it has lasted."""
 
     symptom: Finding
     since: float
@@ -43,7 +43,7 @@ class ConsecutiveFailures(Struct, frozen=True):
 
 
 class GpuSeries(Struct, frozen=True):
-    """One GPU, as last seen."""
+    """One GPU's latest values, and since when they have not changed."""
 
     gpu: Gpu
     still_since: float
@@ -52,11 +52,11 @@ class GpuSeries(Struct, frozen=True):
     memory_failed: bool
     lost_fields: frozenset[str]
     from_before: bool = False
-    """It was read from an exporter that has since restarted, so it proves nothing of the new."""
+    """The values are from before the exporter's last restart."""
     recovery: int | None = None
     """The last recovery action on the page. A blank field does not change it."""
     was_recovered: bool = False
-    """An earlier page of this GPU asked for no reset, so a request for one is a new fault."""
+    """An earlier page asked for no reset of this GPU, so a reset request is a new fault."""
 
     @property
     def still_for(self) -> float:
@@ -77,25 +77,25 @@ class ScrapeState(Struct, frozen=True):
     no_metrics: ConsecutiveFailures | None = None
     """Set while the latest scrape shows no GPU."""
     current_outage: Mapping[Code, ConsecutiveFailures] = {}
-    """Each symptom since the last page with a GPU. One adds nothing to the case for another."""
+    """Each symptom since the last page with a GPU. Each is counted on its own."""
     recent_scrapes: str = ""
-    """The latest looks, oldest first: "x" where a GPU was lacking, else "."."""
+    """The latest scrapes, oldest first: "x" where a GPU was missing, else "."."""
     page: Page | None = None
     """The latest page that showed a GPU. The fields below change only with such a page."""
     page_took: float = 0.0
     gpu_series: Mapping[str, GpuSeries] = {}
     gpu_failures: tuple[ConsecutiveFailures, ...] = ()
-    changed_hands_at: int | None = None
-    """The last try whose page had no GPU in common with the one before."""
+    other_exporter_at: int | None = None
+    """The last scrape whose page had no GPU in common with the page before."""
     by_agent: bool = False
     """The exporter is our agent."""
     agent_answer: ReceivedReport | AgentUnreachable | None = None
-    """The latest from the node's agent, if it has one."""
+    """The latest answer of the node's agent, if it has one."""
     agent_rows: AgentRows | None = None
-    """This and the next are of the latest scrape, also if it was dark."""
+    """This field and the next are from the latest scrape, even if it showed no GPU."""
     xid_only: Mapping[str, Gpu] = {}
     impossible: Mapping[str, tuple[str, int]] = {}
-    """By UUID, recent values that no GPU can have, and the try that showed them."""
+    """Recent impossible values and the number of their scrape, by UUID."""
     observed_interval: float = 0.0
 
     @property
@@ -113,15 +113,16 @@ class ScrapeState(Struct, frozen=True):
         )
 
     @property
-    def changed_hands(self) -> bool:
-        """More than one exporter answers at this address."""
-        return self.tries - (self.changed_hands_at or -REMEMBERED_SCRAPES) < REMEMBERED_SCRAPES
+    def has_several_exporters(self) -> bool:
+        """Whether more than one exporter answers at this address."""
+        return self.tries - (self.other_exporter_at or -REMEMBERED_SCRAPES) < REMEMBERED_SCRAPES
 
 
 def after_restart(scrapes: ScrapeState, new_version: bool = False) -> ScrapeState:
-    """A new exporter must prove itself afresh, and bring back what the old one had lost.
+    """Return the state after the exporter restarted.
 
-    After a new version or counters file, what was lost is no longer owed. A fault stays.
+    The new exporter must show fresh values, and the fields that the old one lost. After a new
+    version or counters file, lost fields are forgotten. Faults are kept.
     """
     return ScrapeState(
         gpu_series={
@@ -141,7 +142,7 @@ def after_restart(scrapes: ScrapeState, new_version: bool = False) -> ScrapeStat
 def recalled(
     failed_memory: Collection[str], lost_fields: Mapping[str, Collection[str]]
 ) -> dict[str, GpuSeries]:
-    """Tracks for what an earlier process knew, by UUID."""
+    """Return a series for each GPU that has a known issue in the ledger, by UUID."""
     return {
         uuid: GpuSeries(
             Gpu(uuid, "", "", "", {}, {}),
@@ -169,7 +170,7 @@ def agent_of(
 def with_agent_answer(
     scrapes: ScrapeState, agent_answer: ReceivedReport | AgentUnreachable, node: Node, now: float
 ) -> ScrapeState:
-    """An agent is believed only about the node that it runs on."""
+    """Store the agent's answer. A report about the GPUs of another node is rejected."""
     if isinstance(agent_answer, ReceivedReport):
         own = {gpu.uuid for gpu in node.known_gpus} | set(
             () if scrapes.by_agent else scrapes.gpu_series
@@ -206,10 +207,10 @@ def observe(
 
     assert page
     if scrapes.page and scrapes.page.gpus.keys().isdisjoint(page.gpus):
-        scrapes = replace(scrapes, changed_hands_at=scrapes.tries)
+        scrapes = replace(scrapes, other_exporter_at=scrapes.tries)
     remembered = scrapes.gpu_series
-    if len(page.gpus) >= max(len(remembered), node.expected or 0) or scrapes.changed_hands:
-        # As many as before: an absent GPU was swapped for another, not lost.
+    if len(page.gpus) >= max(len(remembered), node.expected or 0) or scrapes.has_several_exporters:
+        # The count is the same, so a GPU that is absent was replaced and not lost.
         remembered = {uuid: series for uuid, series in remembered.items() if uuid in page.gpus}
     # An exporter's page is empty while it loads a new counters file.
     reloaded = Code.EXPORTER_EMPTY in scrapes.current_outage
@@ -222,9 +223,9 @@ def observe(
     lost = {uuid: series.lost_fields for uuid, series in gpu_series.items() if series.lost_fields}
     found = [
         *symptoms.missing_gpus(node, page, (series.gpu for series in remembered.values())),
-        # A value that is no number gets the page rejected, and looks like a missing field too.
+        # A value that is not a number makes Prometheus reject the page. It is not a missing field.
         *(
-            symptoms.rejected_page(page)
+            symptoms.rejected_page(node, page)
             if page.rejected
             else symptoms.missing_fields(node, page, lost)
         ),
@@ -248,7 +249,7 @@ def observe(
 def _impossible(
     scrapes: ScrapeState, page: Page, found: Iterable[Finding] | None
 ) -> dict[str, tuple[str, int]]:
-    """`found` spares a second search, where the symptoms cover this."""
+    """Return recent impossible values. If given, `found` says which GPUs to search."""
     oldest = scrapes.tries - REMEMBERED_SCRAPES
     recent = {uuid: it for uuid, it in scrapes.impossible.items() if it[1] > oldest}
     wrong = page.gpus if found is None else [it.gpu for it in found if it.code is Code.VALUE_WRONG]
@@ -261,16 +262,18 @@ def _impossible(
 def _observed_interval(
     scrapes: ScrapeState, gpu_series: Mapping[str, GpuSeries], stated: float
 ) -> float:
-    """A page that looked frozen and then moves by itself is collected that rarely. If it was only
-    stuck once, its next move comes soon and corrects this."""
+    """Measure the collect interval of an exporter that looked frozen and then changed.
+
+    If it was stuck only once, the next change comes soon and corrects the interval.
+    """
     known, spans = scrapes.observed_interval, []
     for uuid, series in gpu_series.items():
         before = scrapes.gpu_series.get(uuid)
-        if not series.gpu.has_heartbeat:
+        if not series.gpu.must_change:
             continue
         if not before or before.from_before or before.still_since == series.still_since:
             return known
-        # The first span is seen only in part.
+        # We did not see the start of the first interval.
         whole = series.still_since - before.still_since if before.has_moved else known
         spans.append((before.still_for, whole))
     at_least, at_most = min(spans, default=(0.0, known))
@@ -284,14 +287,14 @@ def _is_agents(scrapes: ScrapeState, result: Page | Failure | None) -> bool:
 
 
 def _is_current(page: Page, scrape: Scrape, received: ReceivedReport) -> bool:
-    """The agent withholds old values, and its report dates the page: no cache has kept it."""
+    """Return whether the agent's page is recent. The report's time shows that it is not cached."""
     agents_time = received.report.time + scrape.started - received.received_at
     return page.agent is not None and agents_time - page.agent.sampled_at <= received.report.max_age
 
 
 def _confirmed_fresh(series: GpuSeries, scrape: Scrape) -> GpuSeries:
-    # An energy counter must still move in the end: the driver itself can freeze.
-    still_since = series.still_since if series.gpu.has_heartbeat else scrape.ended
+    # An energy counter must still change in the end, because the driver itself can freeze.
+    still_since = series.still_since if series.gpu.must_change else scrape.ended
     return replace(series, has_moved=True, still_since=still_since)
 
 
@@ -314,13 +317,13 @@ def _extend(
 
 
 def _follow(series: GpuSeries | None, gpu: Gpu, scrape: Scrape, reloaded: bool) -> GpuSeries:
-    # A blank field is no recovery.
+    # A blank field does not clear a fault.
     failed = gpu.values.get(ROW_REMAP_FAILURE, series is not None and series.memory_failed) > 0
     asked = gpu.values.get(RECOVERY_ACTION, series.recovery if series else None)
     recovery = None if asked is None else int(asked)
     was_recovered = series is not None and (series.was_recovered or series.recovery == 0)
     lost = _lost_fields(series, gpu, reloaded or series.from_before) if series else _NOTHING
-    # Stillness runs from the end of one scrape to the start of another: slowness adds none.
+    # Measure from the end of one scrape to the start of another, so slow scrapes add no time.
     if series is None or series.from_before:
         since, has_moved = scrape.ended, False
     elif _moved(series.gpu, gpu):
@@ -340,9 +343,10 @@ def _lost_fields(series: GpuSeries, gpu: Gpu, reloaded: bool) -> frozenset[str]:
         return _NOTHING
     if before and bool(series.gpu.instances) != bool(gpu.instances):
         return _NOTHING  # MIG changes what a GPU can report.
-    # Fields that go as others come are a new counters file too. The XID gauge comes by itself.
+    # If new fields appear at the same time, the counters file changed. The XID field can appear at
+    # any time.
     relearn = reloaded or bool(now - before - series.lost_fields - {LAST_XID})
-    # Forgiving the energy counter would let a frozen page pass as one that need not move.
+    # Always require the energy counter. Without it, a frozen page would look like an idle GPU.
     return series.lost_fields.union(before & {ENERGY} if relearn else before).difference(now)
 
 
@@ -356,8 +360,8 @@ def _moved(before: Gpu, after: Gpu) -> bool:
 
 
 def _values_moved(before: Values, after: Values, has_energy: bool) -> bool:
-    # Old exporters print 0 for a counter that the GPU lacks. Then other values must speak.
+    # Old exporters print 0 for a counter that the GPU lacks. Then compare the other values.
     if has_energy and (before.get(ENERGY) != 0 or after.get(ENERGY) != 0):
-        # Change, not growth: the counter starts again when the driver is reloaded.
+        # Test for any change, because the counter starts again when the driver is reloaded.
         return ENERGY in before and ENERGY in after and before[ENERGY] != after[ENERGY]
     return any(before.get(field, value) != value for field, value in after.items())

@@ -1,10 +1,11 @@
-"""What looks wrong in one scrape. A symptom is a finding only once it has lasted."""
+"""Finds the symptoms in one scrape. A symptom becomes a finding only if it lasts."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from gpuvigil.core.model.findings import Code, Finding
-from gpuvigil.core.model.inventory import Node
+from gpuvigil.core.model.inventory import Exporter, Node
 from gpuvigil.core.model.scrape import (
     ENGINE_ACTIVE,
     GPU_UTIL,
@@ -92,9 +93,9 @@ def _doubtful_count(node: Node, exported: int) -> Finding | None:
     return Finding(
         Code.COUNT_SUSPECT,
         f"{counted(exported, 'GPU')} exported, but {doubt}",
-        "A node's own count can shrink with the very fault that we look for. Count its GPUs: "
-        f"`{node.runbook.ask_driver}`, and `lspci -d 10de:` on the node. Then state the right "
-        f"number: `{node.runbook.state_count}`",
+        "The node may have lost a GPU, and its own count may have dropped with it. Count its "
+        f"GPUs with `{node.runbook.ask_driver}`, and `lspci -d 10de:` on the node. Then set the "
+        f"right number in place of N: `{node.runbook.state_count}`",
     )
 
 
@@ -105,14 +106,14 @@ def _whereabouts(node: Node, exported: Mapping[str, Gpu], expected: int) -> str:
         return f"; nothing from PCI {listed(sorted(known - addresses))}"
     indexes = {gpu.index for gpu in exported.values()}
     usual = [str(index) for index in range(expected)]
-    # Only a gap tells: DCGM numbers the GPUs that it found, so the last index says nothing.
+    # Only a gap names a GPU: DCGM numbers the GPUs that it found, so the last index can be any GPU.
     if indexes < set(usual) and usual[-1] in indexes:
         return f"; no GPU has index {listed([index for index in usual if index not in indexes])}"
     return ""
 
 
 def missing_fields(node: Node, page: Page, lost: Mapping[str, Set[str]]) -> Iterator[Finding]:
-    """`lost` has, by UUID, the fields that a GPU had before."""
+    """Find missing fields. `lost` has the fields that each GPU had before, by UUID."""
     reported = set()
     for gpu, lacking_memory in _without_mig_memory(page):
         reported.add(gpu.uuid)
@@ -123,7 +124,9 @@ def missing_fields(node: Node, page: Page, lost: Mapping[str, Set[str]]) -> Iter
             if gpu.uuid in reported or (len(gpu.values) == len(shared) and gpu.uuid not in lost):
                 continue
             if lacking := sorted(filter(_is_due, shared - gpu.values.keys())):
-                evidence = f"unlike a sibling of its model, {gpu.title} lacks {listed(lacking)}"
+                evidence = (
+                    f"unlike another GPU of the same model, {gpu.title} lacks {listed(lacking)}"
+                )
             elif lacking := sorted(filter(_is_due, lost.get(gpu.uuid, ()))):
                 evidence = f"{gpu.title} has lost {listed(lacking)}"
             else:
@@ -132,7 +135,7 @@ def missing_fields(node: Node, page: Page, lost: Mapping[str, Set[str]]) -> Iter
 
 
 def _without_mig_memory(page: Page) -> Iterator[tuple[Gpu, str]]:
-    """Only where the page shows that the counters file has these fields."""
+    """Find MIG instances without memory fields, if the page shows that they are collected."""
     for gpu in (it for it in page.gpus.values() if it.instances):
         has_it = {_has_memory(values) for name, values in gpu.instances.items() if name}
         if len(has_it) == 2:
@@ -156,8 +159,8 @@ def mig_memory_note(page: Page) -> Iterator[Finding]:
         yield Finding(
             Code.MIG_MEMORY_MISSING,
             f"the MIG instances of {counted(len(partitioned), 'GPU')} have no DCGM_FI_DEV_FB_*",
-            "If the counters file has these fields, DCGM cannot read the instances: give the "
-            "exporter the privileges that MIG needs. Otherwise add them.",
+            "If the counters file has these fields, DCGM cannot read the instances: run the "
+            "exporter with the SYS_ADMIN capability. Otherwise add the fields to the file.",
         )
 
 
@@ -183,26 +186,27 @@ def _like_siblings(page: Page) -> Iterable[Sequence[Gpu]]:
     return groups.values()
 
 
-def rejected_page(page: Page) -> Iterator[Finding]:
+def rejected_page(node: Node, page: Page) -> Iterator[Finding]:
     if page.rejected:
+        url = node.source.url if isinstance(node.source, Exporter) else "http://HOST:9400/metrics"
         yield Finding(
             Code.PAGE_REJECTED,
             f"Prometheus drops the whole page, since {page.rejected}",
-            "A restart does not help. Take that field out of the counters file or correct its "
-            "type; for a label, rename it or upgrade the exporter. To see the line, run "
-            "`curl -sS http://HOST:9400/metrics | promtool check metrics`",
+            "A restart does not help. If a field is the cause, correct its type in the counters "
+            "file or remove it. If a label is the cause, rename it or upgrade the exporter. To "
+            f"see the line, run `curl -sS {shlex.quote(url)} | promtool check metrics`",
         )
 
 
 def impossible_values(gpu: Gpu) -> str:
-    """In words. Empty if it has none."""
+    """Describe the GPU's impossible values, or return ""."""
     return listed(
         [f"{it} = {gpu.values[it]:.15g}" for it in value_ranges.impossible_fields(gpu.values)]
     )
 
 
 def wrong_values(node: Node, page: Page, over_time: bool) -> Iterator[Finding]:
-    """Without `over_time`, only what one look can show. One odd value may be a passing spike."""
+    """Find wrong values. Without `over_time`, skip those that could be a short spike."""
     for gpu in page.gpus.values():
         utilisation, lead = gpu.values.get(GPU_UTIL, 0), ""
         if value_ranges.has_only_zeros(gpu.values):
@@ -215,8 +219,9 @@ def wrong_values(node: Node, page: Page, over_time: bool) -> Iterator[Finding]:
         elif utilisation >= HIGH_UTILISATION and gpu.values.get(ENGINE_ACTIVE) == 0:
             evidence = f"{gpu.title} is {utilisation:.0f}% busy, yet {ENGINE_ACTIVE} reads 0"
             lead = (
-                "Profiling has stopped; the GPU is fine. Where `dcgmi` reaches the hostengine, "
-                "`dcgmi dmon -e 1001 -c 1` can wake it. Otherwise restart the exporter."
+                "DCGM's profiling has stopped, but the GPU works. If you can run `dcgmi dmon -e "
+                "1001 -c 1` against the hostengine, that may start it again. Otherwise restart "
+                "the exporter."
             )
         else:
             continue

@@ -1,4 +1,4 @@
-"""Values that no GPU can have. The limits are far from any real value, healthy or not."""
+"""The range of possible values of each field. The limits are far from any real value."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ _RANGES: dict[str, tuple[float, float]] = {
         ([POWER, f"{POWER}_INSTANT"], (0, 10_000)),
         (_CLOCKS, (0, 50_000)),
         ([FB_FREE, FB_USED], (0, 1 << 24)),
-        # These are shares of 1, but are worked out from two samples and can overshoot.
+        # These are ratios up to 1, but DCGM computes them from two samples, so they can exceed 1.
         ([ENGINE_ACTIVE, *(f"DCGM_FI_PROF_{it}" for it in _RATIOS)], (0, 2)),
     )
     for field in fields
@@ -38,12 +38,12 @@ def impossible_fields(values: Values) -> Iterator[str]:
 
 
 def has_only_zeros(values: Values) -> bool:
-    """An idle GPU has a clock, a temperature or some free memory, if the page has such fields."""
+    """Return whether all values are 0. Even an idle GPU has a clock, a temperature or memory."""
     if any(map(values.get, (*_NEVER_ALL_ZERO, FB_FREE, FB_USED))):
         return False
     has_sensors = not _NEVER_ALL_ZERO.isdisjoint(values)
     has_memory = FB_FREE in values and FB_USED in values
-    # With both kinds at 0, a total or an old counter beside them changes nothing.
+    # If the sensors and the memory are all 0, a total or an old counter does not matter.
     if has_sensors and has_memory:
         return True
     others = (value for field, value in values.items() if field != LAST_XID)

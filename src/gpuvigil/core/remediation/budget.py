@@ -1,4 +1,4 @@
-"""How much repairing is allowed. It is worked out from the ledger, so it survives a crash."""
+"""The limits on repairs. They are computed from the ledger, so they survive a crash."""
 
 import math
 from collections.abc import Sequence, Set
@@ -23,9 +23,9 @@ class Budget(Struct, frozen=True):
 class FleetCounts(Struct, frozen=True):
     nodes: int
     failing: Set[str]
-    """With a standing finding that restarts can cure."""
+    """The nodes with a finding that a restart can fix."""
     repair_failed: Set[str] = frozenset()
-    """By a repair that failed, in whatever way they are dark now."""
+    """The nodes that still have no metrics after a failed repair."""
 
     def is_outage(self, budget: Budget) -> bool:
         failing = len(self.failing | self.repair_failed)
@@ -33,8 +33,11 @@ class FleetCounts(Struct, frozen=True):
 
 
 def queued(queue: Sequence[str], waiting: Set[str], ledger: Ledger) -> list[str]:
-    """First come, first served. Those who come together go by name, from after the last repair:
-    a new watch has lost the queue, and must not favour the same nodes each time."""
+    """Return the repair queue, first come first served.
+
+    Nodes that arrive together are ordered by name, starting after the last repaired node. So a
+    restarted watch, which has lost its queue, does not always start with the same nodes.
+    """
     last = natural_order(ledger.attempts[-1].node if ledger.attempts else "")
     newcomers = sorted(waiting - {*queue}, key=natural_order)
     newcomers.sort(key=lambda name: natural_order(name) <= last)
@@ -47,14 +50,18 @@ def over_budget(
     running = ledger.open_attempts
     if len(ledger.attempts_on(node, now)) >= budget.max_attempts:
         spent = f"it has had {counted(budget.max_attempts, 'attempt')} in a day"
-        return Refusal(SkipReason.NODE_BUDGET, f"{spent}, and needs a person")
+        return Refusal(
+            SkipReason.NODE_BUDGET, f"{spent}; check it, then run `gpuvigil repair {node}`"
+        )
     if any(attempt.by is Actor.PERSON or attempt.node == node for attempt in running):
-        return Refusal(SkipReason.BUSY, "another repair is under way")
+        return Refusal(SkipReason.BUSY, "another repair is running")
     if counts.is_outage(budget) and (refusal := _during_outage(node, ledger, counts, now)):
         return refusal
     if sum(attempt.started > now - HOUR for attempt in ledger.attempts) >= budget.max_per_hour:
         return Refusal(
-            SkipReason.HOURLY_BUDGET, f"{counted(budget.max_per_hour, 'repair')} began this hour"
+            SkipReason.HOURLY_BUDGET,
+            f"{counted(budget.max_per_hour, 'repair')} started in the last hour, which is "
+            "--max-per-hour",
         )
     at_a_time = budget.at_a_time(counts.nodes)
     if len(running) >= at_a_time:
@@ -65,7 +72,10 @@ def over_budget(
 
 
 def _during_outage(node: str, ledger: Ledger, counts: FleetCounts, now: float) -> Refusal | None:
-    """The cause is likely shared, and restarts may not touch it. One node shows whether they do."""
+    """In an outage, repair one node first.
+
+    The cause is probably shared, and restarts may not help.
+    """
     telling = [
         attempt
         for attempt in ledger.attempts
@@ -75,7 +85,7 @@ def _during_outage(node: str, ledger: Ledger, counts: FleetCounts, now: float) -
         and not ledger.is_released(attempt)
     ]
     last = max(telling, key=lambda attempt: attempt.ended or 0, default=None)
-    many = "much of the fleet is failing"
+    many = "many nodes are failing"
     if last and last.outcome is Outcome.REPAIRED and (last.ended or 0) > now - HOUR:
         return None
     if (

@@ -1,4 +1,4 @@
-"""Which faults get a mark, within the budget, and which marks are lifted."""
+"""Decides which faults get a mark, within the budget, and which marks are removed."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -13,13 +13,16 @@ from gpuvigil.core.model.restart_targets import Refusal, SkipReason
 from gpuvigil.core.text import counted
 
 NO_ID = "drain"
-"""For the fault of a mark that has no room for its id. It is closed only while that mark lasts."""
+"""The fault id for a mark that has no room for the real id.
+
+It stays closed only while that mark exists.
+"""
 
 _RECURRING_AT = 3
 _UNTRUSTED = Refusal(
     SkipReason.UNCONFIRMED,
-    "we act only on an agent pod in --namespace, or on a report over verified TLS or signed with "
-    "--key-file",
+    "the report is not trusted: it must come from an agent pod in --namespace, come over "
+    "verified TLS, or be signed with --key-file",
 )
 
 
@@ -30,30 +33,30 @@ class QuarantineConfig(Struct, frozen=True):
 
 
 class IsolationState(Struct, frozen=True):
-    """The platform's side of things."""
+    """The nodes and our marks, as the platform shows them now."""
 
     machines: Mapping[str, str]
     """Every node that exists."""
     blockers: Mapping[str, Refusal] = {}
-    """Where no mark may be placed or lifted just now."""
+    """The nodes where no mark may be placed or removed now, and why."""
     marked: Mapping[str, tuple[Fault, ...]] = {}
     """The nodes that carry marks of ours, and the faults that those marks name."""
     in_the_way: Collection[str] = ()
-    """Paused nodes whose marks could hold the maintenance up, and so are looked at all the same."""
+    """Paused nodes where our marks could block the maintenance. They are still reconciled."""
     names_one_fault: bool = False
-    """A node has one mark for all of its faults, and that names only the gravest."""
+    """A node has one mark for all of its faults, and it names only the most severe."""
     overwritten: Collection[str] = ()
-    """Nodes that are out of service under the scheduler's own words, which replace any mark's."""
+    """Nodes that are out of service with the scheduler's own reason, which replaces any mark."""
 
     @property
     def held(self) -> dict[str, tuple[Fault, ...]]:
-        """The nodes that exist and whose marks stand for a fault."""
+        """The existing nodes that have a mark for a fault."""
         return {name: it for name, it in self.marked.items() if it and name in self.machines}
 
 
 class MarkChange(Struct, frozen=True):
     action: str
-    """Such as taint, cordon or drain, and with "un" before it, their undoing."""
+    """Such as taint, cordon or drain. With the prefix "un", their removal."""
     mark: str
     detail: str
     fault: Fault | None
@@ -76,7 +79,7 @@ def plan_quarantine(
     config: QuarantineConfig,
     now: float,
 ) -> QuarantinePlan:
-    """`nodes` is the size of the fleet. Marks are then made to match the ledger."""
+    """Return the new ledger, which the marks must then match. `nodes` is the size of the fleet."""
     ledger = before = _with_takeovers(_without_departed(ledger, isolation), isolation)
     present = {
         name: it.values() for name, it in tracked_faults.items() if name in isolation.machines
@@ -91,9 +94,9 @@ def plan_quarantine(
 
     most = max(1, math.floor(nodes * config.max_percent / 100))
     full = Refusal(
-        SkipReason.QUARANTINE_BUDGET, f"only {counted(most, 'node')} may be held at a time"
+        SkipReason.QUARANTINE_BUDGET, f"only {counted(most, 'node')} may be in quarantine at a time"
     )
-    # A place is free once its mark is gone, which is later than the ledger lets go of it.
+    # A node uses the budget until its mark is removed, which is after the ledger closes it.
     marked = isolation.held
     refusals = {}
     for name, tracked in sorted(_standing(ledger, present), key=lambda each: each[1].received_at):
@@ -112,8 +115,11 @@ def plan_quarantine(
 
 
 def with_orphan_marks(ledger: Ledger, isolation: IsolationState, now: float) -> Ledger:
-    """Our marks for faults that the ledger neither holds nor has closed. It may have been lost, or
-    replaced by an older copy, and that is no proof of anything."""
+    """Add faults to the ledger for marks of ours that it does not know.
+
+    The ledger may have been lost or restored from a backup. That does not show that a GPU has
+    recovered.
+    """
     quarantines = dict(ledger.quarantines)
     for name, marked in isolation.held.items():
         held = quarantines.get(name)
@@ -130,7 +136,10 @@ def with_orphan_marks(ledger: Ledger, isolation: IsolationState, now: float) -> 
 def to_mark(
     name: str, ledger: Ledger, tracked_faults: TrackedFaults, isolation: IsolationState
 ) -> tuple[Fault, ...]:
-    """What the ledger holds. A fault that may be over keeps its mark, but gets no new one."""
+    """Return the faults to mark.
+
+    A fault that may have ended keeps its mark, but gets no new one.
+    """
     held, marked = (
         ledger.quarantines.get(name),
         {it.device_key for it in isolation.held.get(name, ())},
@@ -146,7 +155,7 @@ def to_mark(
 
 
 def to_restore(ledger: Ledger, isolation: IsolationState) -> list[str]:
-    """The nodes on which the scheduler has overwritten our mark, and not someone else's."""
+    """Return the nodes on which the scheduler, and not a person, has overwritten our mark."""
     held = {name: it for name, it in ledger.quarantines.items() if name in isolation.overwritten}
     return [
         name
@@ -156,7 +165,7 @@ def to_restore(ledger: Ledger, isolation: IsolationState) -> list[str]:
 
 
 def with_marks_closed(before: Ledger, after: Ledger, isolation: IsolationState) -> Ledger:
-    """A mark may name an earlier fault of its GPU than the ledger does. Both end together."""
+    """Close the fault that a mark names with the ledger's later fault on the same GPU."""
     for name, marked in isolation.held.items():
         ended = {it.device_key for it in before.held(name)} - {
             it.device_key for it in after.held(name)
@@ -175,7 +184,7 @@ def _may_be_later(marked: Fault, held: Fault | None) -> bool:
 
 
 def _without_departed(ledger: Ledger, isolation: IsolationState) -> Ledger:
-    """A node that comes back with its fault is marked anew, so nothing is closed for it."""
+    """Drop nodes that are gone. Close no fault, so that a node that returns is marked again."""
     here = isolation.machines
     return replace(
         ledger,

@@ -1,5 +1,6 @@
-"""Whether restarts can help a node, and which ones."""
+"""Decides whether restarts can fix a node's monitoring, and what to restart."""
 
+import shlex
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -33,14 +34,14 @@ REPAIRABLE = frozenset(
 
 
 class RepairContext(Struct, frozen=True):
-    """One node, as last looked at."""
+    """What the last check of a node found, as a repair decision needs it."""
 
     diagnosis: Diagnosis
     hostengine: HostengineStatus | None = None
     suspected_dead: bool = False
-    """Earlier looks showed a GPU that may be dead, and nothing has cleared it."""
+    """Earlier checks showed a GPU that may be dead, and nothing has cleared it."""
     confirmed_healthy: frozenset[str] = frozenset()
-    """The GPUs that a trusted agent finds sound."""
+    """The GPUs that a trusted agent reports as healthy."""
     by_agent: bool = False
 
     @property
@@ -71,19 +72,19 @@ class RepairPlan(Struct, frozen=True):
 
 
 def repairable_finding(diagnosis: Diagnosis) -> Finding | None:
-    """The gravest one."""
+    """Return the most severe finding that a restart can fix."""
     problems = diagnosis.problems
-    # Only a blind hostengine explains a crash loop in a way that a restart can mend.
+    # A restart fixes a crash loop only if the cause is a hostengine with no GPUs.
     if Code.EXPORTER_RESTARTING in problems and Code.HOSTENGINE_BLIND not in problems:
         return None
-    curable = (finding for finding in diagnosis.findings if finding.code in REPAIRABLE)
-    return min(curable, key=Finding.sort_key, default=None)
+    repairable = (finding for finding in diagnosis.findings if finding.code in REPAIRABLE)
+    return min(repairable, key=Finding.sort_key, default=None)
 
 
 def plan_repair(
     context: RepairContext, past: Sequence[Attempt], person: bool = False, force: bool = False
 ) -> RepairPlan | Refusal | None:
-    """`past` is the node's attempts of the last week. None if there is nothing to cure."""
+    """Plan a repair. `past` is the node's attempts in the last week. None if nothing needs one."""
     diagnosis = context.diagnosis
     restart_targets = diagnosis.node.restart_targets
     finding = repairable_finding(diagnosis)
@@ -106,27 +107,28 @@ def plan_repair(
     blind = finding.code is Code.HOSTENGINE_BLIND
     if not exporter or (blind and restart_targets.hostengine_is_separate and not hostengine):
         role = Role.HOSTENGINE if exporter else Role.EXPORTER
-        return Refusal(SkipReason.NOT_OURS, f"we have no way to restart its {role}")
+        return Refusal(SkipReason.NOT_OURS, f"gpuvigil has no way to restart its {role}")
     unasked = finding.code is Code.EXPORTER_EMPTY and context.hostengine_gpus is None
-    # With a witness, a GPU that is missing can be one that the hostengine lacks.
+    # The hostengine itself may lack the GPU that is missing from the page.
     lacks_one = (
         finding.code is Code.GPU_MISSING and 0 < (context.hostengine_gpus or 0) < context.due
     )
-    # A hostengine lists its GPUs from a cache, so it can be frozen and still look well.
-    exporter_was_not_it = bool(past) and past[-1].failure_stands
+    # A hostengine lists its GPUs from a cache, so it can be frozen and still look healthy.
+    last_repair_failed = bool(past) and past[-1].failure_stands
     both = hostengine and (
-        blind or unasked or lacks_one or exporter_was_not_it or diagnosis.may_be_hung
+        blind or unasked or lacks_one or last_repair_failed or diagnosis.may_be_hung
     )
     return RepairPlan(finding, (hostengine, exporter) if hostengine and both else (exporter,))
 
 
 def restart_blocker(context: RepairContext, force: bool = False) -> Refusal | None:
-    """What forbids any restart on the node just now."""
+    """Return the reason why nothing may be restarted on the node now, if there is one."""
     diagnosis = context.diagnosis
     node, problems = diagnosis.node, diagnosis.problems
     if faults := sorted(code for code in problems if code.kind is Kind.GPU):
         return Refusal(
-            SkipReason.FAULTY, f"it has {listed(faults)}, and a new exporter may not start"
+            SkipReason.FAULTY,
+            f"it has {listed(faults)}, so the exporter may not start again after a restart",
         )
     if node.unavailable:
         return Refusal(SkipReason.PAUSED, str(node.unavailable))
@@ -140,8 +142,9 @@ def restart_blocker(context: RepairContext, force: bool = False) -> Refusal | No
     if not force and (suspected_dead or may_have_a_dead_gpu(context)):
         return Refusal(
             SkipReason.UNCONFIRMED,
-            "one of its GPUs may be dead or hung, and then a new exporter may not start; "
-            "if `nvidia-smi -L` lists them all, run `gpuvigil repair --force`",
+            "one of its GPUs may be broken, and then the exporter may not start again; if "
+            f"`{node.runbook.ask_driver}` lists them all, run `gpuvigil repair --force "
+            f"{shlex.quote(node.name)}`",
         )
     return None
 
@@ -152,10 +155,10 @@ def may_have_a_dead_gpu(context: RepairContext) -> bool:
         return False
     if diagnosis.may_be_hung:
         return True
-    gappy = {it.gpu for it in diagnosis.findings if it.code is Code.FIELD_MISSING}
-    # The hostengine's cached list still has a GPU that froze, so it is no witness for that.
+    lack_fields = {it.gpu for it in diagnosis.findings if it.code is Code.FIELD_MISSING}
+    # The hostengine's cached list still has a GPU that froze, so that list proves nothing here.
     still = {
-        device.fresh is False or (device.uuid in gappy and not device.fresh)
+        device.fresh is False or (device.uuid in lack_fields and not device.fresh)
         for device in diagnosis.devices
         if device.exported
     }

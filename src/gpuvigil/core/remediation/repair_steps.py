@@ -1,4 +1,4 @@
-"""What comes next in a repair attempt."""
+"""Decides the next step of a repair attempt: restart, wait, go on or end."""
 
 from msgspec import Struct
 
@@ -15,7 +15,7 @@ from gpuvigil.core.remediation.repair import (
 )
 from gpuvigil.core.text import listed, span
 
-# A hostengine that cannot be asked is taken to be up after this long.
+# If the hostengine cannot be asked, assume that it has started after this many seconds.
 _UNASKED_START = 30.0
 
 
@@ -24,7 +24,7 @@ class Restart(Struct, frozen=True):
 
 
 class Restarted(Struct, frozen=True):
-    """The unit was replaced already: by us before a crash, or by someone else."""
+    """The component was already replaced: by us before a crash, or by someone else."""
 
 
 class Wait(Struct, frozen=True):
@@ -55,7 +55,7 @@ def next_step(
     timeouts: RepairTimeouts,
     force: bool = False,
 ) -> RepairStep:
-    """`waited` is how long the current step has taken."""
+    """Return the next step. `waited` is how long the current step has taken."""
     if unavailable := context.diagnosis.node.unavailable:
         return End(Outcome.STOPPED, str(unavailable))
     component = attempt.steps[attempt.step]
@@ -68,7 +68,7 @@ def next_step(
     elif not replaced:
         step = Wait(f"the old {component.role} to stop")
     elif context.by_agent:
-        step = Wait("the new exporter, for which the agent stands in")
+        step = Wait("the new exporter pod")
     elif component.role is Role.HOSTENGINE:
         step = _after_hostengine(attempt, context, waited, timeouts)
     else:
@@ -79,7 +79,8 @@ def next_step(
 def overdue(step: RepairStep, waited: float, timeouts: RepairTimeouts) -> RepairStep:
     if isinstance(step, Wait) and waited > timeouts.step_timeout:
         return End(
-            Outcome.FAILED, f"waited {span(timeouts.step_timeout)} in vain for {step.awaited}"
+            Outcome.FAILED,
+            f"timed out after {span(timeouts.step_timeout)} while waiting for {step.awaited}",
         )
     return step
 
@@ -92,10 +93,10 @@ def _before(attempt: Attempt, context: RepairContext, force: bool) -> RepairStep
     if refusal:
         return End(Outcome.STOPPED, refusal.detail)
     if Code.UNDECIDED in diagnosis.problems:
-        return Wait("a clear look at the exporter")
-    # A leak is gone from a process that has only just begun to watch, but not from the exporter.
+        return Wait("a clear result from the exporter")
+    # A watch that has just started has not measured the leak yet, but the leak is still there.
     if exporter_works(diagnosis) and attempt.code != Code.EXPORTER_LEAKING:
-        return End(Outcome.REPAIRED, "it is well without a restart of the exporter")
+        return End(Outcome.REPAIRED, "it works again without a restart of the exporter")
     if any(code.kind is Kind.SIGHT for code in diagnosis.exporter_problems) and not force:
         return Wait("access to the exporter")
     if attempt.step and context.hostengine_gpus == 0:
@@ -122,7 +123,7 @@ def _after_hostengine(
 def _after_exporter(diagnosis: Diagnosis, waited: float, timeouts: RepairTimeouts) -> RepairStep:
     if exporter_works(diagnosis):
         fresh = sum(bool(device.fresh) for device in diagnosis.devices)
-        return End(Outcome.REPAIRED, f"{fresh} of {len(diagnosis.devices)} GPUs are proven fresh")
+        return End(Outcome.REPAIRED, f"{fresh} of {len(diagnosis.devices)} GPUs have fresh metrics")
     finding = repairable_finding(diagnosis)
     if finding and waited >= timeouts.grace and not diagnosis.node.starting:
         return End(Outcome.FAILED, f"it is still {finding.code}: {finding.evidence}")

@@ -20,7 +20,7 @@ class Owner(ApiObject, frozen=True):
 
 
 class Annotations(ApiObject, frozen=True):
-    """Only those that we use, since others can be large."""
+    """Only the annotations that we use, since others can be large."""
 
     mark: str = field(name=MARK, default="")
     kured: str = field(name=KURED, default="")

@@ -47,7 +47,7 @@ class Container(ApiObject, frozen=True):
     security_context: dict[str, Any] = {}
 
     def variable(self, name: str) -> str:
-        """Empty also if its value comes from elsewhere."""
+        """Return a variable's value. Empty if it comes from `valueFrom`."""
         return next((it.value for it in reversed(self.env) if it.name == name), "")
 
 

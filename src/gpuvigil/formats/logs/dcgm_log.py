@@ -1,4 +1,4 @@
-"""What the logs of a hostengine and an exporter give away."""
+"""Finds known error messages in the logs of a hostengine and an exporter."""
 
 import re
 
@@ -6,7 +6,7 @@ from gpuvigil.core.monitoring.causes import LogMatch, LogPattern
 from gpuvigil.core.text import clipped
 
 _MISMATCH = r"Driver/library version mismatch"
-# About the process itself, and so about the hostengine only where it runs in that process.
+# These are about the logging process itself, so they count only if it runs the hostengine.
 _OWN_NVML = (
     r"Cannot load NVML|Failed to initiali[sz]e NVML|Cannot init NVML library"
     r"|nvidia driver modules are not yet loaded"
@@ -18,7 +18,7 @@ _STARTED_EMPTY = r"Not collecting GPU metrics|Registry built successfully.*colle
 
 
 def hostengine_log_match(log: str, whose: str) -> LogMatch | None:
-    """From the process that holds the hostengine."""
+    """Search the log of the process that runs the hostengine."""
     patterns = {
         LogPattern.STOPPED_AFTER_XID: _STOPPED,
         LogPattern.VERSION_MISMATCH: _MISMATCH,
@@ -29,7 +29,7 @@ def hostengine_log_match(log: str, whose: str) -> LogMatch | None:
 
 
 def exporter_log_match(log: str, whose: str, same_engine: bool) -> LogMatch | None:
-    """`same_engine`: the hostengine has not restarted since the exporter asked it."""
+    """Search an exporter's log. `same_engine` means that its hostengine has not restarted since."""
     patterns = {LogPattern.NO_NVML: _ENGINE_NVML} if same_engine else {}
     return _first_match(log, whose, patterns | {LogPattern.STARTED_EMPTY: _STARTED_EMPTY})
 

@@ -1,4 +1,4 @@
-"""The kernel's messages about NVIDIA GPUs, as records."""
+"""Parses the kernel's messages about NVIDIA GPUs into records."""
 
 import re
 
@@ -12,7 +12,7 @@ _PCI = r"(?P<pci>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.\d)?"
 NOT_RECOVERED = b"can't recover (no error_detected callback)"
 PCIE_ERROR = b"PCIe Bus Error: severity=Uncorrect"
 NEEDLES = (b"NVRM", b"Xid (PCI:", PCIE_ERROR, NOT_RECOVERED)
-"""Each message has one of these. Long ones are found faster."""
+"""Each message contains one of these. Long strings are found faster."""
 NOT_AER_AWARE = b"device has no AER-aware driver"
 """What kernels before 4.20 say in place of NOT_RECOVERED, right after a PCIE_ERROR."""
 START = re.compile(rf"NVRM[: ]|(?:nvidia-nvswitch\d++: )?S?Xid \(|nvidia {_PCI}: ")
@@ -49,7 +49,7 @@ _PATTERNS = (
 )
 _SUBJECT = re.compile(rf"NVRM: The NVIDIA GPU {_PCI}")
 GOES_ON = re.compile(r"NVRM: (?:\(PCI ID|fallen off the bus)")
-"""The later lines of the one message that has several."""
+"""The later lines of the only multi-line message."""
 _PCIE_SEVERITY = re.compile(r"\((?:Non-)?Fatal\)|ERR_(?:NON)?FATAL ")
 _SXID_DETAILS = ("Severity ", "Data {")
 # A pager or a terminal has cut off the words that say whether it is fatal.
@@ -62,7 +62,7 @@ _MOST_REMEMBERED, _MOST_SUBJECTS = 100_000, 64
 
 
 def unknown_record(message: str) -> Record | None:
-    """For a message that cannot be judged. None if it is about no failure."""
+    """Return a record for a message that we cannot judge, or None if it is not about a failure."""
     record = _record_of(message)
     is_routine = record is None or record.topic in (Topic.LOADED, Topic.IDENTITY)
     is_failure = not is_routine or _FAILURE.search(message)
@@ -70,7 +70,7 @@ def unknown_record(message: str) -> Record | None:
 
 
 def last_pcie_error_is_fatal(log: str, host: str) -> bool:
-    """The kernel says that it cannot recover a GPU after a non-fatal error too."""
+    """Return whether the last PCIe error was fatal. "can't recover" also follows non-fatal ones."""
     errors = [it for it in log.splitlines() if _PCIE_SEVERITY.search(it)]
     own = [it for it in errors if set(host.split()) <= set(re.split(r"[\s:\"]", it))] or errors
     return "non" not in ["", *_PCIE_SEVERITY.findall("\n".join(own))][-1].lower()
@@ -81,7 +81,7 @@ class DriverMessages:
 
     def __init__(self) -> None:
         self._subjects: dict[str, Record] = {}
-        """By host, the GPU that a message of several lines is about."""
+        """The GPU of each host's unfinished multi-line message."""
         self._last: dict[tuple[str, str], Record] = {}
         """The latest failure at each host and address."""
         self._has_lost_a_gpu: set[str] = set()
@@ -110,7 +110,10 @@ class DriverMessages:
         return record if self._is_new(record) else None
 
     def _take_subject(self, host: str) -> Record:
-        """In the journal, only the first line of a message names its host."""
+        """Return the GPU of a multi-line message.
+
+        In the journal, only its first line has the host.
+        """
         named = (it for it in reversed(self._subjects) if f"{it} ".startswith(f"{host} ".lstrip()))
         return self._subjects.pop(next(named, host), Record(Topic.OFF_THE_BUS, host=host))
 
@@ -132,7 +135,7 @@ class DriverMessages:
         if record.topic is Topic.OFF_THE_BUS:
             if record.pci and record.text.startswith("GPU"):
                 return last.topic is not Topic.OFF_THE_BUS and last.code != OFF_THE_BUS
-            # Each call to a lost GPU fails with a line of its own, by the thousand.
+            # Each call to a lost GPU logs a line, so there can be thousands.
             return not had_lost if record.text or not record.pci else last.code != OFF_THE_BUS
         return True
 

@@ -1,4 +1,4 @@
-"""Log entries that have fields: JSON objects, and the journal's verbose and export forms."""
+"""Parses structured log entries: JSON objects, and the journal's verbose and export forms."""
 
 import json
 import re
@@ -38,7 +38,7 @@ class JsonEntry(Struct, frozen=True):
 
 
 def json_entry(text: str, position: int) -> JsonEntry | None:
-    """The innermost object around that position."""
+    """Return the innermost JSON object around that position."""
     starts = [found.start() for found in _OBJECT.finditer(text) if found.start() <= position]
     for start in islice(reversed(starts), _MOST_TRIES):
         with suppress(ValueError, RecursionError):
@@ -55,13 +55,13 @@ def json_entry(text: str, position: int) -> JsonEntry | None:
 
 
 def last_stream(data: bytes, end: int) -> bytes | None:
-    """The labels of the last stream that begins before `end`, in an answer of Loki."""
+    """Return the labels of the last stream that begins before `end`, in a Loki response."""
     found = _STREAM.match(data, data.rfind(b'"stream"', 0, end))
     return found[1] if found and found.start() < end else None
 
 
 def stream_entry(text: str, position: int, labels: bytes) -> JsonEntry | None:
-    """One line of a stream that is too long to be decoded whole."""
+    """Return one line of a Loki stream that is too long to decode as a whole."""
     for found in [*_STREAM_VALUE.finditer(text, 0, position + 1)][-1:]:
         with suppress(ValueError):
             message, end = _DECODER.raw_decode(text, found.end())
@@ -71,7 +71,7 @@ def stream_entry(text: str, position: int, labels: bytes) -> JsonEntry | None:
 
 
 def journal_fields(before: str, after: str) -> dict[str, object]:
-    """Of the entry between these texts. A field that is given two values has neither."""
+    """Return the fields of the entry between these texts. A field with two values becomes "?"."""
     entry = f"{_BOUNDARY.split(before)[-1]}\n{_BOUNDARY.split(after, 1)[0]}"
     fields: dict[str, object] = {}
     for name, value in _FIELD.findall(entry):
@@ -88,7 +88,7 @@ def _texts(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, list) and all(isinstance(it, int) for it in value):
-        # So journalctl writes a message that is not UTF-8, as with a process name that was cut.
+        # journalctl writes a message that is not UTF-8 as a list of bytes.
         yield bytes(value).decode(errors="replace")
     elif isinstance(value, list):
         for item in value:

@@ -1,4 +1,4 @@
-"""Finds the kernel's records about GPUs in a log of any size and any usual form."""
+"""Finds the kernel's records about GPUs in a log of any size and any common format."""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ from gpuvigil.formats.logs.entries import (
 from gpuvigil.formats.logs.origin import Origin, Writer, entry_origin, line_origin
 
 _CONTEXT = 16_384
-"""How far we look before and after a message."""
+"""How many bytes we read before and after a message."""
 _COLOUR = re.compile(rb"\x1b\[[\d;]*+[mK]")
 # "NVRM" in the journal's JSON, where a message is a list of bytes.
 _MESSAGE_AS_BYTES = re.compile(rb'"MESSAGE" ?: ?\[\s*+78,\s*+86,\s*+82,')
@@ -40,21 +40,23 @@ _LAST_REPEATED = re.compile(rb"\n[^\n]*? last message repeated \d++ times?\b")
 
 
 class LogReader:
-    """`pasted` is for a log that a person gives us. An agent must not take what people put around
-    lines: the journal indents the later lines of any user's message."""
+    """`pasted` is for a log that a person gives us, which may have prefixes from grep or pdsh.
+
+    An agent must not accept such lines, because any user can write them to the journal.
+    """
 
     def __init__(self, pasted: bool = False) -> None:
         self.quoted = 0
-        """Lines about a failure that the kernel did not write."""
+        """How many lines about a failure the kernel did not write."""
         self._pasted = pasted
         self._messages = DriverMessages()
         self._buffer = b""
         self._done = 0
         self._stream: bytes | None = None
-        """In an answer of Loki, the labels of the stream that the buffer begins in."""
+        """In a Loki response, the labels of the stream that the buffer begins in."""
 
     def feed(self, chunk: bytes) -> list[Record]:
-        """The end of a pasted log waits for what follows, or for `finish`."""
+        """Read a chunk. The end of a pasted log is kept until more follows, or until `finish`."""
         data = self._buffer + chunk
         data = _COLOUR.sub(b"", data) if b"\x1b" in data else data
         whole_lines = 0 if self._pasted else data.rfind(b"\n") + 1
@@ -127,7 +129,7 @@ class LogReader:
             prefix = _REPEATED.sub("", line[: found.start()])
             origin = entry_origin(entry.fields, line_origin(prefix, False))
             origin = around if around.writer is Writer.PROGRAM else origin
-            # CloudWatch keeps the entry that a collector sent it as one text.
+            # CloudWatch stores a collector's JSON entry as one string.
             if line.startswith("{") and (inner := json_entry(line, found.start())):
                 yield from self._read_json(inner, origin)
             else:
@@ -145,7 +147,7 @@ class LogReader:
 
 
 def _positions(data: bytes, start: int, end: int) -> Iterator[int]:
-    """Nearly all of a log is passed over without being split or decoded."""
+    """Find the positions of GPU messages. The rest of the log is not split or decoded."""
     for needle in NEEDLES:
         # The error that NOT_AER_AWARE follows can be before `start`.
         position = -1 if needle is PCIE_ERROR else start - 1
@@ -164,7 +166,7 @@ def _text(data: bytes) -> str:
 
 
 def _in_context(origin: Origin, prefix: str, before: bytes, after: bytes) -> Origin:
-    """A line can be a field of a journal entry, or a later line of a service's message."""
+    """Correct a line's origin if it is a journal field, or a later line of a service's message."""
     if b"_TRANSPORT=" in before or b"_TRANSPORT=" in after:
         fields = journal_fields(_text(before), _text(after))
         # The export form puts eight bytes of length before a message of several lines.

@@ -1,4 +1,4 @@
-"""Who wrote a line of a log, judged by what stands before its message or by its fields."""
+"""Decides who wrote a log line, the kernel or a program, from its prefix or its fields."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ class Writer(Enum):
     PROGRAM = auto()
     """A program quotes the line, or the kernel quotes a user's text."""
     UNSAID = auto()
-    """There is nothing but the message and perhaps a time, as from `dmesg -t`."""
+    """The line has only the message and perhaps a time, as from `dmesg -t`."""
     UNKNOWN = auto()
 
 
@@ -69,7 +69,7 @@ _KERNEL_SOURCE = re.compile(r"(?:.*/)?(?:kernel|kern|kmsg|dmesg)(?:\.log)?")
 
 
 def line_origin(prefix: str, pasted: bool) -> Origin:
-    """`pasted` allows for what people and their tools put before a line."""
+    """Return a line's origin. `pasted` allows prefixes from people and their tools."""
     names, is_tag = [], False
     prefix = prefix.lstrip(_QUOTATION if pasted else " \ufeff")
     while source := (pasted and _SOURCE.match(prefix)) or _TALOS_NODE.match(prefix):
@@ -83,7 +83,7 @@ def line_origin(prefix: str, pasted: bool) -> Origin:
 
 
 def entry_origin(fields: Mapping[str, object], line: Origin) -> Origin:
-    """For an entry with fields or labels. `line` is what its text says by itself."""
+    """Return the origin of an entry with fields or labels. `line` is the origin of its text."""
     named = {name.lstrip("_").lower(): str(value).lower() for name, value in fields.items()}
     host = line.host or next(filter(None, map(named.get, _HOST_FIELDS)), "")
     is_kernels = _says_kernel(named)
@@ -99,7 +99,10 @@ def entry_origin(fields: Mapping[str, object], line: Origin) -> Origin:
 
 
 def _says_kernel(fields: Mapping[str, str]) -> bool | None:
-    """None if no field tells. Root can write to /dev/kmsg, but not with the kernel's facility."""
+    """Return whether the fields say kernel, or None if none says.
+
+    Root can write to /dev/kmsg, but not with the kernel's facility.
+    """
     votes = [fields[it] in ("0", "kern", "kernel") for it in _FACILITY_FIELDS if it in fields]
     if "transport" in fields:
         votes.append(fields["transport"] == "kernel")
@@ -128,7 +131,7 @@ def _origin(prefix: str) -> Origin:
 
 
 def _origin_of_text(prefix: str) -> Origin:
-    """For dmesg, and for syslog and journalctl in any locale."""
+    """Return the origin of a line from dmesg, syslog or journalctl, in any locale."""
     if facility := _LEADING_FACILITY.match(prefix):
         if facility["other"] or int(facility["priority"] or 0) >= 8:
             return Origin(Writer.PROGRAM)
@@ -147,7 +150,7 @@ def _origin_of_text(prefix: str) -> Origin:
 
 
 def _origin_by_tag(time: str, header: list[str], rest: list[str]) -> Origin:
-    """`header` is what stands between the time and the tag, which `rest` begins with."""
+    """`header` is the words between the time and the tag. `rest` begins with the tag."""
     if header and (selector := _SELECTOR.fullmatch(header[-1])):
         if selector["other"]:
             return Origin(Writer.PROGRAM)

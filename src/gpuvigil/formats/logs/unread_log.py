@@ -1,4 +1,4 @@
-"""Signs that a log was not read: it has no line, or a tool's complaint in place of its lines."""
+"""Detects a log that was not really read: it is empty, or has a tool's error message."""
 
 import re
 
@@ -6,7 +6,7 @@ from gpuvigil.core.text import clipped
 from gpuvigil.formats.logs.driver_messages import NEEDLES
 
 _SHORT = 2048
-# Complaints come at the start of a log or at its end, unless it joins the logs of many hosts.
+# Error messages come at the start or the end, unless the log combines many hosts.
 _SEARCHED = 4 << 20
 _NO_LINES = re.compile(
     rb"(?:[\s\0]|\xef\xbb\xbf|(?:\S++ )?(?:-- |No journal files).*+|(?:dmesg|journalctl|sudo): .*+"

@@ -1,4 +1,4 @@
-"""NVIDIA's Xid catalogue for Ampere and newer, as of October 2025. The names are our own."""
+"""Loads NVIDIA's Xid catalogue for Ampere and newer, as of October 2025. The names are ours."""
 
 from gpuvigil.core.health.xid_policy import Action, Entry
 from gpuvigil.formats.tables import packaged_rows

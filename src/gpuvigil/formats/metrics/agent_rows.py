@@ -1,4 +1,4 @@
-"""What our agent says about its node on its own metrics page."""
+"""Reads the agent's own metrics, such as its faults, from a metrics page."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""dcgm-exporter's counters file, also as people and spreadsheets save it."""
+"""Parses dcgm-exporter's counters file, also as editors and spreadsheets save it."""
 
 import csv
 import re
@@ -21,14 +21,14 @@ _SWALLOWED_ROW = re.compile(r"\n\W*dcgm_", re.IGNORECASE)
 
 class Counter(Struct, frozen=True):
     name: str
-    """As the file spells it, and so as it is served."""
+    """The name as the file spells it. It is served under this name."""
     field: str
     type: str
     help: str
 
 
 def read_counters(text: str) -> tuple[list[Counter], list[str]]:
-    """The counters, and a warning for each row that was passed over. Raises UnreadableError."""
+    """Return the counters, and a warning for each skipped row. Raises UnreadableError."""
     counters: dict[str, Counter] = {}
     warnings = []
     for line, cells, delimiter in _rows(text):
@@ -36,7 +36,7 @@ def read_counters(text: str) -> tuple[list[Counter], list[str]]:
         name, kind = name.strip(BLANKS + "'"), kind.strip(BLANKS + "'").lower()
         about_it = f"{delimiter} ".join(filter(None, about))
         if _SWALLOWED_ROW.search(delimiter.join(cells)):
-            raise UnreadableError(f"line {line} opens a quote that takes in the rows after it")
+            raise UnreadableError(f"line {line} has a quote that is not closed")
         if not _NAME.fullmatch(name):
             if kind in TYPES or re.match(r"dcgm_(fi|exp)_", name, re.IGNORECASE):
                 raise UnreadableError(f'line {line}: "{clipped(name)}" is no name of a field')
@@ -57,7 +57,7 @@ def read_counters(text: str) -> tuple[list[Counter], list[str]]:
 
 
 def _rows(text: str) -> Iterator[tuple[int, list[str], str]]:
-    # Comments go first: a quote in one must not open a cell.
+    # Remove comments first, so that a quote in one does not open a cell.
     lines = ["" if _COMMENT.match(line) else line.rstrip("\r") for line in text.split("\n")]
     found = next(filter(None, map(_DELIMITER.search, lines)), None)
     delimiter = found[1] if found else ","

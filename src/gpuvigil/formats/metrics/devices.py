@@ -1,4 +1,4 @@
-"""dcgm-exporter's `--devices`: which GPUs and MIG instances get rows."""
+"""Parses dcgm-exporter's `--devices`, which selects the GPUs and MIG instances to serve."""
 
 import re
 
@@ -11,7 +11,7 @@ _PART = re.compile(r"([fgi])(?::(\d{1,3}(?:-\d{1,3})?(?:,\d{1,3}(?:-\d{1,3})?)*)
 
 class Devices(Struct, frozen=True):
     flexible: bool = True
-    """A GPU's instances if it has any, else the GPU."""
+    """Serve a GPU's instances if it has any, else the GPU."""
     gpus: bool = False
     only_gpus: frozenset[int] | None = None
     instances: bool = False
@@ -27,7 +27,7 @@ class Devices(Struct, frozen=True):
 
 
 def parse_devices(text: str) -> Devices:
-    """Raises InputError."""
+    """Parse the option. Raises InputError."""
     parts = [_PART.fullmatch(part) for part in text.replace(" ", "").split("+")]
     ids = {part[1]: part[2] for part in parts if part}
     if not all(parts) or ids.get("f"):

@@ -10,12 +10,12 @@ def labels(pairs: Pairs) -> str:
 
 
 def number(value: float) -> str:
-    """As dcgm-exporter has always printed them."""
+    """Format a number as dcgm-exporter does."""
     return f"{value:f}" if isinstance(value, float) else f"{value:d}"
 
 
 def family(name: str, kind: str, about: str, rows: Iterable[tuple[str, float]]) -> str:
-    """Each row is what `labels` gave, and a value. With no rows, there is no text at all."""
+    """Render a metric family. A row is labels and a value. With no rows, return ""."""
     lines = [
         f"{name}{{{it}}} {number(value)}\n" if it else f"{name} {number(value)}\n"
         for it, value in rows

@@ -1,4 +1,4 @@
-"""DCGM's field names across its generations, and its ways to say "no value"."""
+"""DCGM's field names in all its versions, and the special values that mean "no value"."""
 
 import math
 import re
@@ -12,7 +12,7 @@ from gpuvigil.formats.tables import packaged_rows, packaged_text
 # DCGM 4.6 renamed many fields, and the 1.x exporter had names of its own.
 _ALIASES = {row["alias"].upper(): row["field"] for row in packaged_rows("field_aliases.csv")}
 
-# Exact values, not thresholds: a real energy counter passes all of these.
+# Exact values, not thresholds: a real energy counter grows past all of these.
 _SENTINELS = frozenset(
     [first + offset for first in (2**31 - 16, 2**47) for offset in range(4)] + [2**32 - 1]
 )
@@ -24,7 +24,7 @@ _NUMBERS = msgspec.json.Decoder(list[float])
 
 
 def usual_names() -> list[str]:
-    """The default fields by each name that they have had, and the other renamed ones."""
+    """Return the default fields under each name that they have had, and all renamed fields."""
     lines = packaged_text("default_counters.csv").splitlines()
     defaults = [it.partition(",")[0] for it in lines if it.startswith("DCGM_FI_")]
     aliases = [row["alias"] for row in packaged_rows("field_aliases.csv")]
@@ -32,7 +32,7 @@ def usual_names() -> list[str]:
 
 
 def field_of(metric: str) -> str | None:
-    """The default name of the DCGM field behind a metric, or None if there is no such field."""
+    """Return the default name of a metric's DCGM field, or None if it is not a DCGM field."""
     return _field_of(metric) if len(metric) <= _LONGEST_NAME else None
 
 
@@ -48,12 +48,12 @@ def _field_of(metric: str) -> str | None:
         return field_of(metric.removesuffix("_total"))
     if metric.endswith("_created") or not name.startswith("DCGM_"):
         return None
-    # The exporter computes DCGM_EXP_* itself, and they go on when DCGM has nothing to give.
+    # The exporter computes DCGM_EXP_* itself, and serves them even when DCGM gives nothing.
     return None if name.startswith("DCGM_EXP_") else sys.intern(name)
 
 
 def value_of(text: str) -> float | None:
-    """The number, or None for a sentinel, NaN or anything else that is no reading."""
+    """Parse a value. Return None for a sentinel, NaN or anything else that is not a reading."""
     try:
         value = float(text)
     except ValueError:
@@ -66,7 +66,7 @@ def is_blank(value: float) -> bool:
 
 
 def numbers_of(texts: list[str]) -> list[float] | None:
-    """None unless each text is one finite number. As JSON, they parse several times as fast."""
+    """Parse many numbers at once, as JSON, which is faster. None unless all are finite numbers."""
     array = f"[{','.join(texts)}]"
     if _NUMBER_ON_A_LATER_LINE.search(array):
         return None
@@ -78,5 +78,5 @@ def numbers_of(texts: list[str]) -> list[float] | None:
 
 
 def may_have_blanks(numbers: list[float]) -> bool:
-    """A fast first check of what `numbers_of` gave. It may say yes wrongly, but never no."""
+    """Test quickly for blank values. It can give a wrong True, but never a wrong False."""
     return math.hypot(*numbers) >= _INT64_SENTINEL or not _SENTINELS.isdisjoint(numbers)

@@ -1,4 +1,4 @@
-"""What an exporter calls its host. That may be the name of its pod, so it proves little."""
+"""Reads the host label of an exporter's page. It can be a pod's name, so it proves little."""
 
 import re
 

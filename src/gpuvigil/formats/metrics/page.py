@@ -1,7 +1,7 @@
-"""A dcgm-exporter page of any generation, to the GPUs on it.
+"""Parses a metrics page of any dcgm-exporter version into its GPUs.
 
-prometheus-client is not used: it renames DCGM's counters, refuses unescaped labels, and is too
-slow for a fleet.
+prometheus-client is not used: it renames DCGM's counters, refuses unescaped labels, and is too slow
+for a fleet.
 """
 
 import re
@@ -29,7 +29,7 @@ from gpuvigil.formats.text import BLANKS, UnreadableError, decode, looks_binary,
 
 MAX_GPUS = 1024
 MAX_LINES = 250_000
-"""More than real rows can fill 32 MiB with. It bounds the cost of a page of tiny ones."""
+"""More than fit in 32 MiB of real rows. It limits the cost of a page of tiny lines."""
 
 _RESIDENT = "process_resident_memory_bytes"
 # At 0, these say nothing about whether a GPU is still being read.
@@ -50,7 +50,7 @@ _MARKUP = re.compile(r"\s*+<(?:!doctype|html|head|body|title|h1|\?xml)\b", re.IG
 
 _Values = dict[str, float]
 _Family = tuple[str, list[str]]
-"""Its text, and what follows the name and the opening brace in each row."""
+"""A family's text, and what follows the name and the opening brace in each row."""
 
 
 def read_page(data: bytes | bytearray) -> Page | Failure:
@@ -61,21 +61,21 @@ def read_page(data: bytes | bytearray) -> Page | Failure:
             raise UnreadableError("it is an HTML page")
         page, unchecked = _parse(text)
         if len(text) != len(data) or b"\r" in data or not text.isascii():
-            # Prometheus judges the bytes, and decoding has hidden what is wrong with them.
+            # Prometheus checks the bytes, and decoding has hidden their errors.
             unchecked = data.decode(errors="surrogateescape")
         rejected = unchecked and rejection(unchecked, text.endswith(("# EOF", "# EOF\n")))
         return replace(page, rejected=rejected) if rejected else page
     except UnreadableError as error:
-        return Failure(Code.NOT_METRICS, f"the answer is no whole metrics page: {error}")
+        return Failure(Code.NOT_METRICS, f"the answer is not a complete metrics page: {error}")
 
 
 def parse(text: str) -> Page:
-    """Raises UnreadableError. Lines that are no rows are passed over if the rest is a page."""
+    """Parse a page, and skip stray lines. Raises UnreadableError."""
     return _parse(text)[0]
 
 
 def _parse(text: str) -> tuple[Page, str]:
-    """Also gives the lines that the fast path did not take, and so has not found to be valid."""
+    """Return the page, and the lines that the fast path did not validate."""
     reader = _Reader()
     for block in _blocks(text):
         reader.read(block)
@@ -96,7 +96,7 @@ def _parse(text: str) -> tuple[Page, str]:
 
 
 def _blocks(text: str) -> Iterator[str]:
-    """Whole lines, a little at a time: millions of short ones would not fit in memory."""
+    """Yield the text in blocks of whole lines. Millions of short lines would not fit in memory."""
     start = 0
     while (end := text.find("\n", start + _BLOCK)) >= 0:
         yield text[start:end]
@@ -106,7 +106,7 @@ def _blocks(text: str) -> Iterator[str]:
 
 @lru_cache(maxsize=1024)
 def _declared(head: str) -> tuple[str, str] | None:
-    """A family's field, and how its rows start. All exporters of a fleet have the same heads."""
+    """Return a family's field, and how its rows start. All exporters have the same headers."""
     match = _FAMILY_HEAD.fullmatch(head)
     is_valid = match and not rejection(_HELP + head[: match.start(2)])
     return (field, match[2]) if match and is_valid and (field := field_of(match[1])) else None
@@ -114,7 +114,7 @@ def _declared(head: str) -> tuple[str, str] | None:
 
 @lru_cache(maxsize=1024)
 def _pci_address(bus_id: str) -> str:
-    """As sysfs has it. The exporter pads the domain to eight digits."""
+    """Format a PCI address as sysfs does. The exporter pads the domain to eight digits."""
     return slot_of(bus_id) + "".join(bus_id.partition(".")[1:])
 
 
@@ -123,7 +123,7 @@ def _cut_off(line: str) -> UnreadableError:
 
 
 def _is_part_of_a_row(line: str) -> bool:
-    """The start or the end of a row without the rest. What else is lost cannot be known."""
+    """Return whether the line is only the start or the end of a row."""
     is_end = "{" not in line and _ROW_TAIL.search(line)
     return bool(_ROW_START.match(line) or "DCGM_".startswith(line) or is_end)
 
@@ -135,7 +135,7 @@ def _has_only_an_xid(values: Mapping[str, float]) -> bool:
 
 
 def _keep_highest(values: _Values, readings: Iterable[tuple[str, float]]) -> None:
-    """Highest and not last, so that the order of rows cannot matter."""
+    """Keep each field's highest value, so that the order of rows does not matter."""
     for field, value in readings:
         if values.setdefault(field, value) < value:
             values[field] = value
@@ -154,7 +154,7 @@ class _Reader:
         self._names: dict[str, tuple[str, str, str]] = {}
 
     def read(self, text: str) -> None:
-        """Nearly all families have the same labels in the same order, so they form a table."""
+        """Read a block. Nearly all families have the same labels, so they form a table."""
         families = text.split(_HELP)
         if text.startswith(_HELP[1:]):
             families[0] = families[0].removeprefix(_HELP[1:])
@@ -192,10 +192,10 @@ class _Reader:
         return Page(gpus, self._other_dcgm_rows, self._foreign_rows, self._resident, agent, apart)
 
     def _read_table(self, table: dict[str, _Family]) -> bool:
-        """The fast path. False unless every row is a plain number about a GPU.
+        """The fast path. Return False unless every row is a plain number about a GPU.
 
-        Labels are parsed in the first family only, and stripped from the others unread. If each
-        row loses them and nothing but numbers is left, they were the same.
+        Labels are parsed in the first family only, and removed as a prefix from the others. If only
+        numbers are left, the labels were the same.
         """
         columns = [tails for _, tails in table.values()]
         prefixes = [tail[: tail.rfind("} ") + 2] for tail in columns[0]]
@@ -203,17 +203,17 @@ class _Reader:
         rests = [*map(str.removeprefix, tails, cycle(prefixes))]
         if any(map(eq, tails, rests)) or (numbers := numbers_of(rests)) is None:
             return False
-        places = []
+        targets = []
         for prefix in prefixes:
             labels = rows.plain_labels(prefix[:-2])
-            if not labels or (place := self._device_key_of(labels)) is None:
+            if not labels or (values := self._values_for(labels)) is None:
                 return False
-            places.append(place)
+            targets.append(values)
 
         self._count(len(numbers))
         has_blanks = may_have_blanks(numbers)
-        for row, values in enumerate(places):
-            readings = zip(table, numbers[row :: len(places)])  # noqa: B905
+        for row, values in enumerate(targets):
+            readings = zip(table, numbers[row :: len(targets)])  # noqa: B905
             if values or has_blanks:
                 _keep_highest(values, (it for it in readings if not is_blank(it[1])))
             else:
@@ -230,10 +230,12 @@ class _Reader:
         if self._lines > MAX_LINES:
             raise UnreadableError(f"it is past the limit of {MAX_LINES:,} lines")
 
-    def _device_key_of(self, labels: rows.Labels) -> _Values | None:
-        """Where a row with these labels belongs, or None if it is not about a GPU."""
+    def _values_for(self, labels: rows.Labels) -> _Values | None:
+        """Return the values that a row with these labels belongs to, or None if it is not about a
+        GPU.
+        """
         uuid = (labels.get("UUID") or labels.get("uuid") or "")[:128]
-        # A row starts with what it is about. Further on, a pod's label can have any name.
+        # Only the first label shows a link or a switch. A later one can be a pod's label.
         is_link = next(iter(labels), "") in ("nvswitch", "nvlink") and "modelName" not in labels
         if not uuid or uuid.startswith("<<<") or is_link:
             return None
@@ -278,7 +280,7 @@ class _Reader:
 
     def _record(self, metric: str, labels: rows.Labels, text: str) -> bool:
         field = field_of(metric)
-        values = self._device_key_of(labels) if field else None
+        values = self._values_for(labels) if field else None
         if not field or values is None:
             return False
         if (value := value_of(text)) is not None:

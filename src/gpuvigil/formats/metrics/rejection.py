@@ -1,6 +1,6 @@
-"""Why Prometheus would drop a whole page, by the rules of its text parser.
+"""Finds the reason why Prometheus would reject a whole page, by the rules of its text parser.
 
-Where its versions differ, as on quoted names, the page is taken to be accepted.
+Where Prometheus versions differ, as on quoted names, the page counts as accepted.
 """
 
 import math
@@ -39,7 +39,7 @@ def rejection(text: str, is_openmetrics: bool = False) -> str | None:
 
 
 def rejection_of_saved(text: str) -> str | None:
-    """Only what the exporter wrote counts, and not what a terminal or an editor did to it."""
+    """Check a saved page. Ignore what a terminal or an editor may have changed."""
     lines = (line.strip(BLANKS).replace("\xa0", " ") for line in text.split("\n"))
     kept = "\n".join(" ".join(it.split()) for it in lines if _SAVED_LINE.match(it))
     return rejection(kept, is_openmetrics="# EOF" in text)
@@ -56,20 +56,20 @@ def _fault_in(line: str, is_openmetrics: bool) -> str | None:
         return f"a row of {name} has no value"
     if not row:
         is_row = "{" in line and name
-        return f"a row of {name} has broken labels" if is_row else f"{_shown(line)} is no row"
+        return f"a row of {name} has broken labels" if is_row else f"{_shown(line)} is not a row"
     labels = _LABEL.findall(row["labels"] or "")
     if _NOT_UTF8.search(line):
         return f"a label of {name} is not UTF-8"
     if twice := _repeated(labels, has_name=bool(row["name"])):
         return f"a row of {name} has the label {twice} twice"
     if not _is_number(row["value"]):
-        return f"the value of {name} is no number: {_shown(row['value'] + row['rest'])}"
+        return f"the value of {name} is not a number: {_shown(row['value'] + row['rest'])}"
     stamp = _TIMESTAMP.fullmatch(row["rest"])
     if stamp and int(stamp[1] or 0) < 2**63:
         return None
     if is_openmetrics and _OPENMETRICS_REST.fullmatch(row["rest"]):
         return None
-    return f"a row of {name} has text after its value that is no timestamp"
+    return f"a row of {name} has text after its value that is not a timestamp"
 
 
 def _fault_in_declaration(found: re.Match[str], is_openmetrics: bool) -> str | None:

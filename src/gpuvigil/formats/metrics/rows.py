@@ -1,4 +1,4 @@
-"""One row of a metrics page: `name{label="value"} 1`."""
+"""Parses one row of a metrics page: `name{label="value"} 1`."""
 
 import re
 from functools import lru_cache
@@ -23,7 +23,7 @@ def name_of(line: str) -> str:
 
 
 def read_row(line: str) -> tuple[Labels, str] | None:
-    """The labels and the value's text, without timestamp or exemplar. None if it is no row."""
+    """Return a row's labels and the text of its value, or None if the line is not a row."""
     head = _HEAD.match(line)
     if not head:
         return None
@@ -34,7 +34,7 @@ def read_row(line: str) -> tuple[Labels, str] | None:
 
 
 def plain_labels(text: str) -> Labels | None:
-    """A fast reading of the text between the braces, if it has the usual form."""
+    """Parse the text between the braces quickly. None if it does not have the usual form."""
     if "\\" in text or "\n" in text or len(text) > _LONGEST_PLAIN:
         return None
     parts = text.split('"')
@@ -44,7 +44,7 @@ def plain_labels(text: str) -> Labels | None:
 
 @lru_cache(maxsize=256)
 def _label_names(skeleton: str) -> list[str] | None:
-    """From `gpu=",UUID="`, which is the same on nearly every row of a fleet."""
+    """Return the names in a text such as `gpu=",UUID="`, which nearly all rows share."""
     names = re.findall(r"\w+", skeleton)
     plain = _PLAIN_SKELETON.fullmatch(skeleton) and len(set(names)) == len(names)
     return names if plain else None
@@ -56,7 +56,7 @@ def _read_escaped(line: str, position: int) -> tuple[Labels, str] | None:
         labels.setdefault(label[1], _ESCAPE.sub(_unescape, label[2]))
         position = label.end()
     close = _CLOSE.match(line, position)
-    # Another closing quote and brace, outside an exemplar: what we took for the end was a value.
+    # If another closing quote and brace follow, the first were part of a label's value.
     if not close or '"}' in line[close.start(1) :].partition(" # {")[0]:
         return None
     return labels, close[1]
@@ -67,7 +67,7 @@ def _unescape(escape: re.Match[str]) -> str:
 
 
 def _read_unescaped(line: str, position: int) -> tuple[Labels, str] | None:
-    """Up to 4.8.2 the exporter wrote quotes and backslashes in label values as they were."""
+    """Parse a row with unescaped quotes or backslashes, as exporters up to 4.8.2 write them."""
     text, _, rest = line[position:].rpartition('"}')
     before, *pairs = _NEXT_UNESCAPED_LABEL.split('",' + text)
     if before or not rest.strip():

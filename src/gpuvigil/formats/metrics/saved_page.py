@@ -1,4 +1,4 @@
-"""A page as a person saved it, with whatever else the terminal showed."""
+"""Reads a metrics page that a person saved, with prompts and other terminal output around it."""
 
 import re
 
@@ -36,7 +36,7 @@ _DECLARATION = re.compile(r"#\s*+(?:HELP|TYPE)\s++(\S++)")
 
 
 def read_saved_page(data: bytes) -> Page | Failure:
-    """Never raises."""
+    """Read a saved page. Never raises."""
     try:
         text = _GREP_COLOUR.sub("", decode(data))
         text = text[:-1024] + _GLUED_PROMPT.sub(r"\1\n", text[-1024:])
@@ -46,13 +46,13 @@ def read_saved_page(data: bytes) -> Page | Failure:
             if status != "200":
                 return Failure.of_status(int(status))
             _check_length(headers, text)
-        # Prompts matter only around an empty page. Beside rows, the reader passes over them.
+        # Prompts matter only around an empty page. Beside rows, the parser skips them.
         page = parse(_TERMINAL_LINE.sub("", text) if len(text) < _HEADROOM else text)
         _check_ending(text, page)
     except UnreadableError as error:
         return Failure(
             Code.NOT_METRICS,
-            f"the input is no whole metrics page: {error}",
+            f"the input is not a complete metrics page: {error}",
             "If it is a list of targets, put @ before its name. If it is a page, save it again: "
             "`curl -sS http://HOST:9400/metrics > page.prom`",
         )
@@ -69,7 +69,7 @@ def _check_length(headers: str, body: str) -> None:
 
 
 def _check_ending(text: str, page: Page) -> None:
-    """Find a cut that left the last line readable. A file has no framing that would tell."""
+    """Detect a page that was cut off at a point where the last line is still valid."""
     if not page.gpus:
         return
     body = text.rstrip(BLANKS + "\n")
@@ -88,7 +88,7 @@ def _check_ending(text: str, page: Page) -> None:
 
 
 def _only_last_field_is_short(page: Page, field: str | None) -> bool:
-    """Whether the rows of this field stop part of the way through otherwise equal GPUs."""
+    """Return whether only this field is missing from the last GPUs of the page."""
     gpus = list(page.gpus.values())
     has_field = [field in gpu.values for gpu in gpus]
     others = {frozenset(gpu.values.keys() - {field}) for gpu in gpus}

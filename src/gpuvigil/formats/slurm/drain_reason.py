@@ -1,11 +1,12 @@
-"""The reason by which a drain is known as ours. It is a stored format:
+"""Writes and parses our Slurm drain reason. It is a stored format.
 
-    gpuvigil: xid 79 @18:00 and 1 more (v2 watch pci=0000:18:00 id=... gpu=... boot=... load=...)
-    gpuvigil: xid 79 at 0000:18:00 and 1 more (v1 watch id=... gpu=... boot=... load=...)
+Version 2: `gpuvigil: xid 79 @18:00 (v2 watch pci=0000:18:00 id=... gpu=... boot=... load=...)`
 
-`sinfo -R` shows 20 characters, so version 2 has the fault and the GPU's PCI bus within those.
-It has no text from a log: a job chooses part of that, and Soperator replaces a node whose reason
-has certain words in it. It stays within the 255 bytes that Slurm's accounting keeps.
+Version 1: `gpuvigil: xid 79 at 0000:18:00 (v1 watch id=... gpu=... boot=... load=...)`
+
+`sinfo -R` shows 20 characters, so version 2 puts the fault and the PCI bus in those. The reason has
+no text from a log: a job chooses part of that, and Soperator replaces a node whose reason has
+certain words. It fits in the 255 bytes that Slurm's accounting keeps.
 """
 
 import re
@@ -36,7 +37,7 @@ _CODES = {
     **{word: code for code, word in _WORDS.items()},
     "no driver": Code.GPU_LOST,
 }
-# What slurmctld appends to a reason, each after " : ". A person's words make the drain theirs.
+# What slurmctld appends to a reason, each after " : ". Any other addition is a person's.
 _SLURMS_SUFFIX = (
     r"(?i:reboot (?:asap|requested|issued|complete|timed out|cancell?ed))|Not responding"
     r"|ResumeTimeout reached|Node unexpectedly rebooted|Powered down(?: after \w+)?"
@@ -45,7 +46,7 @@ _SLURMS_SUFFIX = (
 
 
 class Author(StrEnum):
-    """Each lifts only its own drains, since each has its own ledger."""
+    """Who drained the node. Each undrains only its own drains, since each has its own ledger."""
 
     WATCH = "watch"
     HEALTHCHECK = "healthcheck"
@@ -64,7 +65,7 @@ class Drain(Struct, frozen=True):
     author: Author
     summary: str
     fault: Fault
-    """The gravest, with as much as its proof needs if the ledger is lost."""
+    """The most severe fault, with enough to detect its recovery if the ledger is lost."""
     slurms_suffix: str = ""
 
 
@@ -83,7 +84,7 @@ def write_reason(author: Author, faults: Sequence[Fault]) -> str:
 
 
 def read_reason(text: str) -> Drain | None:
-    """What a person has edited, or a later release wrote, is left alone like anyone else's."""
+    """Parse a reason. One that a person edited, or a later release wrote, is not ours."""
     if not (match := _REASON.fullmatch(text)):
         return None
     code, pci = _CODES[match["code"]], match["pci"] or match["pci2"] or ""
@@ -112,6 +113,6 @@ def _headline(fault: Fault, pci: str) -> str:
         what = f"{'xid' if fault.code is Code.XID else what} {fault.xid}"
     elif not pci:
         what = f"GPU {what}"
-    # Where the domain is not 0, it is what tells the GPUs of a node apart.
+    # If the domain is not 0, it is what identifies a GPU in the node.
     where = pci.removeprefix("0000:") if pci.startswith("0000:") else pci.lstrip("0")
     return f"{what}{' ' * (len(what) < 7)}@{where}" if pci else what

@@ -1,4 +1,4 @@
-"""Slurm's host lists, as in `gpu[01-04,07],login1`."""
+"""Expands and folds Slurm's host lists, such as `gpu[01-04,07],login1`."""
 
 import math
 import re
@@ -21,24 +21,24 @@ _PLAIN_NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
 
 
 def expanded(text: str) -> list[str]:
-    """What is no host list stands for itself. Raises InputError."""
+    """Expand a host list. Any other text is returned as one name. Raises InputError."""
     if _PLAIN_NAME.fullmatch(text) or not _HOST_LIST.fullmatch(text):
         return [text]
     if _NEGATIVE.search(text):
-        raise InputError(f"{clipped(text)} is no host list: a range has a stray dash")
+        raise InputError(f"{clipped(text)} is not a host list: a range has a stray dash")
     patterns = re.findall(_HOSTS, text)
-    # RangeSet would spell out any range before it could be asked for its size.
+    # Check the size first, because RangeSet expands a range before it can be counted.
     if sum(map(_size, patterns)) > _MOST_NAMES:
         raise InputError(f"{clipped(text)} is past the limit of {_MOST_NAMES:,} nodes")
     try:
         return list(dict.fromkeys(name for hosts in patterns for name in _names(hosts)))
     except (RangeSetException, ValueError) as error:
-        raise InputError(f"{clipped(text)} is no host list: {error}") from None
+        raise InputError(f"{clipped(text)} is not a host list: {error}") from None
 
 
 def folded(names: Iterable[str]) -> str:
     names = list(names)
-    # No more of NodeSet's syntax than Slurm has: its @groups would run commands.
+    # Turn NodeSet's @groups off, because they run commands.
     if all(map(_PLAIN_NAME.fullmatch, names)):
         with suppress(NodeSetException):
             return clipped(str(NodeSet.fromlist(names, resolver=RESOLVER_NOGROUP)), 200)
@@ -46,7 +46,7 @@ def folded(names: Iterable[str]) -> str:
 
 
 def _names(hosts: str) -> Iterator[str]:
-    """NodeSet would read `gpu1[8-10]` as gpu18 to gpu110, where Slurm means three nodes."""
+    """Expand one pattern. NodeSet would read `gpu1[8-10]` as gpu18 to gpu110, not three nodes."""
     parts = enumerate(re.split(r"\[(.*?)\]", hosts))
     return map("".join, product(*(RangeSet(it).striter() if n % 2 else [it] for n, it in parts)))
 

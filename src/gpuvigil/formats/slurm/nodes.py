@@ -1,4 +1,4 @@
-"""What `scontrol show node` prints. Its `--json` needs a plugin, and changes with each release."""
+"""Parses `scontrol show node`. Its `--json` needs a plugin, and changes with each release."""
 
 import re
 from contextlib import suppress
@@ -50,7 +50,7 @@ def read_nodes(text: str) -> dict[str, SlurmNode]:
 
 
 def read_state(text: str) -> frozenset[str]:
-    """The base state and its flags, whether those are spelled out or signs."""
+    """Return the base state and its flags, which can be words or symbols."""
     words = (_SPELLINGS.get(word, word) for word in re.findall(r"\w+", text.upper()))
     return frozenset((*words, *(flag for sign, flag in _SIGNS.items() if sign in text)))
 
@@ -88,7 +88,10 @@ def _node(fields: dict[str, str]) -> SlurmNode:
 
 
 def _host(fields: dict[str, str]) -> str:
-    """Slinky writes it into the comment, and Soperator into the instance's id."""
+    """Return the Kubernetes node.
+
+    Slinky puts it in the comment, and Soperator in the instance ID.
+    """
     with suppress(msgspec.DecodeError, RecursionError):
         return msgspec.json.decode(fields.get("Comment", ""), type=_SlinkyComment).node
     return fields.get("InstanceId", "")

@@ -1,1 +1,1 @@
-"""The agent's server. It never touches NVML: its workers do."""
+"""The agent's main process. It never loads NVML: only its worker processes do."""

@@ -1,4 +1,4 @@
-"""The agent's log: one line for each change, and none while nothing changes."""
+"""Writes the agent's log: one line for each change, and none while nothing changes."""
 
 import logging
 
@@ -13,8 +13,8 @@ def log_changes(old: AgentReport, new: AgentReport) -> None:
     driver = new.driver
     if (driver.state, driver.detail) != (old.driver.state, old.driver.detail):
         if driver.state is DriverState.READY and not driver.detail:
-            well = sum(gpu.health is Health.RESPONDING for gpu in new.gpus)
-            log.info("driver %s: sampling %s", driver.version, counted(well, "GPU"))
+            responding = sum(gpu.health is Health.RESPONDING for gpu in new.gpus)
+            log.info("driver %s: sampling %s", driver.version, counted(responding, "GPU"))
         elif driver.state is not DriverState.STARTING:
             log.warning("no GPU is served (%s): %s", driver.state, driver.detail)
     for gpu in set(new.gpus) - set(old.gpus):
@@ -22,7 +22,9 @@ def log_changes(old: AgentReport, new: AgentReport) -> None:
             log.warning("the GPU at %s is %s: %s", gpu.pci or gpu.index, gpu.health, gpu.detail)
     _log_faults(old, new)
     for unknown in set(new.unknowns) - set(old.unknowns):
-        log.warning("a fault may be unseen (%s): %s", unknown.cause, printable(unknown.detail))
+        log.warning(
+            "a fault may have been missed (%s): %s", unknown.cause, printable(unknown.detail)
+        )
     for gpu_event in set(new.gpu_events) - set(old.gpu_events):
         log.info("%s", printable(gpu_event.detail))
 
@@ -33,7 +35,7 @@ def _log_faults(old: AgentReport, new: AgentReport) -> None:
     known_xids |= {(it.device_key, other.xid) for it in old.faults for other in it.other_xids}
     for fault in new.faults:
         if (fault.device_key, fault.detail, fault.recovered) not in known:
-            told = f"over, since {fault.recovery_evidence}" if fault.recovered else fault.detail
+            told = f"recovered: {fault.recovery_evidence}" if fault.recovered else fault.detail
             log.warning(
                 "%s at %s: %s", fault.code, fault.device_key or "this node", printable(told)
             )

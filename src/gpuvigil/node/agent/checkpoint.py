@@ -1,4 +1,4 @@
-"""What the agent keeps across its restarts. It is a stored format."""
+"""Stores the agent's faults and log position in `agent.json`, across restarts. A stored format."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ class AgentCheckpoint(Struct, frozen=True, omit_defaults=True):
     version: int
     cursor: Cursor | None = None
     uuids: dict[str, str] = {}
-    """By PCI address: a GPU that is lost cannot be asked for its own."""
+    """GPU UUIDs by PCI address. A lost GPU cannot be asked for its UUID."""
     faults: tuple[Fault, ...] = ()
     unknowns: tuple[Unknown, ...] = ()
     failed_starts: frozenset[str] = frozenset()
@@ -33,13 +33,13 @@ class CheckpointFile:
         self.state = state
         self.saved = AgentCheckpoint(VERSION)
         self.loss: str | None = None
-        """Why what an earlier agent knew may be missing."""
+        """Why the state of an earlier agent may be missing."""
         self.trouble: str | None = None
         """Why the last write failed."""
         self._name = name
 
     def load(self) -> AgentCheckpoint:
-        """What cannot be read is set aside and not overwritten."""
+        """Load the file. An unreadable one is copied to `*.unread` before it is overwritten."""
         try:
             data = self.state.read(self._name)
         except PlatformError as error:
@@ -51,31 +51,31 @@ class CheckpointFile:
             self.state.check_writable()
         except PlatformError as error:
             self.trouble = str(error)
-            # An earlier agent could not have left a file either.
+            # An earlier agent could not have written a file either.
             self.loss = self.loss or (self.trouble if data is None else None)
         return self.saved
 
-    def needs(self, memory: AgentCheckpoint) -> bool:
+    def needs(self, checkpoint: AgentCheckpoint) -> bool:
         is_there = os.path.exists(self.state.folder / self._name)  # noqa: PTH110 - it never raises
-        return memory != self.saved or self.trouble is not None or not is_there
+        return checkpoint != self.saved or self.trouble is not None or not is_there
 
-    def save(self, memory: AgentCheckpoint) -> None:
+    def save(self, checkpoint: AgentCheckpoint) -> None:
         try:
-            self.state.write(self._name, msgspec.json.encode(memory))
-            self.saved, self.trouble = memory, None
+            self.state.write(self._name, msgspec.json.encode(checkpoint))
+            self.saved, self.trouble = checkpoint, None
         except PlatformError as error:
             self.trouble = str(error)
 
     def _decode(self, data: bytes) -> None:
         try:
-            memory = msgspec.json.decode(data, type=AgentCheckpoint)
-            if memory.version == VERSION:
-                self.saved = memory
+            checkpoint = msgspec.json.decode(data, type=AgentCheckpoint)
+            if checkpoint.version == VERSION:
+                self.saved = checkpoint
                 return
-            trouble = f"has version {memory.version}, and this release reads {VERSION}"
+            trouble = f"has version {checkpoint.version}, and this release reads {VERSION}"
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             trouble = f"is damaged ({error})"
         self.loss = f"{self.state.folder / self._name} {trouble}"
         with suppress(PlatformError):
             self.state.write(aside := f"{self._name}.unread", data)
-            log.warning("%s; it is set aside as %s", self.loss, aside)
+            log.warning("%s; a copy is kept as %s", self.loss, aside)

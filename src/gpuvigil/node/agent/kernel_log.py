@@ -22,18 +22,18 @@ _SEQUENCE = re.compile(rb"\d++,(\d{1,20}+),")
 _ROTATED_AWAY = Record(Topic.GAP, text="the log was rotated or cut, and its rest cannot be found")
 
 OnRecords = Callable[[Sequence[Record], bool], None]
-"""The flag is set for records that we did not watch arrive, and whose fault may be over."""
+"""The flag is True for old records, whose fault may already be fixed."""
 
 
 class KernelLog:
-    """With `lost_its_place`, an earlier agent may have read any of the log, so none is old."""
+    """With `lost_its_place`, the saved position is lost, so no record counts as old."""
 
     def __init__(
         self,
         path: Path,
         boot: str,
         cursor: Cursor | None,
-        lost_its_place: bool,
+        position_is_lost: bool,
         on_records: OnRecords,
         on_followed: Callable[[], None],
     ) -> None:
@@ -42,7 +42,7 @@ class KernelLog:
         self.trouble: str | None = None
         self._path = path
         self._boot = boot
-        self._lost_its_place = lost_its_place
+        self._position_is_lost = position_is_lost
         self._on_records = on_records
         self._on_followed = on_followed
 
@@ -58,9 +58,9 @@ class KernelLog:
 
     async def _follow_device(self) -> None:
         cursor = None if not self.cursor or self.cursor.file else self.cursor
-        is_old = cursor is None and not self._lost_its_place
+        is_old = cursor is None and not self._position_is_lost
         if cursor and cursor.boot != self._boot:
-            # The ring starts anew at each boot, and all of it is then later than our first start.
+            # The ring buffer is new after a boot, so all of it is later than our first start.
             cursor = Cursor(self._boot, is_exact=True)
         ring = _Ring(cursor or Cursor(self._boot, position=-1))
         with open(self._path, "rb", buffering=0, opener=_without_blocking) as file:  # noqa: ASYNC230
@@ -70,7 +70,7 @@ class KernelLog:
                     raise OSError(errno.ENODATA, "it is the null device")
                 self._on_records(ring.new_records(data), is_old)
                 is_old &= not is_drained
-                # With a cursor from the middle of the past, a restart would take the rest as new.
+                # Save no cursor among old records: after a restart, the rest would count as new.
                 if not is_old:
                     self.cursor = Cursor(self._boot, 0, ring.seen, is_exact=ring.is_exact)
                 if is_drained:
@@ -96,12 +96,15 @@ class KernelLog:
                 await asyncio.sleep(_POLL)
 
     async def _count_old(self, cursor: Cursor | None) -> int:
-        """How many of the records that are there now are old. A file outlives a reboot."""
+        """Return how many of the file's records are old.
+
+        A text log has lines from earlier boots.
+        """
         if cursor and cursor.boot == self._boot:
             return 0
-        if not cursor and not self._lost_its_place:
+        if not cursor and not self._position_is_lost:
             return sys.maxsize
-        # We ran before, so what follows the driver's last load is ours to act on.
+        # We ran before this boot, so records after the driver's last load are new.
         count, old = 0, sys.maxsize if cursor else 0
         with closing(TextLog(self._path, self._boot, cursor)) as log:
             async for records in _records(log, LogReader()):

@@ -1,4 +1,4 @@
-"""Whether NVML may be opened just now. An open session blocks an upgrade, MIG and a reset."""
+"""Decides whether NVML may be opened now. An open session blocks driver upgrades and resets."""
 
 import os
 import time
@@ -14,14 +14,14 @@ from gpuvigil.node.state import StateFolder
 
 # The driver container's startup probe writes this, and its preStop hook removes it.
 _READY_FILE = "run/nvidia/validations/.driver-ctr-ready"
-_STEP_ASIDE = 120.0
+_STOP_PAUSE = 120.0
 
 
 class NvmlPermission(Struct, frozen=True):
     module: Module | None
-    bar: tuple[DriverState, str] | None = None
+    blocker: tuple[DriverState, str] | None = None
     briefly: bool = False
-    """The driver may be about to go, so no session is to be kept."""
+    """The driver may be unloaded soon, so close NVML after each sample."""
 
 
 class NvmlAccess:
@@ -34,11 +34,11 @@ class NvmlAccess:
         self._ready_files = {host_root / _READY_FILE, Path("/", _READY_FILE)}
         self._module: Module | None = None
         self._signs: set[Path] = set()
-        """What has shown that a driver container runs."""
+        """The files that have shown that a driver container runs."""
         self._stopped_at: float | None = None
 
     def note_library(self, library: str) -> None:
-        """It goes when the driver container's root is unmounted."""
+        """Note the library in use. It disappears when the driver container's root is unmounted."""
         if f"/{OPERATOR_ROOT}/" in library:
             self._signs.add(Path(library))
 
@@ -47,7 +47,7 @@ class NvmlAccess:
         if module != self._module:
             self._module, self._signs, self._stopped_at = module, set(), None
         if self._is_paused():
-            return NvmlPermission(module, (DriverState.PAUSED, "`gpuvigil pause` is in force"))
+            return NvmlPermission(module, (DriverState.PAUSED, "`gpuvigil pause` is active"))
         if module is None:
             return NvmlPermission(None, (DriverState.ABSENT, "the nvidia module is not loaded"))
 
@@ -58,7 +58,7 @@ class NvmlAccess:
             expects_one = self._signs and any(it.parent.is_dir() for it in self._ready_files)
             return NvmlPermission(module, briefly=bool(expects_one) and not ready)
         self._stopped_at = self._clock() if self._stopped_at is None else self._stopped_at
-        if self._clock() - self._stopped_at < _STEP_ASIDE:
+        if self._clock() - self._stopped_at < _STOP_PAUSE:
             return NvmlPermission(module, (DriverState.PAUSED, "the driver container is stopping"))
         return NvmlPermission(module, briefly=True)
 

@@ -1,4 +1,4 @@
-"""What is known of the driver and the GPUs. A value is given out only while it is new."""
+"""Keeps the latest state of the driver and the GPUs. It never returns values that are too old."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -16,7 +16,7 @@ _SILENT = "its PCI configuration reads as all ones, so it has left the bus"
 
 
 class SampleCache:
-    """All its times are on the monotonic clock."""
+    """All times are monotonic."""
 
     def __init__(self, max_age: float, now: float) -> None:
         self.max_age = max_age
@@ -27,13 +27,16 @@ class SampleCache:
         self.samples = 0
         self.restarts = Counter[str]()
         self.last_sample: tuple[float, float] | None = None
-        """When it ended, and when it began."""
+        """When the last sample ended, and when it began."""
         self._driver = Driver(DriverState.STARTING, since=now)
         self._count = 0
         self._readings: dict[int, tuple[Reading, float]] = {}
         self._identities: dict[int, Identity] = {}
-        self.last_well: dict[str, Reading] = {}
-        """By UUID. It gives the labels of a GPU that no longer answers."""
+        self.last_good: dict[str, Reading] = {}
+        """Each GPU's last good reading, by UUID.
+
+        It gives the labels of a GPU that no longer answers.
+        """
         self._suspects: dict[int, tuple[Health, str]] = {}
 
     @property
@@ -50,7 +53,7 @@ class SampleCache:
     def note_sessions(self, is_brief: bool, max_age: float) -> None:
         self.is_brief, self.max_age = is_brief, max_age
 
-    def darken(self, state: DriverState, detail: str, now: float) -> None:
+    def drop_values(self, state: DriverState, detail: str, now: float) -> None:
         self._readings.clear()
         self._set_state(state, detail, now)
 
@@ -67,7 +70,7 @@ class SampleCache:
         if reading.health is Health.RESPONDING:
             self.last_sample = now, reading.began
             if reading.identity:
-                self.last_well[reading.identity.uuid] = reading
+                self.last_good[reading.identity.uuid] = reading
 
     def note_suspect(self, index: int, health: Health, detail: str) -> None:
         self._readings.pop(index, None)
@@ -78,7 +81,7 @@ class SampleCache:
         self._set_state(DriverState.READY, "" if self._count else "NVML lists no GPU", now)
 
     def readings(self, now: float) -> list[Reading]:
-        """Those that may be served."""
+        """Return the readings that may be served."""
         return [it for it in self._new(now).values() if it.health is Health.RESPONDING]
 
     def driver(self, now: float) -> Driver:
@@ -91,7 +94,7 @@ class SampleCache:
         return replace(driver, state=DriverState.HUNG, detail=late[0]) if late else driver
 
     def statuses(self, now: float, uuids: Mapping[str, str], sees_log: bool) -> list[GpuStatus]:
-        """`uuids` are those remembered, by PCI address, for a GPU that cannot be asked."""
+        """Return each GPU's status. `uuids` has the saved UUIDs, for a GPU that cannot be asked."""
         new, device_keys = self._new(now), self._device_keys()
         found = [
             self._status(index, new.get(index), device_keys.get(index, ""))
@@ -119,9 +122,9 @@ class SampleCache:
         return {index: it for index, (it, at) in in_order if now - at <= self.max_age}
 
     def _device_keys(self) -> dict[int, str]:
-        """A lost GPU does not tell its address, nor do some others.
+        """Return each GPU's PCI address by index.
 
-        NVML numbers GPUs in the order of the bus.
+        A lost GPU reports none. NVML numbers GPUs in bus order, so the free addresses are used.
         """
         device_keys = {
             index: slot_of(it.bus_id) for index, it in self._identities.items() if it.bus_id

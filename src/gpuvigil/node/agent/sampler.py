@@ -1,7 +1,7 @@
-"""Keeps samples coming, whatever the driver does.
+"""Samples the GPUs through worker processes, and goes on when the driver hangs or crashes.
 
 One worker samples all GPUs in turn. A GPU on which it hangs or crashes becomes a suspect: the next
-worker leaves it out, and it is tried by a worker of its own until it answers.
+worker skips it, and a separate worker retries it until it answers.
 """
 
 import asyncio
@@ -32,9 +32,9 @@ from gpuvigil.node.nvml.messages import (
 
 _TICK = 0.2
 _FIRST_RETRY, _LONGEST_RETRY = 0.25, 10.0
-_BETWEEN_NUDGES = 0.5
+_BETWEEN_EARLY_SAMPLES = 0.5
 _ROUNDS_BEFORE_RENEWAL = 4
-# Without persistence mode, a GPU takes seconds to come up. And Python has to start.
+# Without persistence mode, a GPU takes seconds to start. Python also needs time.
 _FIRST_DEADLINES, _START_UP = 3, 2.0
 _WRONG_LIBRARY = (DriverState.NO_LIBRARY, DriverState.MISMATCH)
 
@@ -55,7 +55,7 @@ class SamplingConfig:
         return _FIRST_DEADLINES * self.deadline + _START_UP
 
     def max_age(self, briefly: bool) -> float:
-        """Long enough for one GPU to hang, and for a new worker to sample the others."""
+        """Return how long a value is served. It allows for one hang and a new worker."""
         return self.interval + self.deadline + (self.first_deadline if briefly else self.deadline)
 
 
@@ -85,24 +85,24 @@ class Sampler:
         self._plan, self._sample_cache, self._pool = plan, sample_cache, pool
         self._nvml_access, self._listener = nvml_access, listener
         self._now = asyncio.get_running_loop().time
-        self._nudge = asyncio.Event()
-        self._nudged_at = self._due = self._retry = 0.0
+        self._sample_wanted = asyncio.Event()
+        self._sampled_early_at = self._due = self._retry = 0.0
         self._library: str | None = None
 
-    def nudge(self, urgently: bool = False) -> None:
-        """Sample now. Where that takes a new session, which could block a reset, only if urgent."""
+    def sample_now(self, urgently: bool = False) -> None:
+        """Sample now. If that needs a new NVML session, which can block a reset, only if urgent."""
         if urgently or not self._sample_cache.is_brief:
-            self._nudge.set()
+            self._sample_wanted.set()
 
     async def run(self) -> None:
         while True:
             permission = self._nvml_access.now()
             self._sample_cache.note_module(permission.module)
-            self._darken(*permission.bar or (DriverState.STARTING, ""))
+            self._drop_values(*permission.blocker or (DriverState.STARTING, ""))
             self._library, self._retry = None, 0.0
             async with asyncio.TaskGroup() as tasks:
-                lanes = () if permission.bar else (self._sample_all, self._try_suspects)
-                running = [tasks.create_task(lane(permission)) for lane in lanes]
+                loops = () if permission.blocker else (self._sample_all, self._try_suspects)
+                running = [tasks.create_task(loop(permission)) for loop in loops]
                 while self._nvml_access.now() == permission:  # noqa: ASYNC110 (files send no event)
                     await asyncio.sleep(_TICK)
                 for task in running:
@@ -113,7 +113,7 @@ class Sampler:
             if len(self._pool.leaving) >= MOST_STUCK:
                 await asyncio.sleep(_TICK)
             elif ended := await self._with_any_library(permission):
-                self._darken(ended.state, ended.detail)
+                self._drop_values(ended.state, ended.detail)
                 longest = min(_LONGEST_RETRY, max(self._plan.interval, _FIRST_RETRY))
                 self._retry = min(max(2 * self._retry, _FIRST_RETRY), longest)
                 await asyncio.sleep(self._retry)
@@ -132,16 +132,16 @@ class Sampler:
         return told
 
     async def _session(self, library: str, permission: NvmlPermission) -> Ended | None:
-        """None if the next one may start at once."""
+        """Run one NVML session. Return None if the next one may start at once."""
         async with self._worker(library, permission, self._plan.events) as worker:
             if not isinstance(worker, Worker):
                 await asyncio.sleep(_TICK)
                 return worker
             for rounds in count(1):
                 self._due = self._now() + self._plan.interval
-                self._nudge.clear()
-                order, first = SampleRequest(skip=self._sample_cache.suspects), rounds == 1
-                if ended := await self._round(worker, order, first):
+                self._sample_wanted.clear()
+                request, first = SampleRequest(skip=self._sample_cache.suspects), rounds == 1
+                if ended := await self._round(worker, request, first):
                     return self._after_trouble(worker, ended, first)
                 self._after_round(library, permission)
                 if self._sample_cache.is_brief:
@@ -162,37 +162,37 @@ class Sampler:
         self._listener.on_change()
 
     def _after_trouble(self, worker: Worker, ended: Ended, first: bool) -> Ended | None:
-        if worker.reaching is not None:
-            self._blame(worker.reaching, ended)
+        if worker.current_gpu is not None:
+            self._mark_suspect(worker.current_gpu, ended)
             return None
-        # One death is no reason to withhold values that are still new.
+        # One worker crash is no reason to drop values that are still fresh.
         return None if ended.state is DriverState.FAILED and not first else ended
 
     async def _try_suspects(self, permission: NvmlPermission) -> None:
         while True:
             await asyncio.sleep(min(self._plan.interval, _LONGEST_RETRY))
             for index in self._sample_cache.suspects:
-                held = [terminating.worker.reaching for terminating in self._pool.leaving]
-                # The last place is kept for the worker that samples all the others.
+                held = [terminating.worker.current_gpu for terminating in self._pool.leaving]
+                # Leave room for the worker that samples all other GPUs.
                 if not self._library or index in held or len(held) >= MOST_STUCK - 2:
                     continue
                 async with self._worker(self._library, permission, events=False) as worker:
                     if not isinstance(worker, Worker):
                         break
                     ended = await self._round(worker, SampleRequest(only=index), first=True)
-                    if ended and worker.reaching is not None:
-                        self._blame(index, ended)
+                    if ended and worker.current_gpu is not None:
+                        self._mark_suspect(index, ended)
 
     @asynccontextmanager
     async def _worker(
         self, library: str, permission: NvmlPermission, events: bool
     ) -> AsyncIterator[Worker | Ended | None]:
-        """None if a pause is just beginning."""
+        """Start a worker. Yield None if a pause is just beginning."""
         plan = self._plan
         setup = Setup(library, plan.sources, events, str(plan.host_root) if plan.shares else None)
         worker: Worker | Ended | None
         try:
-            worker = self._pool.hire(
+            worker = self._pool.start_worker(
                 setup, self._listener.on_nvml_event, lambda: self._nvml_access.now() == permission
             )
         except OSError as error:
@@ -201,11 +201,11 @@ class Sampler:
             yield worker
         finally:
             if isinstance(worker, Worker):
-                self._pool.dismiss(worker)
+                self._pool.stop_worker(worker)
 
-    async def _round(self, worker: Worker, order: SampleRequest, first: bool) -> Ended | None:
+    async def _round(self, worker: Worker, request: SampleRequest, first: bool) -> Ended | None:
         deadline = self._plan.first_deadline if first else self._plan.deadline
-        worker.send(order)
+        worker.send(request)
         while True:
             try:
                 async with asyncio.timeout(deadline):
@@ -217,15 +217,15 @@ class Sampler:
                 case Counted():
                     self._sample_cache.note_count(answer)
                 case GpuReadStarted():
-                    worker.reaching = answer.index
+                    worker.current_gpu = answer.index
                 case Reading():
-                    worker.reaching = None
+                    worker.current_gpu = None
                     self._sample_cache.note_reading(answer, self._now())
                     self._listener.on_reading(answer)
                 case Done():
                     return None
                 case Ended():
-                    worker.reaching = None
+                    worker.current_gpu = None
                     self._sample_cache.restarts["nvml-error"] += 1
                     return answer
                 case None:
@@ -235,15 +235,15 @@ class Sampler:
     async def _rest(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout_at(self._due):
-                await self._nudge.wait()
-                await asyncio.sleep(self._nudged_at + _BETWEEN_NUDGES - self._now())
-                self._nudged_at = self._now()
+                await self._sample_wanted.wait()
+                await asyncio.sleep(self._sampled_early_at + _BETWEEN_EARLY_SAMPLES - self._now())
+                self._sampled_early_at = self._now()
 
-    def _blame(self, index: int, ended: Ended) -> None:
+    def _mark_suspect(self, index: int, ended: Ended) -> None:
         health = Health.HUNG if ended.state is DriverState.HUNG else Health.FAILED
         self._sample_cache.note_suspect(index, health, ended.detail)
         self._listener.on_change()
 
-    def _darken(self, state: DriverState, detail: str) -> None:
-        self._sample_cache.darken(state, detail, self._now())
+    def _drop_values(self, state: DriverState, detail: str) -> None:
+        self._sample_cache.drop_values(state, detail, self._now())
         self._listener.on_change()

@@ -1,4 +1,4 @@
-"""Joins all that the agent learns of its node, and says when there is news."""
+"""Combines samples, the kernel log and the PCI bus into the agent's report."""
 
 import asyncio
 import time
@@ -38,13 +38,13 @@ _TICK = 0.25
 _BUS_INTERVAL = 5.0
 _SAVE_INTERVAL = 1.0
 _CLOCK_STEP = 0.25
-# A reset takes a GPU off the bus too, but not for this many deadlines.
+# A reset also takes a GPU off the bus, but for fewer deadlines than this.
 _SILENT_DEADLINES = 3
 
 
 @dataclass(frozen=True)
 class FaultDetection:
-    """How they are looked for."""
+    """The settings for detecting faults."""
 
     policy: XidPolicy
     kernel_log: Path
@@ -61,7 +61,7 @@ class AgentService:
         checkpoint_file: checkpoint.CheckpointFile,
         counts_gpus: bool,
     ) -> None:
-        """Without `counts_gpus` some are left off the page on purpose, so none is expected."""
+        """`counts_gpus` is False if some GPUs are left off the page on purpose."""
         self._now = asyncio.get_running_loop().time
         self.sample_cache = SampleCache(plan.max_age(plan.briefly), self._now())
         self.pool = WorkerPool(checkpoint_file.state)
@@ -100,10 +100,10 @@ class AgentService:
         )
         self._note_bus(host.read_host(plan.host_root))
         if saved.cursor and saved.cursor.boot != tracker.boot:
-            tracker.forget_the_replaced(self.sample_cache.on_bus or (), len(saved.uuids))
+            tracker.forget_replaced_gpus(self.sample_cache.on_bus or (), len(saved.uuids))
         else:
             tracker.failed_starts = set(saved.failed_starts)
-        # A restarted agent must not repeat a number that a listener waits to see change.
+        # Start from the time, so that a restarted agent does not repeat a sequence number.
         self.report = self._report(int(time.time() * 1000))
 
     async def run(self) -> None:
@@ -116,12 +116,12 @@ class AgentService:
                     tasks.create_task(self._follow(self._log))
                     tasks.create_task(self._save(self._log))
         finally:
-            if self._log and self._checkpoint_file.needs(current := self._memory(self._log)):
+            if self._log and self._checkpoint_file.needs(current := self._checkpoint(self._log)):
                 self._checkpoint_file.save(current)
             await self.pool.close()
 
     def dated_report(self, nonce: str) -> AgentReport:
-        """The report with times of day, as it is served."""
+        """Return the report as it is served, with Unix timestamps."""
         driver = replace(self.report.driver, since=self.time_of_day(self.report.driver.since))
         return replace(self.report, nonce=nonce, time=time.time(), driver=driver)
 
@@ -131,13 +131,13 @@ class AgentService:
 
     @property
     def is_settled(self) -> bool:
-        """Whether the log has been read, and each of its records judged."""
+        """Whether the log has been read, and every record has been evaluated."""
         is_reading = self._log and not (self._log.is_followed or self._log.trouble)
         return not is_reading and not self._tracker.has_questions
 
     @property
     def wants_brief_sessions(self) -> bool:
-        """A reset needs us gone, and so does the removal of a lost GPU."""
+        """Whether to close NVML between samples. A reset, or removing a lost GPU, needs that."""
         healths = {gpu.health for gpu in self.report.gpus}
         return (
             self._tracker.awaits_a_reset
@@ -147,7 +147,7 @@ class AgentService:
 
     @property
     def wants_a_new_session(self) -> bool:
-        """NVML finds its GPUs as a session begins, so it would never see one that comes later."""
+        """Whether to reopen NVML. It finds GPUs only at the start of a session."""
         return any(gpu.health in (Health.FAILED, Health.UNSEEN) for gpu in self.report.gpus)
 
     def on_change(self) -> None:
@@ -165,7 +165,7 @@ class AgentService:
         self.on_change()
 
     def on_nvml_event(self, nvml_event: NvmlEvent) -> None:
-        self._sampler.nudge()
+        self._sampler.sample_now()
         if nvml_event.xid is None or not nvml_event.gpu or not self._faults:
             return
         uuid = nvml_event.gpu.uuid
@@ -187,7 +187,7 @@ class AgentService:
             if are_old:
                 self._tracker.note_old_record(record, self._now())
                 continue
-            # Anyone can write to syslog. While we watch, sysfs tells of a reload.
+            # Anyone can write to syslog. While we run, sysfs shows a driver reload.
             if not (record.topic is Topic.LOADED and self._sees_log and self._tracker.load):
                 self._tracker.note_record(record, self._now())
             if record.topic is Topic.XID and record.pci in self._tracker.devices:
@@ -200,16 +200,16 @@ class AgentService:
             self._tracker.epoch = epoch
 
     async def _follow(self, log: KernelLog) -> None:
-        # The sampler has told the book which load of the driver this is about.
+        # By now the sampler has told the tracker the driver's load ID.
         if loss := self._checkpoint_file.loss:
             detail = f"{loss}, so a fault from before this start may be forgotten"
             self._tracker.unknowns.add(UnknownCause.STATE_LOST, detail, self._now())
         await log.run()
 
     def _after_news(self) -> None:
-        """The driver's word on an XID is in the next poll."""
+        """Poll again after an XID, to learn the driver's recovery action."""
         changed = tuple(self._tracker.faults.values()) != self.report.faults
-        self._sampler.nudge(urgently=changed or self._tracker.has_questions)
+        self._sampler.sample_now(urgently=changed or self._tracker.has_questions)
         self.on_change()
 
     async def _tick(self) -> None:
@@ -231,8 +231,8 @@ class AgentService:
         detail = f"a worker is still blocked in the driver {span(after)} after SIGKILL"
         found = {}
         for terminating in self.pool.stuck:
-            # While other GPUs answer, the one that it hung on is to blame. Else it is the node.
-            device_key = device_keys.get(terminating.worker.reaching) if any_answers else ""
+            # If other GPUs answer, blame the GPU that the worker hung on. Otherwise blame the node.
+            device_key = device_keys.get(terminating.worker.current_gpu) if any_answers else ""
             if device_key is not None and self._now() - (terminating.killed_at or 0) > after:
                 found[device_key] = detail
         return found
@@ -242,12 +242,12 @@ class AgentService:
         while True:
             await asyncio.sleep(min(max(self._plan.interval, _TICK), _BUS_INTERVAL))
             paused = self.report.driver.state is DriverState.PAUSED
-            unwell = [
+            failing = [
                 it.pci
                 for it in self.report.gpus
                 if it.health is not Health.RESPONDING and not paused
             ]
-            found, silent = await asyncio.to_thread(self._read_bus, unwell)
+            found, silent = await asyncio.to_thread(self._read_bus, failing)
             silent_since = {pci: silent_since.get(pci, self._now()) for pci in silent}
             long_ago = self._now() - _SILENT_DEADLINES * self._plan.deadline
             self.sample_cache.silent_on_bus = {
@@ -258,10 +258,10 @@ class AgentService:
                 self._note_absent()
             self._publish()
 
-    def _read_bus(self, unwell: Sequence[str]) -> tuple[host.HostGpus, list[str]]:
+    def _read_bus(self, failing: Sequence[str]) -> tuple[host.HostGpus, list[str]]:
         root = self._plan.host_root
         found = host.read_host(root)
-        asked = (address for address in found.addresses if slot_of(address) in unwell)
+        asked = (address for address in found.addresses if slot_of(address) in failing)
         return found, [slot_of(address) for address in asked if host.is_silent(root, address)]
 
     def _note_bus(self, found: host.HostGpus) -> None:
@@ -280,12 +280,12 @@ class AgentService:
     async def _save(self, log: KernelLog) -> None:
         while True:
             await asyncio.sleep(_SAVE_INTERVAL)
-            if self._checkpoint_file.needs(current := self._memory(log)):
+            if self._checkpoint_file.needs(current := self._checkpoint(log)):
                 await asyncio.to_thread(self._checkpoint_file.save, current)
 
-    def _memory(self, log: KernelLog) -> checkpoint.AgentCheckpoint:
+    def _checkpoint(self, log: KernelLog) -> checkpoint.AgentCheckpoint:
         tracker = self._tracker
-        # A record that is not judged yet must be read again after a restart.
+        # A record that is not evaluated yet must be read again after a restart.
         cursor = self._checkpoint_file.saved.cursor if tracker.has_questions else log.cursor
         return checkpoint.AgentCheckpoint(
             checkpoint.VERSION,
@@ -299,7 +299,7 @@ class AgentService:
     def _unknowns(self) -> Iterator[Unknown]:
         if self._log and not self._log.is_followed:
             cause = self._log.trouble or "the kernel log is still being read"
-            detail = f"{cause}: XIDs 79, 119 and 120 may go unseen"
+            detail = f"{cause}: XIDs 79, 119 and 120 may be missed"
             yield Unknown(UnknownCause.LOG_UNREAD, clipped(detail, LONGEST_DETAIL))
         if self._checkpoint_file.trouble:
             detail = f"{self._checkpoint_file.trouble}, so a restart may forget a fault"
@@ -312,7 +312,7 @@ class AgentService:
         return self.sample_cache.statuses(self._now(), uuids, self._sees_log)
 
     def _report(self, sequence: int) -> AgentReport:
-        """With no nonce and no time, and with the driver's `since` on the monotonic clock."""
+        """Build the report, without nonce and time. The driver's `since` is a monotonic time."""
         driver, on_bus = self.sample_cache.driver(self._now()), self.sample_cache.on_bus
         self._tracker.note_driver(self._tracker.boot, driver.load)
         return AgentReport(

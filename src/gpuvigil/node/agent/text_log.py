@@ -1,4 +1,4 @@
-"""Reads a text log from a saved position, through any rotation since."""
+"""Reads a text log from a saved position, also after the log was rotated."""
 
 import os
 import re
@@ -28,22 +28,25 @@ class Cursor(Struct, frozen=True, omit_defaults=True):
     position: int = -1
     """A text log's offset, or the sequence number of a record."""
     checksum: int | None = None
-    """Of the bytes before the offset. It finds the file after a copy or a compression."""
+    """The CRC of the bytes before the offset.
+
+    It identifies the file after a copy or compression.
+    """
     modified: int | None = None
-    """The file's time, in nanoseconds."""
+    """The file's modification time, in nanoseconds."""
     is_exact: bool = False
-    """The sequence number is that of the last record of any kind, so a jump is a loss."""
+    """The position is the last record of any kind, so a jump in sequence numbers is a loss."""
 
 
 class TextLog:
-    """With no cursor, it starts with the oldest file that was written to in this boot."""
+    """Without a cursor, it starts with the oldest file that was written in this boot."""
 
     def __init__(self, path: Path, boot: str, cursor: Cursor | None) -> None:
         self.cursor = cursor
         self._path = path
         self._boot = boot
         self._file: BinaryIO | None = None
-        """The cursor's, kept open: a writer goes on writing to it after it is renamed."""
+        """The cursor's file. It stays open, because a writer goes on using it after a rename."""
         self._seen: tuple[int, int, int] | None = None
 
     def close(self) -> None:
@@ -52,7 +55,7 @@ class TextLog:
             self._file = None
 
     def read(self) -> Iterator[bytes | None]:
-        """The whole lines that are new, and None where some were lost. Raises OSError."""
+        """Yield new whole lines, and None where lines were lost. Raises OSError."""
         try:
             status = self._path.stat()
         except FileNotFoundError:
@@ -75,7 +78,7 @@ class TextLog:
             self._seen = seen
 
     def _catch_up(self, status: os.stat_result, is_read: bool) -> Iterator[bytes | None]:
-        """`is_read` says that the cursor's own file has been read to its end."""
+        """Read the files after a rotation. `is_read` means that the cursor's file is fully read."""
         cursor = self.cursor
         if cursor is None:
             booted = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
@@ -104,7 +107,7 @@ class TextLog:
             start = 0
 
     def _unread_files(self, cursor: Cursor, status: os.stat_result) -> tuple[list[Path], bool]:
-        """Oldest first, and whether the first is the cursor's own."""
+        """Return the unread files, oldest first, and whether the first is the cursor's file."""
         is_same = status.st_ino == cursor.file
         if is_same and cursor.position and self._path_holds(self._path):
             return [self._path], True
@@ -120,12 +123,12 @@ class TextLog:
         return ([*newer, self._path], False) if own is None else (files[own:], True)
 
     def _rotated(self, since: int) -> list[tuple[Path, os.stat_result]]:
-        """Those that may have been written to since that time, oldest first."""
+        """Return the rotated files that were modified since that time, oldest first."""
         name, found = self._path.name, []
         with suppress(OSError):
             for path in self._path.parent.iterdir():
                 ending = _ROTATED.fullmatch(path.name, len(name))
-                # While a file is being compressed, it is there twice.
+                # A file exists twice while it is being compressed.
                 if ending and path.name.startswith(name) and not _has_original(path, ending[2]):
                     status = path.stat()
                     found.append((status.st_mtime_ns, -int(ending[1] or 0), path, status))
@@ -137,7 +140,7 @@ class TextLog:
         return False
 
     def _holds(self, file: BinaryIO) -> bool:
-        """Whether this is the cursor's file, by its content."""
+        """Return whether this is the cursor's file, judged by its content."""
         assert self.cursor
         if self.cursor.checksum is None:
             status = os.fstat(file.fileno())

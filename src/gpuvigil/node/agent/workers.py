@@ -1,4 +1,7 @@
-"""The workers. One that is dismissed is asked to end, then killed, and never waited for."""
+"""Manages the NVML worker processes.
+
+Stopping one never blocks: it is asked to exit, then killed.
+"""
 
 import asyncio
 import os
@@ -17,7 +20,7 @@ from gpuvigil.node.nvml.messages import Answer, NvmlEvent, SampleRequest, Setup
 from gpuvigil.node.state import StateFolder, is_in_place
 
 MOST_STUCK = 4
-# Killing a process in the middle of a call has frozen GPUs, so it gets time to end by itself.
+# Killing a process in an NVML call is known to freeze GPUs, so it gets time to exit.
 GRACE = 3.0
 _POLL = 0.05
 _MESSAGES = msgspec.json.Decoder(Answer | NvmlEvent)
@@ -27,8 +30,8 @@ class Worker:
     def __init__(
         self, setup: Setup, lock: IO[str] | None, on_nvml_event: Callable[[NvmlEvent], None]
     ) -> None:
-        self.reaching: int | None = None
-        """The GPU that it is busy with."""
+        self.current_gpu: int | None = None
+        """The index of the GPU that it is reading."""
         self.lock = lock
         self._on_nvml_event = on_nvml_event
         self._answers = asyncio.Queue[Answer | None]()
@@ -43,21 +46,21 @@ class Worker:
         )
         assert self.process.stdin
         assert self.process.stdout
-        self._orders, self._out = self.process.stdin, self.process.stdout
+        self._requests, self._out = self.process.stdin, self.process.stdout
         asyncio.get_running_loop().add_reader(self._out, self._read)
         self.send(setup)
 
-    def send(self, order: Setup | SampleRequest) -> None:
+    def send(self, request: Setup | SampleRequest) -> None:
         with suppress(BrokenPipeError):
-            self._orders.write(msgspec.json.encode(order) + b"\n")
+            self._requests.write(msgspec.json.encode(request) + b"\n")
 
     async def answer(self) -> Answer | None:
-        """None if it has died."""
+        """Wait for the next answer. None means that the worker has died."""
         return await self._answers.get()
 
     def ask_to_end(self) -> None:
         asyncio.get_running_loop().remove_reader(self._out)
-        self._orders.close()
+        self._requests.close()
         self._out.close()
 
     def has_ended(self) -> bool:
@@ -100,15 +103,15 @@ class WorkerPool:
     def stuck(self) -> list[TerminatingWorker]:
         return [terminating for terminating in self.leaving if terminating.killed_at is not None]
 
-    def hire(
+    def start_worker(
         self,
         setup: Setup,
         on_nvml_event: Callable[[NvmlEvent], None],
         may_start: Callable[[], bool],
     ) -> Worker | None:
-        """`may_start` is asked under the lock, so that no `pause` can return in between.
+        """Start a worker, if `may_start` agrees. Raises OSError.
 
-        Raises OSError if no process can be started.
+        `may_start` is called under the NVML lock, so `pause` cannot return in between.
         """
         lock = None
         try:
@@ -126,7 +129,7 @@ class WorkerPool:
         return None
 
     def renew_locks(self) -> None:
-        """If the state folder was deleted, `pause` would find a new lock that nobody holds."""
+        """Take the NVML locks again if the state folder was deleted, so that `pause` sees them."""
         for worker in (*self.working, *(terminating.worker for terminating in self.leaving)):
             if not (worker.lock and is_in_place(worker.lock)):
                 with suppress(PlatformError, BlockingIOError):
@@ -134,7 +137,7 @@ class WorkerPool:
                     if old:
                         old.close()
 
-    def dismiss(self, worker: Worker) -> None:
+    def stop_worker(self, worker: Worker) -> None:
         self.working.remove(worker)
         worker.ask_to_end()
         self.leaving.append(TerminatingWorker(worker, self._now()))
@@ -144,15 +147,15 @@ class WorkerPool:
         while True:
             await self._has_terminating.wait()
             await asyncio.sleep(_POLL if len(self.stuck) < len(self.leaving) else 4 * _POLL)
-            self._see_off()
+            self._reap_and_kill()
 
     async def close(self) -> None:
         give_up = self._now() + GRACE + 1
         while self.leaving and self._now() < give_up:
             await asyncio.sleep(_POLL)
-            self._see_off()
+            self._reap_and_kill()
 
-    def _see_off(self) -> None:
+    def _reap_and_kill(self) -> None:
         self.leaving = [
             terminating for terminating in self.leaving if not terminating.worker.has_ended()
         ]

@@ -1,1 +1,1 @@
-"""NVML, which can hang or crash whoever calls it. Only a process that may be killed does."""
+"""Calls NVML. A call can hang or crash, so this code runs only in a process that may be killed."""

@@ -1,4 +1,4 @@
-"""From NVML's units to DCGM's, by the names in nvml_fields.csv. None is "no value"."""
+"""Converts NVML's units to DCGM's, by the names in nvml_fields.csv. None means no value."""
 
 import math
 from collections.abc import Callable

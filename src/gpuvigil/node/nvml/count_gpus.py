@@ -1,6 +1,6 @@
-"""Counts the GPUs that answer, as a process of its own: census HOST_ROOT LIBRARY WANTED.
+"""Counts the GPUs that answer. Run as a process: count_gpus HOST_ROOT LIBRARY WANTED.
 
-It prints a Tally after each answer, so that the last line holds even if it is then killed.
+It prints a result after each answer, so the last line is valid even if it is then killed.
 """
 
 import os
@@ -26,7 +26,7 @@ _Answers = SimpleQueue[tuple[int, str | None]]
 
 
 def main(host_root: Path, library: str, wanted: int) -> None:
-    # The parent has looked too, but an unload may have come while we started.
+    # The parent checked too, but the module may have been unloaded since.
     if not loaded_module(host_root):
         _report(NO_MODULE)
         return
@@ -38,10 +38,10 @@ def main(host_root: Path, library: str, wanted: int) -> None:
 
 
 def _count(total: int, wanted: int) -> None:
-    """A thread for each GPU, so that one which hangs does not hide those after it."""
+    """Ask each GPU in its own thread, so that one that hangs does not hide the others."""
     answers = _Answers()
     troubles = dict.fromkeys(range(total), "does not answer")
-    _report(_tally(total, troubles))
+    _report(_result(total, troubles))
     for index in range(total):
         threading.Thread(target=_ask, args=(index, answers), daemon=True).start()
     for _ in range(total):
@@ -49,15 +49,15 @@ def _count(total: int, wanted: int) -> None:
         try:
             index, trouble = answers.get(timeout=_PATIENCE if is_enough else None)
         except Empty:
-            # NVML cannot be shut down under a call that is still running. That call can also
-            # outlast our exit, so the parent is told that no more is coming.
+            # NVML cannot be shut down while a call runs. That call can also block our exit, so
+            # close the output to tell the parent that we are done.
             os.closerange(1, 3)
             os._exit(0)
         if trouble:
             troubles[index] = trouble
         else:
             del troubles[index]
-        _report(_tally(total, troubles))
+        _report(_result(total, troubles))
 
 
 def _ask(index: int, answers: _Answers) -> None:
@@ -69,15 +69,15 @@ def _ask(index: int, answers: _Answers) -> None:
         answers.put((index, None))
 
 
-def _tally(total: int, troubles: dict[int, str]) -> DriverProbeResult:
+def _result(total: int, troubles: dict[int, str]) -> DriverProbeResult:
     detail = f"NVML lists {counted(total, 'GPU')}"
     if troubles:
         detail += ", but " + listed([f"GPU {index} {it}" for index, it in troubles.items()], 2)
     return DriverProbeResult(DriverState.READY, detail, total - len(troubles))
 
 
-def _report(tally: DriverProbeResult) -> None:
-    os.write(sys.stdout.fileno(), msgspec.json.encode(tally) + b"\n")
+def _report(result: DriverProbeResult) -> None:
+    os.write(sys.stdout.fileno(), msgspec.json.encode(result) + b"\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Waits for NVML's events in a thread of its own, so that they do not wait for a sample."""
+"""Waits for NVML events in a thread, so that an XID does not wait for the next sample."""
 
 import ctypes
 import threading
@@ -22,13 +22,13 @@ class Events:
         self._tell = tell
         self._set: Any = None
         self._works = True
-        # An event names its GPU by handle, and by then that GPU may answer no question.
+        # An event has only the GPU's handle, and by then the GPU may no longer answer.
         self._gpus: dict[int | None, Identity] = {}
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._wait, daemon=True)
 
     def register(self, handle: Any, identity: Identity) -> bool:
-        """Whether this GPU's XIDs arrive. It may be called again and again."""
+        """Register a GPU, and return whether its XIDs will arrive. It can be called repeatedly."""
         if _address(handle) not in self._gpus:
             with suppress(pynvml.NVMLError):
                 supported = pynvml.nvmlDeviceGetSupportedEventTypes(handle)

@@ -1,4 +1,4 @@
-"""Reads one GPU. Unsupported, failed and lost stay three different things."""
+"""Reads one GPU through NVML. It keeps unsupported fields, failed fields and a lost GPU apart."""
 
 import ctypes
 import time
@@ -29,7 +29,7 @@ _FABRIC_FAILED, _FABRIC_UNRECOGNISED = 4, 5
 
 
 class GpuReader:
-    """Only an error that ends the session is raised."""
+    """It raises only errors that end the NVML session."""
 
     def __init__(self, index: int, sources: Sequence[Source], shares_from: str | None) -> None:
         self.handle: Any = None
@@ -38,7 +38,7 @@ class GpuReader:
         self._sources = sources
         self._shares_from = shares_from
         self._has_gpm = None if any(it.function == "gpm" for it in sources) else False
-        """None until NVML has told."""
+        """None until NVML has answered."""
         self._profilers: dict[int | None, Profiler] = {}
         self._traffic = Traffic()
         self._failed: dict[str, int] = {}
@@ -63,14 +63,14 @@ class GpuReader:
         except pynvml.NVMLError as error:
             if error.value in ENDS_THE_SESSION:
                 raise
-            return self._unwell(error.value, began)
+            return self._failed_reading(error.value, began)
         own = [source for source in self._sources if _is_about_the_gpu(source)]
         answering = {source.function for source in own if source.field in values}
         failing = {source.function for source in own if source.field in self._failed} - answering
-        # With a handle that has gone bad, every call looks as if it were unsupported.
+        # With an invalid handle, every call fails as unsupported.
         if len(failing) >= len(answering):
             code = next(iter(self._failed.values()), pynvml.NVML_ERROR_NOT_SUPPORTED)
-            return self._unwell(code, began)
+            return self._failed_reading(code, began)
         return Reading(
             self._index,
             Health.RESPONDING,
@@ -82,14 +82,14 @@ class GpuReader:
             shares=shares,
         )
 
-    def _unwell(self, code: int, began: float) -> Reading:
+    def _failed_reading(self, code: int, began: float) -> Reading:
         health = Health.LOST if code == pynvml.NVML_ERROR_GPU_IS_LOST else Health.FAILED
         needs_reset = code == pynvml.NVML_ERROR_RESET_REQUIRED
         detail = f"NVML says {described(code)}"
         return Reading(self._index, health, began, self.identity, detail, needs_reset=needs_reset)
 
     def _open(self) -> None:
-        """What failed before is asked again."""
+        """Get the GPU's handle and identity. Parts that failed before are asked for again."""
         if not self.identity:
             self.handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
             self.identity = Identity(pynvml.nvmlDeviceGetUUID(self.handle), "", "", None)
@@ -109,7 +109,7 @@ class GpuReader:
                 self._has_gpm = bool(support and support.isSupportedDevice)
 
     def _optional(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        """None if it fails. The GPU's other values are still worth having."""
+        """Call a function, and return None if it fails. The GPU's other values are still useful."""
         try:
             return function(*arguments)
         except pynvml.NVMLError as error:
@@ -125,7 +125,7 @@ class GpuReader:
         return self._optional("processes", read_shares, handle, root, is_instance) or {}
 
     def _read(self, handle: Any, instance: int | None, sources: Sequence[Source]) -> Values:
-        """Each function is called once, however many fields it gives."""
+        """Read the fields. Each NVML function is called once, however many fields it gives."""
         answers: dict[tuple[str, int | None], Any] = {}
         values: Values = {}
         for source in sources:
@@ -211,7 +211,7 @@ class GpuReader:
         if not mode or not mode[0]:
             return
         for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(self.handle)):
-            # An empty slot is not found, and without privilege an instance may not be ours to see.
+            # An empty slot is NotFound, and an instance can be hidden from an unprivileged user.
             with suppress(pynvml.NVMLError_NotFound, pynvml.NVMLError_NoPermission):
                 handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(self.handle, slot)
                 yield pynvml.nvmlDeviceGetGpuInstanceId(handle), handle
@@ -238,14 +238,14 @@ def _if_supported(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _field_values(handle: Any, fields: Sequence[tuple[int, int]]) -> list[Any]:
-    """Each field has a return code of its own, which pynvml does not look at."""
+    """Read field values. Each has its own return code, which pynvml does not check."""
     return [*map(_field_value, pynvml.nvmlDeviceGetFieldValues(handle, fields))]
 
 
 def _field_value(field: Any) -> Any:
     if field.nvmlReturn:
         return pynvml.NVMLError(field.nvmlReturn)
-    # Driver 545 calls this one a double, though it is none.
+    # Driver 545 reports this field as a double, but it is an integer.
     if field.fieldId == pynvml.NVML_FI_DEV_MEMORY_TEMP:
         return field.value.uiVal
     known = field.valueType < len(_VALUE_MEMBERS)
@@ -253,7 +253,7 @@ def _field_value(field: Any) -> Any:
 
 
 def _memory(handle: Any) -> Any:
-    """Before driver 510 there is only the first version, where reserved counts as used."""
+    """Read memory use. Drivers before 510 have only version 1, which counts reserved as used."""
     newer = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     return newer or pynvml.nvmlDeviceGetMemoryInfo(handle)
 

@@ -1,4 +1,4 @@
-"""What the agent's server and its worker say to each other, as lines of JSON."""
+"""The messages between the agent's main process and a worker, sent as lines of JSON."""
 
 from msgspec import Struct
 
@@ -6,7 +6,7 @@ from gpuvigil.core.model.agent_report import DriverState, Health
 
 Values = dict[str, int | float | str]
 Shares = dict[str, dict[str, int]]
-"""By field, the value of each pod that has work on the GPU, as in "namespace/name"."""
+"""For each field, the value of each pod on the GPU, by "namespace/name"."""
 
 
 class Source(Struct, frozen=True):
@@ -43,7 +43,7 @@ class Counted(Struct, frozen=True, tag=True):
 
 
 class GpuReadStarted(Struct, frozen=True, tag=True):
-    """Whatever goes wrong next is this GPU's doing."""
+    """Sent before a GPU is read. A hang or crash after it is blamed on this GPU."""
 
     index: int
 
@@ -70,7 +70,7 @@ class Reading(Struct, frozen=True, tag=True):
     index: int
     health: Health
     began: float
-    """On the monotonic clock, which all processes share."""
+    """A monotonic time, which all processes share."""
     identity: Identity | None = None
     detail: str = ""
     values: Values = {}
@@ -91,7 +91,7 @@ class Ended(Struct, frozen=True, tag=True):
 
 
 class NvmlEvent(Struct, frozen=True, tag=True):
-    """An event of NVML's. With no XID, it only means that a poll would show something new."""
+    """An NVML event. Without an XID, it only means that a poll would show a change."""
 
     gpu: Identity | None = None
     xid: int | None = None

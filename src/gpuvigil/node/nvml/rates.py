@@ -1,4 +1,4 @@
-"""The fields that need two samples: profiling through GPM, and NVLink's traffic."""
+"""Reads the fields that need two samples: GPM profiling and NVLink traffic."""
 
 import time
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ SHORTEST_SPAN = 0.11
 
 
 class Profiler:
-    """Of one GPU, or of one GPU instance. Methods raise NVMLError."""
+    """The GPM samples of one GPU or GPU instance. Methods raise NVMLError."""
 
     def __init__(self, handle: Any, instance: int | None) -> None:
         self._handle, self._instance = handle, instance
@@ -52,13 +52,13 @@ class Profiler:
 
 
 class Traffic:
-    """Of one GPU's links."""
+    """The NVLink traffic of one GPU."""
 
     def __init__(self) -> None:
         self._before: dict[int, tuple[float, float]] = {}
 
     def rate(self, link: int, kibibytes: float) -> int:
-        """DCGM's unit, which is about MB/s. Like DCGM's, the first is 0."""
+        """Return the rate in DCGM's unit, which is about MB/s. As in DCGM, the first is 0."""
         now = time.monotonic()
         then, before = self._before.get(link, (now, kibibytes))
         self._before[link] = now, kibibytes

@@ -1,4 +1,4 @@
-"""Opening NVML, and what its return codes mean to a monitor."""
+"""Opens NVML, and says what its return codes mean for the driver's state."""
 
 import ctypes
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ UNSUPPORTED = frozenset(
     {
         pynvml.NVML_ERROR_NOT_SUPPORTED,
         pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-        # What a driver says to a field or a struct that is newer than itself.
+        # A driver returns these for a field or a struct that is newer than the driver.
         pynvml.NVML_ERROR_INVALID_ARGUMENT,
         pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
         pynvml.NVML_ERROR_DEPRECATED,
@@ -38,12 +38,12 @@ class SessionError(Exception):
 
 @contextmanager
 def session(library: str) -> Iterator[None]:
-    """Raises SessionError, also for an NVML error that the body lets through.
+    """Open NVML. Raises SessionError, also for an NVML error inside the block.
 
     Call it only while the module is loaded. The library stays mapped until the process ends.
     """
     try:
-        # Left to itself, pynvml knows only the loader's path.
+        # By itself, pynvml searches only the loader's path.
         pynvml.nvmlLib = ctypes.CDLL(library)
     except OSError as error:
         raise SessionError(DriverState.NO_LIBRARY, f"NVML cannot be loaded: {error}") from None

@@ -1,4 +1,4 @@
-"""Each pod's share of a time-sliced GPU, from NVML's processes and the host's files."""
+"""Reads each pod's share of a time-sliced GPU, from NVML's processes and the host's cgroups."""
 
 import os
 import re
@@ -14,12 +14,12 @@ from gpuvigil.core.model.scrape import GPU_UTIL
 from gpuvigil.core.monitoring.value_ranges import FB_USED
 from gpuvigil.node.nvml.messages import Shares
 
-# As the kubelet names a pod's cgroup, with cgroupfs or with systemd. A static pod's has no dashes.
+# A pod's cgroup name, with cgroupfs or systemd. A static pod's UID has no dashes.
 _POD = re.compile(r"[/-]pod([0-9a-f_-]{32,36})\b")
 
 
 def read_shares(handle: Any, host_root: Path, is_instance: bool) -> Shares:
-    """A field is left out where the shares cannot be told. Raises NVMLError."""
+    """Return the shares. A field is left out if they cannot be known. Raises NVMLError."""
     running = pynvml.nvmlDeviceGetComputeRunningProcesses_v3(handle)
     names = _pod_names(host_root)
     pods = {it.pid: _pod_of(it.pid, host_root, names) for it in running}
@@ -55,7 +55,7 @@ def _by_pod(by_pid: Mapping[int, int], pods: Mapping[int, str | None]) -> Counte
 
 
 def _pod_names(host_root: Path) -> dict[str, str]:
-    """By UID. The kubelet keeps each pod's logs in a folder named NAMESPACE_NAME_UID."""
+    """Return pod names by UID, from the kubelet's log folders: NAMESPACE_NAME_UID."""
     with suppress(OSError):
         folders = (it.name.split("_") for it in (host_root / "var/log/pods").iterdir())
         return {it[2]: f"{it[0]}/{it[1]}" for it in folders if len(it) == 3}
@@ -63,7 +63,7 @@ def _pod_names(host_root: Path) -> dict[str, str]:
 
 
 def _pod_of(pid: int, host_root: Path, names: Mapping[str, str]) -> str | None:
-    """Empty for a process outside all pods, and None if we cannot tell."""
+    """Return a process's pod: "" if it is in no pod, and None if we cannot tell."""
     with suppress(OSError):
         found = _POD.search((host_root / f"proc/{pid}/cgroup").read_text(errors="replace"))
         return names.get(found[1].replace("_", "-")) if found else ""
@@ -71,7 +71,7 @@ def _pod_of(pid: int, host_root: Path, names: Mapping[str, str]) -> str | None:
 
 
 def _may_be_hidden(host_root: Path) -> bool:
-    """NVML may list only the processes of our own PID namespace."""
+    """Return whether we are outside the host's PID namespace. NVML may then hide processes."""
     with suppress(OSError):
         return not os.path.samefile(host_root / "proc/1/ns/pid", "/proc/self/ns/pid")  # noqa: PTH121
     return False

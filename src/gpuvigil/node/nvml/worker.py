@@ -1,4 +1,4 @@
-"""The agent's worker: the only process that loads NVML. It samples when it is told to."""
+"""The agent's worker process, which loads NVML and takes a sample on request."""
 
 import os
 import queue
@@ -30,21 +30,21 @@ from gpuvigil.node.nvml.session import SessionError, session
 _LAST_SECONDS = 5.0
 
 
-class _Line:
-    """To the server. Orders end when it closes the pipe or dies, or at a SIGTERM."""
+class _Pipe:
+    """The pipe to the main process. Requests end when it closes or dies, or at SIGTERM."""
 
     def __init__(self) -> None:
         self.is_open = True
-        self._orders = queue.SimpleQueue[bytes]()
+        self._requests = queue.SimpleQueue[bytes]()
         self._lock = threading.Lock()
-        # The library may print, and must not do so into the pipe.
+        # The library may print, and that must not go into the pipe.
         self._out = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
         signal.signal(signal.SIGTERM, lambda *_: self._close())
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def orders(self) -> Iterator[bytes]:
-        return iter(self._orders.get, b"")
+    def requests(self) -> Iterator[bytes]:
+        return iter(self._requests.get, b"")
 
     def tell(self, message: Answer | NvmlEvent) -> None:
         with self._lock, suppress(BrokenPipeError):
@@ -53,53 +53,53 @@ class _Line:
 
     def _close(self) -> None:
         self.is_open = False
-        self._orders.put(b"")
+        self._requests.put(b"")
 
     def _listen(self) -> None:
-        for order in sys.stdin.buffer:
-            self._orders.put(order)
+        for request in sys.stdin.buffer:
+            self._requests.put(request)
         self._close()
-        # With the server gone nobody would kill us, and the main thread may hang in the driver.
+        # Nobody else will kill us now, and the main thread may hang in the driver.
         time.sleep(_LAST_SECONDS)
         os._exit(1)
 
 
-def _serve(setup: Setup, rounds: Iterable[SampleRequest], line: _Line, events: Events) -> None:
+def _serve(setup: Setup, rounds: Iterable[SampleRequest], pipe: _Pipe, events: Events) -> None:
     readers: dict[int, GpuReader] = {}
-    for order in rounds:
+    for request in rounds:
         count = pynvml.nvmlDeviceGetCount()
-        line.tell(Counted(count, pynvml.nvmlSystemGetDriverVersion()))
-        due = [it for it in range(count) if it not in order.skip and order.only in (None, it)]
+        pipe.tell(Counted(count, pynvml.nvmlSystemGetDriverVersion()))
+        due = [it for it in range(count) if it not in request.skip and request.only in (None, it)]
         for index in due:
-            if index not in readers and line.is_open:
-                line.tell(GpuReadStarted(index))
+            if index not in readers and pipe.is_open:
+                pipe.tell(GpuReadStarted(index))
                 readers[index] = GpuReader(index, setup.sources, setup.shares_from)
                 readers[index].prime()
         for index in due:
-            if not line.is_open:
+            if not pipe.is_open:
                 return
-            line.tell(GpuReadStarted(index))
+            pipe.tell(GpuReadStarted(index))
             reader = readers[index]
             reading = reader.read()
             if setup.events and reader.identity:
                 registered = events.register(reader.handle, reader.identity)
                 reading = replace(reading, sends_events=registered)
-            line.tell(reading)
-        line.tell(Done())
+            pipe.tell(reading)
+        pipe.tell(Done())
 
 
 def main() -> None:
-    line = _Line()
-    orders = line.orders()
-    if not (first := next(orders, None)):
+    pipe = _Pipe()
+    requests = pipe.requests()
+    if not (first := next(requests, None)):
         return
     setup = msgspec.json.decode(first, type=Setup)
-    rounds = (msgspec.json.decode(order, type=SampleRequest) for order in orders)
+    rounds = (msgspec.json.decode(request, type=SampleRequest) for request in requests)
     try:
-        with session(setup.library), closing(Events(line.tell)) as events:
-            _serve(setup, rounds, line, events)
+        with session(setup.library), closing(Events(pipe.tell)) as events:
+            _serve(setup, rounds, pipe, events)
     except SessionError as error:
-        line.tell(Ended(error.state, str(error)))
+        pipe.tell(Ended(error.state, str(error)))
 
 
 if __name__ == "__main__":

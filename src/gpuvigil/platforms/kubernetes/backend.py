@@ -103,7 +103,7 @@ async def open_cluster(config: Config, clients: Clients) -> AsyncIterator[Kubern
             config.platform.expect_gpus,
             clients.access.scheme,
             kubeconfig.kubectl,
-            host_engine=command.component(Role.HOSTENGINE) if command else None,
+            hostengine_service=command.component(Role.HOSTENGINE) if command else None,
             agents_in=None if config.command == "audit" else our_namespace,
         )
         pods = PodClient(api, clients.http, clients.access, direct)

@@ -1,4 +1,4 @@
-"""This host as a platform of one node, whose services systemd restarts."""
+"""Checks this host alone, and restarts its exporter and hostengine with systemd."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,14 +23,15 @@ _SOURCE = "PCI and /proc/driver/nvidia"
 _NO_DRIVER = Finding(
     Code.DRIVER_NOT_READY,
     "the host has NVIDIA GPUs, but the driver is not loaded",
-    "No restart helps until it is. See why it did not load: `sudo dmesg | grep -i nvrm`.",
+    "Load the driver before you restart anything. To see why it did not load, run `sudo dmesg | "
+    "grep -i nvrm`",
 )
 
 
 @dataclass
 class LocalPlatform(DirectPlatform):
     target: Node
-    """Names the exporter. A count that it gives stands."""
+    """The exporter's address, and the GPU count if the user gave one."""
     host_root: Path
     repair: RepairConfig | None = None
     """None in an audit, which does not ask systemd."""
@@ -112,7 +113,8 @@ class LocalPlatform(DirectPlatform):
         active = {role: service for role, service in self._seen.items() if service.is_active}
         own = self._seen[Role.EXPORTER]
         stopped = Refusal(
-            SkipReason.NOT_OURS, f"{own.name} is {own.state}, and we start no stopped unit"
+            SkipReason.NOT_OURS,
+            f"{own.name} is {own.state}, and gpuvigil does not start a stopped unit",
         )
         young = [
             it.name

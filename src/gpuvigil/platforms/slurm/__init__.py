@@ -1,1 +1,1 @@
-"""Slurm, on metal and on Kubernetes: an inventory, a search for exporters, and drains."""
+"""The platform for Slurm, on bare metal or on Kubernetes."""

@@ -1,4 +1,4 @@
-"""Two ways to learn the addresses of the exporters behind a Service."""
+"""Finds the addresses of the exporters behind a Service, through DNS or Prometheus."""
 
 import asyncio
 import socket
@@ -13,7 +13,7 @@ _INSTANCES = 'count by (instance) ({__name__=~"DCGM_FI_DEV_(TOTAL_ENERGY_CONSUMP
 
 
 async def of_headless_service(url: str, timeout: float) -> list[str]:
-    """Nothing for any other Service. Raises OSError, also for a timeout."""
+    """Return the pod addresses of a headless Service, or none for any other. Raises OSError."""
     parts = urlsplit(url)
     async with asyncio.timeout(timeout):
         found = await asyncio.get_running_loop().getaddrinfo(
@@ -28,7 +28,10 @@ async def of_headless_service(url: str, timeout: float) -> list[str]:
 
 
 async def scraped_by(prometheus: Prometheus, service_url: str) -> list[str]:
-    """The audit's own query says so if Prometheus cannot be asked."""
+    """Return the exporters that Prometheus scrapes.
+
+    A failure is reported by the audit's own query.
+    """
     service, urls = urlsplit(service_url), set()
     with suppress(PrometheusError):
         for series in await prometheus.query(_INSTANCES):

@@ -1,4 +1,4 @@
-"""A Slurm cluster as a platform. Only `restart` changes anything."""
+"""Reads a Slurm cluster for `audit` and `watch`. Only `restart` changes anything."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -27,8 +27,9 @@ from gpuvigil.platforms.slurm.service import Service
 
 _ALSO_FOR_DRAINS = (SkipReason.HANDS_OFF, SkipReason.PAUSED)
 _ASK_SLURM = (
-    "Run `scontrol ping` and `scontrol show node` as this user. Give a busy controller more time "
-    "with `--timeout`. To leave Slurm out, choose another `--platform` or name the exporters."
+    "Check that `scontrol ping` and `scontrol show node` work for this user. If slurmctld is "
+    "slow, raise `--timeout`. To audit without Slurm, choose another `--platform` or name the "
+    "exporters."
 )
 
 
@@ -43,7 +44,7 @@ class SlurmCluster(DirectPlatform):
     slurm: Records
     settings: NodeDefaults
     discovery: ExporterDiscovery | None = None
-    """None on metal, where each exporter is at its node's own address."""
+    """None on bare metal, where each exporter is at its node's own address."""
     kubernetes: Restarter | None = None
     """The Kubernetes cluster that Slurm runs on, if we may ask it."""
     command: RestartCommand | None = None
@@ -140,14 +141,14 @@ class SlurmCluster(DirectPlatform):
         return True
 
     def blockers(self) -> dict[str, Refusal]:
-        """Where Kubernetes forbids a change of marks: hands-off, or a driver upgrade."""
+        """Return the nodes where Kubernetes forbids a change: hands-off, or a driver upgrade."""
         blockers = {name: host.restart_targets.blocker for name, host in self._hosts.items()}
         return {name: it for name, it in blockers.items() if it and it.why in _ALSO_FOR_DRAINS}
 
     async def _find_hosts(self, kubernetes: Restarter, names: NodeNameResolver) -> list[str]:
         inventory = await kubernetes.inventory()
         if inventory.findings:
-            return [f"Kubernetes is of no help ({inventory.findings[0].evidence})"]
+            return [f"Kubernetes cannot be used ({inventory.findings[0].evidence})"]
         owners = [(names.node_at(host.name), host) for host in inventory.nodes]
         claims = Counter(owner for owner, _ in owners)
         self._hosts = {owner: host for owner, host in owners if owner and claims[owner] == 1}
@@ -158,7 +159,7 @@ class SlurmCluster(DirectPlatform):
         return on_its_host(node, record, host) if host else node
 
     def _hosted(self, node: Node) -> tuple[Restarter, Node] | None:
-        """Kubernetes, and the node by the name that it has there."""
+        """Return the Kubernetes platform and the node under its Kubernetes name, if it has one."""
         host = self._hosts.get(node.name)
         return (
             (self.kubernetes, replace(node, name=host.name)) if self.kubernetes and host else None

@@ -1,4 +1,4 @@
-"""Keeps work off a broken node by draining it. Running jobs finish.
+"""Drains and undrains Slurm nodes. Running jobs finish.
 
 A node has one reason, and Slurm has no compare-and-set. So each write comes right after a read, and
 is read back.
@@ -26,9 +26,9 @@ from gpuvigil.platforms.slurm.scontrol import Scontrol
 
 # In these states Slurm sets or clears the drain flag itself.
 _NO_CHANGE = frozenset({"REBOOT_ISSUED", "POWERING_DOWN", "INVALID_REG"})
-# The drain may also be what empties the node for this.
+# In these states Slurm may need the drain to empty the node.
 _NO_UNDRAIN = frozenset({"REBOOT_REQUESTED", "POWER_DOWN"})
-# A drained node is not powered up for any job, so it could never show that its fault is over.
+# Slurm does not power up a drained node, so it could never show that it has recovered.
 _NO_DRAIN = frozenset({"POWERED_DOWN", "POWERING_UP"})
 
 
@@ -40,7 +40,7 @@ class SlurmDrainer:
         max_age: float = 0,
         hosts_blockers: Callable[[], Mapping[str, Refusal]] = dict,
     ) -> None:
-        """With no `author` it is a person's, who may lift the drains of either."""
+        """`author` is None for a person, who may undo the drains of both authors."""
         self._scontrol = scontrol
         self._author = author
         self._max_age = max_age
@@ -119,7 +119,10 @@ class SlurmDrainer:
         if record and "DOWN" in record.state:
             detail += f", which is DOWN until `scontrol update NodeName={name} State=RESUME`"
         if drain and drain.author is Author.HEALTHCHECK and not self._author:
-            detail += " (its health check heeds only a release that is run on the node itself)"
+            detail += (
+                " (its health check drains it again, unless you also run the release on the node "
+                "itself)"
+            )
         return MarkChange("undrain", "drain", detail, drain.fault if drain else None)
 
     def _own(self, record: SlurmNode) -> Drain | None:
@@ -132,7 +135,7 @@ class SlurmDrainer:
             return not drain and not faults
         wanted = read_reason(write_reason(drain.author, faults))
         assert wanted
-        # The same XID again gets a new id, which is not worth the risk of a write.
+        # A repeated XID has a new id. Do not risk a write only for that.
         same_id = replace(drain.fault, id=wanted.fault.id)
         return (wanted.summary, wanted.fault) == (drain.summary, same_id)
 

@@ -1,4 +1,4 @@
-"""Looks for exporters that may live in other pods than their Slurm nodes do."""
+"""Finds the exporters of Slurm nodes on Kubernetes, where they run in other pods."""
 
 import asyncio
 import math
@@ -25,15 +25,15 @@ _KEPT_FOR = 60.0
 @dataclass
 class DiscoveredExporters:
     direct: dict[str, Endpoint] = field(default_factory=dict)
-    """By node, the exporters at the nodes' own addresses."""
+    """The exporters at the nodes' own addresses, by node."""
     addressed: list[Endpoint] = field(default_factory=list)
     ways: list[str] = field(default_factory=list)
-    """Where those addresses came from, and whether the Service itself was asked."""
+    """How the exporters were found, in words."""
     sampled: Round | None = None
 
     @property
     def backends(self) -> list[Endpoint]:
-        """Each once, and none of the direct ones."""
+        """The exporters behind the Service, without duplicates and without the direct ones."""
         taken = {uuid for it in self.direct.values() for uuid in it.uuids}
         distinct = []
         for backend in (*self.addressed, *(self.sampled.backends if self.sampled else ())):
@@ -53,7 +53,7 @@ class ExporterDiscovery:
         settle_time: float,
         prometheus: Prometheus | None = None,
     ) -> None:
-        """`why` tells a reader why this Service is asked."""
+        """`why` is the reason for asking this Service, for the report."""
         self.service = Service(url, self._ask, settle_time)
         self.why = why
         self._http = http
@@ -67,7 +67,10 @@ class ExporterDiscovery:
         )
 
     async def find(self, urls: Mapping[str, str]) -> DiscoveredExporters:
-        """`urls` are the nodes' own, by name. A watch asks each sweep, and a search is dear."""
+        """Search for exporters.
+
+        `urls` has each node's own address. A search is slow, so it is cached.
+        """
         now, (before, at, found) = asyncio.get_running_loop().time, self._last
         if urls != before or now() - at > _KEPT_FOR:
             found = await self._find(urls)
@@ -93,7 +96,7 @@ class ExporterDiscovery:
             found.sampled.note(Answer(Failure(Code.NO_ACCESS, f"DNS lookup failed: {cause}")))
             return found
         if not await self._add(found, headless, f"the addresses of the headless Service {url}"):
-            found.sampled = await self.service.canvass()
+            found.sampled = await self.service.sample_all()
             found.ways.append(f"the Service {url}")
         return found
 
@@ -124,7 +127,7 @@ class ExporterDiscovery:
 
 
 def _is_there(result: Page | Failure) -> bool:
-    """Well or not."""
+    """Return whether an exporter is at the address, healthy or not."""
     if isinstance(result, Page):
         return True
     return result.code in (Code.EXPORTER_HUNG, Code.EXPORTER_DOWN) and result.reason != REFUSED

@@ -1,4 +1,4 @@
-"""Sets the exporters that a search found against the nodes that Slurm expects."""
+"""Matches the exporters that were found behind a Service with Slurm's nodes."""
 
 import re
 from collections import Counter
@@ -41,26 +41,26 @@ class ExporterMatch(Struct, frozen=True):
 def match_exporters(
     own: Sequence[Node], others: Sequence[Node], found: DiscoveredExporters, names: NodeNameResolver
 ) -> ExporterMatch:
-    """`own` were looked for. `others` were not, but their exporters may have answered."""
-    named, nameless = _sorted_out(found, names)
+    """`own` are the nodes to match. `others` are not, but their exporters may have answered."""
+    named, nameless = _split_by_name(found, names)
     sought = [node for node in own if node.name not in found.direct]
     left = [node for node in sought if node.name not in named]
     if own and not left:
         nameless = []
-    doubles = sum(node.name not in named and not _is_excluded(node) for node in others)
-    short = min(len(left), max(0, len(left) + doubles - len(nameless)))
+    unmatched_others = sum(node.name not in named and not _is_excluded(node) for node in others)
+    short = min(len(left), max(0, len(left) + unmatched_others - len(nameless)))
     tally = f"{len(own) - short:,} of {counted(len(own), 'node')}"
 
     trouble = found.sampled.trouble() if found.sampled else None
-    # A Service that we cannot see through takes nothing from what was proven in other ways.
+    # A Service that we cannot reach does not matter if all nodes were found in another way.
     findings = [trouble] if trouble and (short or not own or trouble.kind is not Kind.SIGHT) else []
     if trouble and trouble.kind is Kind.SIGHT and not found.backends:
         unseen = Finding(trouble.code, "no exporter was found for it", trouble.remedy)
     else:
         unseen = Finding(Code.SAMPLED_ONLY, "no answer came from it", SEE_EACH_NODE)
         if short:
-            whom = _whom(left, nameless, doubles, some_named=len(left) < len(own))
-            findings.append(Finding(Code.SAMPLED_ONLY, f"{tally} seen; {whom}", SEE_EACH_NODE))
+            text = _unseen_text(left, nameless, unmatched_others, some_named=len(left) < len(own))
+            findings.append(Finding(Code.SAMPLED_ONLY, f"{tally} seen; {text}", SEE_EACH_NODE))
 
     nodes = [
         *(node for node in own if node.name in found.direct),
@@ -75,10 +75,13 @@ def match_exporters(
     )
 
 
-def _sorted_out(
+def _split_by_name(
     found: DiscoveredExporters, names: NodeNameResolver
 ) -> tuple[dict[str, Endpoint], list[Endpoint]]:
-    """Where host labels are seen to name nodes, one that fits no node is from outside Slurm."""
+    """Split exporters into those that name a node and the rest.
+
+    If other host labels name Slurm nodes, an exporter that names an unknown host is dropped.
+    """
     owners = [(names.node_at(it.host), it) for it in found.backends]
     claims = Counter(owner for owner, _ in owners if owner)
     labels_tell = bool(claims) or any(names.node_at(it.host) for it in found.direct.values())
@@ -99,33 +102,35 @@ def _is_excluded(node: Node) -> bool:
     return bool(node.unavailable and node.unavailable.state is State.EXCLUDED)
 
 
-def _whom(
-    left: Sequence[Node], nameless: Sequence[Endpoint], doubles: int, some_named: bool
+def _unseen_text(
+    left: Sequence[Node], nameless: Sequence[Endpoint], unmatched_others: int, some_named: bool
 ) -> str:
     names = folded(node.name for node in left)
     if not nameless:
         return f"never seen: {names}"
-    whom = "the exporters' host labels do not tell which are not"
-    if doubles:
-        whom += f", and {doubles:,} of them may be of nodes that are down or counted already"
-    return f"{whom}; look among {names}" if some_named else whom
+    text = "the exporters' host labels do not show which nodes are missing"
+    if unmatched_others:
+        text += (
+            f", and {unmatched_others:,} of them may be of nodes that are down or counted already"
+        )
+    return f"{text}; look among {names}" if some_named else text
 
 
 def _by_count(
     left: Sequence[Node], nameless: Sequence[Endpoint], unseen: Finding, taken: set[str]
 ) -> Iterator[Node]:
-    """With no names to go by, an exporter stands for a node with as many GPUs, or else for any."""
-    seats = sorted(left, key=lambda node: node.expected or 0)
-    seated: dict[Endpoint, Node] = {}
+    """Match exporters that name no node: first by GPU count, then in any order."""
+    free_nodes = sorted(left, key=lambda node: node.expected or 0)
+    matched: dict[Endpoint, Node] = {}
     for backend in nameless:
-        if seat := next((it for it in seats if it.expected == len(backend.uuids)), None):
-            seats.remove(seated.setdefault(backend, seat))
+        if node := next((it for it in free_nodes if it.expected == len(backend.uuids)), None):
+            free_nodes.remove(matched.setdefault(backend, node))
     labels = Counter(backend.host for backend in nameless) + Counter({*taken, ""})
     for backend in sorted(nameless, key=lambda it: len(it.uuids)):
-        seat = seated.get(backend) or (seats.pop(0) if seats else Node(""))
-        yield _served(replace(seat, name=_name(backend, labels), machine=""), backend)
-    for number, seat in enumerate(seats, 1):
-        yield _unseen(replace(seat, name=f"(unseen {number})", machine=""), unseen)
+        node = matched.get(backend) or (free_nodes.pop(0) if free_nodes else Node(""))
+        yield _served(replace(node, name=_name(backend, labels), machine=""), backend)
+    for number, node in enumerate(free_nodes, 1):
+        yield _unseen(replace(node, name=f"(unseen {number})", machine=""), unseen)
 
 
 def _name(backend: Endpoint, labels: Mapping[str, int]) -> str:
@@ -141,7 +146,9 @@ def _served(node: Node, backend: Endpoint) -> Node:
         known_gpus=tuple(KnownGpu(uuid) for uuid in sorted(backend.uuids)),
         agent=None,
         restart_targets=_IN_A_POD,
-        runbook=_RUNBOOK,
+        runbook=replace(
+            _RUNBOOK, stop_work=node.runbook.stop_work, reboot_steps=node.runbook.reboot_steps
+        ),
     )
 
 

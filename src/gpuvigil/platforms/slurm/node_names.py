@@ -10,7 +10,7 @@ from gpuvigil.formats.slurm.nodes import SlurmNode
 
 
 class NodeNameResolver:
-    """A name that fits several nodes stands for none."""
+    """A name that fits several nodes resolves to none."""
 
     def __init__(self, records: Collection[SlurmNode]) -> None:
         self._by_host = _index(records, lambda it: [it.host])
@@ -32,7 +32,7 @@ def _index(
 
 
 def by_host_name(agent: Agent, record: SlurmNode) -> Agent:
-    """An agent signs as its host, and NodeAddr may be the name of another interface."""
+    """Return the agent with its node's host name, which it signs with. NodeAddr can differ."""
     is_alias = agent.host == record.address.lower() and not _is_address(agent.host)
     return replace(agent, host=record.hostname) if is_alias and record.hostname else agent
 

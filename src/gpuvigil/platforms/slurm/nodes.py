@@ -1,6 +1,7 @@
-"""What Slurm's record of a node means for an audit, a repair and a drain."""
+"""Interprets Slurm's record of a node: its GPUs, its state, and who drained it."""
 
 import re
+import shlex
 from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
@@ -8,7 +9,14 @@ from msgspec.structs import replace
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.health.gpu_count import MOST_IN_A_HOST
 from gpuvigil.core.model.findings import Code, Finding
-from gpuvigil.core.model.inventory import Exporter, Node, ReportedCount, State, Unavailability
+from gpuvigil.core.model.inventory import (
+    Exporter,
+    Node,
+    ReportedCount,
+    Runbook,
+    State,
+    Unavailability,
+)
 from gpuvigil.core.model.restart_targets import Refusal, RestartTargets, SkipReason
 from gpuvigil.core.text import clipped
 from gpuvigil.formats.address import agent_beside, exporter_url
@@ -44,14 +52,16 @@ def machine_of(record: SlurmNode) -> str:
 
 
 def our_drain(record: SlurmNode) -> Drain | None:
-    """A node in service can still have an old reason, so the state decides."""
+    """Return our drain of the node, if any. A node in service can still have an old reason."""
     is_held = "DRAIN" in record.state or went_down_by_itself(record)
     return read_reason(record.reason) if is_held else None
 
 
 def went_down_by_itself(record: SlurmNode) -> bool:
-    """Whether Slurm set a node DOWN that we had drained, as it does in a power cycle. A person
-    cannot do that without giving a new reason."""
+    """Return whether Slurm set a node DOWN that we had drained, as it does in a power cycle.
+
+    A person cannot do that without giving a new reason.
+    """
     if "DOWN" not in record.state or not (drain := read_reason(record.reason)):
         return False
     was_away = record.restarted_after_reason or "NOT_RESPONDING" in record.state
@@ -63,13 +73,16 @@ def is_out_of_service(record: SlurmNode) -> bool:
 
 
 def others_reason(record: SlurmNode) -> str:
-    """Empty unless someone else has taken the node out of service."""
+    """Return the reason if someone else has taken the node out of service, else ""."""
     is_theirs = is_out_of_service(record) and not read_reason(record.reason)
     return clipped(record.reason or "no reason") if is_theirs else ""
 
 
 def has_reason_from_registration(record: SlurmNode) -> bool:
-    """From 23.02, a node that registers with too little gets this in place of any other reason."""
+    """Return whether Slurm replaced the reason because the node registered too few resources.
+
+    Slurm does this from version 23.02.
+    """
     return "DRAIN" in record.state and bool(_TOO_LITTLE.match(record.reason))
 
 
@@ -81,9 +94,21 @@ def unavailability_of(record: SlurmNode) -> Unavailability | None:
     return None
 
 
+def slurm_runbook(name: str) -> Runbook:
+    node = shlex.quote(name)
+    return Runbook(
+        stop_work=f"Wait until no job runs on the node: `squeue --nodelist={node}`",
+        reboot_steps=(f"Let Slurm reboot it when its jobs end: `scontrol reboot ASAP {node}`",),
+    )
+
+
 def node_of(record: SlurmNode, settings: NodeDefaults) -> Node:
-    """With its exporter at its own address."""
-    node = _counted(Node(record.name, machine=machine_of(record)), record, settings.gpus)
+    """Return the node, with its exporter at the node's own address."""
+    node = _counted(
+        Node(record.name, machine=machine_of(record), runbook=slurm_runbook(record.name)),
+        record,
+        settings.gpus,
+    )
     if unavailable := unavailability_of(record):
         return replace(node, unavailable=unavailable)
     try:
@@ -100,11 +125,16 @@ def node_of(record: SlurmNode, settings: NodeDefaults) -> Node:
 
 
 def on_its_host(own: Node, record: SlurmNode, host: Node) -> Node:
-    """The Kubernetes node that a Slurm node runs on, by the Slurm node's name."""
+    """Return the Kubernetes node that a Slurm node runs on, under the Slurm node's name."""
     if own.unavailable:
         return own
     restart_targets = _with_blocker(host.restart_targets, record)
-    node = replace(host, name=own.name, machine=own.machine, restart_targets=restart_targets)
+    # Draining the Kubernetes node would stop slurmd, and so its jobs.
+    wait = own.runbook.stop_work
+    runbook = replace(host.runbook, stop_work=wait, reboot_steps=(wait, *host.runbook.reboot_steps))
+    node = replace(
+        host, name=own.name, machine=own.machine, restart_targets=restart_targets, runbook=runbook
+    )
     if own.expected_may_be_shares or (own.expected or 0) <= (host.expected or 0):
         return node
     return replace(node, expected=own.expected, expected_from=own.expected_from)
@@ -127,7 +157,7 @@ def _counted(node: Node, record: SlurmNode, stated: int | None) -> Node:
 
 
 def _with_blocker(restart_targets: RestartTargets, record: SlurmNode) -> RestartTargets:
-    """Whoever drained a node may be upgrading its driver."""
+    """Forbid restarts on a node that someone else drained: they may be upgrading its driver."""
     if reason := others_reason(record):
         return replace(
             restart_targets, blocker=Refusal(SkipReason.PAUSED, f"someone has drained it: {reason}")

@@ -1,4 +1,4 @@
-"""slurmctld, through `scontrol`: no shell, and a deadline for each call."""
+"""Runs `scontrol`, without a shell and with a timeout for each call."""
 
 import asyncio
 import math
@@ -19,13 +19,13 @@ _ONE_NODE = re.compile(r"(?!(?i:all)$)\w[\w.-]*", re.ASCII)
 
 
 def is_slurm_host(environment: Mapping[str, str]) -> bool:
-    """It runs nothing: without a configuration, scontrol would look for one in DNS."""
+    """Return whether Slurm is set up here. It does not run scontrol, which could query DNS."""
     program = shutil.which("scontrol", path=environment.get("PATH"))
     if not program:
         return False
     if config := environment.get("SLURM_CONF"):
         return Path(config).is_file()
-    # A distribution's package can be there by chance. A site's own build cannot.
+    # A distribution's package may be installed but unused. A site's own build is in use.
     on_purpose = Path(program).parent not in _PACKAGED or "SLURM_CONF_SERVER" in environment
     return on_purpose or any(Path(config).is_file() for config in _CONFIGS)
 
@@ -47,7 +47,7 @@ class Scontrol:
         return self._nodes
 
     async def node(self, name: str) -> SlurmNode | None:
-        """As it is now."""
+        """Read one node, without the cache."""
         try:
             found = read_nodes(await self.run("--all", "--future", "show", "node", one_node(name)))
         except PlatformError as error:
@@ -64,7 +64,7 @@ class Scontrol:
         await self.run("update", f"NodeName={one_node(name)}", "State=DRAIN", f"Reason={reason}")
 
     async def undrain(self, name: str) -> None:
-        """RESUME would also bring back a node that is DOWN, and cancel a reboot."""
+        """Clear the drain. RESUME would also return a DOWN node to service, and cancel a reboot."""
         await self.run("update", f"NodeName={one_node(name)}", "State=UNDRAIN")
 
     async def resume(self, name: str) -> None:

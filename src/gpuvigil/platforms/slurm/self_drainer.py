@@ -1,8 +1,8 @@
-"""The drains of nodes that each decide for themselves, within one budget for the fleet.
+"""Lets each node's health check drain its own node, within one budget for the fleet.
 
-Slurm runs all health checks at the same moment, so each would count no drain and then add its own.
-But slurmctld refuses a second reservation of one name, and ends a reservation by itself. That makes
-a lock which outlives no holder: nodes count and drain one at a time.
+Slurm runs all health checks at the same moment, so each would count no drains and add its own. They
+use a reservation as a lock: slurmctld refuses a second one with the same name, and ends it by
+itself if the holder dies.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 4.0
 
 
 class SelfDrainer(SlurmDrainer):
-    """While its node is well, it never asks about the others."""
+    """It reads the other nodes only when its own node must be drained."""
 
     def __init__(self, scontrol: Scontrol, name: str, percent: float) -> None:
         super().__init__(scontrol, Author.HEALTHCHECK)
@@ -38,7 +38,7 @@ class SelfDrainer(SlurmDrainer):
 
     @property
     def is_out_of_service(self) -> bool:
-        """As Slurm last said."""
+        """Whether the node was out of service when Slurm was last asked."""
         record = self._scontrol.cached(self._name)
         return record is not None and is_out_of_service(record)
 
@@ -54,7 +54,7 @@ class SelfDrainer(SlurmDrainer):
             pause = min(2 * pause, _LONGEST_PAUSE)
         if refusal:
             raise PlatformError(refusal)
-        # After an error the lock is left to run out: the drain may still be on its way.
+        # After an error, let the lock expire: the drain request may still arrive.
         if refusal := await self._refusal():
             await self._unlock()
             raise PlatformError(refusal)
@@ -66,14 +66,16 @@ class SelfDrainer(SlurmDrainer):
         records = await self._scontrol.nodes()
         if self._name in records and (blocker := self._blocker(records[self._name])):
             return blocker.detail
-        absences = map(unavailability_of, gpu_nodes(records.values()) or records.values())
-        fleet = sum(not (it and it.state is State.EXCLUDED) for it in absences)
+        unavailable = map(unavailability_of, gpu_nodes(records.values()) or records.values())
+        fleet = sum(not (it and it.state is State.EXCLUDED) for it in unavailable)
         most = max(1, math.floor(fleet * self._percent / 100))
         held = sum("DRAIN" in it.state and it.reason.startswith(PREFIX) for it in records.values())
-        return f"only {counted(most, 'node')} may be held at a time" if held >= most else None
+        return (
+            f"only {counted(most, 'node')} may be in quarantine at a time" if held >= most else None
+        )
 
     async def _lock(self) -> bool:
-        """It reserves only the node that is about to be drained, and stops no job."""
+        """Take the lock. The reservation covers only this node, and stops no job."""
         try:
             await self._scontrol.run(
                 *("create", "reservation", f"ReservationName={LOCK}"),

@@ -1,4 +1,4 @@
-"""A Service that hands each new connection to any one of the exporters behind it."""
+"""Samples the exporters behind a Service, which sends each connection to any one of them."""
 
 import asyncio
 from collections import Counter
@@ -15,22 +15,22 @@ from gpuvigil.core.text import counted
 LONGEST_REQUEST = 5.0
 LONGEST_ROUND = 60.0
 SEE_EACH_NODE = (
-    "A Service answers from any one node, and only from Ready pods. Check that each node has one: "
-    "`kubectl get pods -A -l app=nvidia-dcgm-exporter -o wide`. If so, the Service does not spread "
-    "connections: give a headless one as `--exporter-url`, or `--prometheus`, or "
-    "`--platform slurm --kubeconfig FILE`."
+    "A Service sends each request to one Ready pod, so some exporters were not seen. Check that "
+    "each node has a Ready pod: `kubectl get pods -A -l app=nvidia-dcgm-exporter -o wide`. If "
+    "each has, use one of these to reach every pod: a headless Service as `--exporter-url`, or "
+    "`--prometheus`, or `--platform slurm --kubeconfig FILE`."
 )
 _NAME_THE_SERVICE = (
-    "This does not show that there is no exporter. Find its Service with "
-    "`kubectl get services -A -l app=nvidia-dcgm-exporter`, and give it as `--exporter-url`. With "
-    "`internalTrafficPolicy: Local`, a Service answers only on GPU nodes."
+    "The exporters may be behind another Service. Find it with `kubectl get services -A -l "
+    "app=nvidia-dcgm-exporter`, and give it as `--exporter-url`. With `internalTrafficPolicy: "
+    "Local`, a Service answers only on GPU nodes."
 )
-_FIND_THE_DARK_ONE = (
-    "A dark answer does not say whose it is. To learn that and why, give a headless Service as "
-    "`--exporter-url`, or `--platform slurm --kubeconfig FILE`."
+_FIND_THE_EMPTY_ONE = (
+    "An empty or failed answer does not name its node. To find the node and the cause, give a "
+    "headless Service as `--exporter-url`, or give `--platform slurm --kubeconfig FILE`."
 )
 _AT_A_TIME = 8
-# If connections are spread evenly, a further exporter is missed about once in e**14 times.
+# If connections are spread evenly, the chance of missing an exporter is about 1 in e**14.
 _TRIES_FOR_EACH = 14
 
 
@@ -45,7 +45,7 @@ class Answer(Struct, frozen=True):
 
 
 class Endpoint(Struct, frozen=True):
-    """One exporter. It is known by its GPUs."""
+    """One exporter, identified by its GPUs."""
 
     url: str
     host: str
@@ -54,22 +54,22 @@ class Endpoint(Struct, frozen=True):
 
 @dataclass
 class Round:
-    """What a Service has answered."""
+    """The answers that a Service has given in one round of requests."""
 
     url: str
     backends: list[Endpoint] = field(default_factory=list)
     no_metrics: list[Page | Failure] = field(default_factory=list)
     answers: int = 0
-    _since_news: int = 0
-    _places: dict[str, int] = field(default_factory=dict)
+    _since_last_new: int = 0
+    _positions: dict[str, int] = field(default_factory=dict)
 
     @property
     def is_exhausted(self) -> bool:
-        return self._since_news >= _patience(len(self.backends))
+        return self._since_last_new >= _patience(len(self.backends))
 
     @property
     def has_an_exporter(self) -> bool:
-        """A page with only other metrics on it is some other program's."""
+        """Whether any answer came from a GPU exporter, and not from another program."""
         pages = (it for it in self.no_metrics if isinstance(it, Page))
         return bool(self.backends) or any(
             it.other_dcgm_rows or it.gpus or it.xid_only or it.agent or not it.foreign_rows
@@ -78,17 +78,19 @@ class Round:
 
     def note(self, answer: Answer) -> None:
         self.answers += 1
-        self._since_news += 1
+        self._since_last_new += 1
         if not (uuids := answer.uuids):
             self.no_metrics.append(answer.result)
             return
-        place = next((self._places[it] for it in uuids if it in self._places), len(self.backends))
-        if place == len(self.backends):
+        position = next(
+            (self._positions[it] for it in uuids if it in self._positions), len(self.backends)
+        )
+        if position == len(self.backends):
             self.backends.append(Endpoint(self.url, answer.host, uuids))
-            self._since_news = 0
-        known = self.backends[place]
-        self.backends[place] = replace(known, uuids=known.uuids | uuids)
-        self._places |= dict.fromkeys(uuids, place)
+            self._since_last_new = 0
+        known = self.backends[position]
+        self.backends[position] = replace(known, uuids=known.uuids | uuids)
+        self._positions |= dict.fromkeys(uuids, position)
 
     def trouble(self) -> Finding | None:
         if not self.no_metrics:
@@ -104,7 +106,7 @@ class Round:
             )
         code, reason = max(reasons, key=lambda it: (it[0].kind is Kind.MONITORING, reasons[it]))
         share = f"{reasons[code, reason]:,} of {counted(self.answers, 'answer')}"
-        return Finding(code, f"{share} of {self.url}: {reason}", _FIND_THE_DARK_ONE)
+        return Finding(code, f"{share} of {self.url}: {reason}", _FIND_THE_EMPTY_ONE)
 
 
 class Service:
@@ -114,29 +116,32 @@ class Service:
         """`ask` must make a new connection each time."""
         self.url = url
         self._ask = ask
-        self._reconcile = settle_time
-        self._lanes = asyncio.Semaphore(_AT_A_TIME)
+        self._settle_time = settle_time
+        self._slots = asyncio.Semaphore(_AT_A_TIME)
         self._waiting: dict[asyncio.Future[Page | Failure], Set[str]] = {}
         self._asked = self._backends = 0
 
-    async def canvass(self) -> Round:
-        """Ask until nothing new turns up. Dark answers count only if they outlast a reload."""
+    async def sample_all(self) -> Round:
+        """Ask until no new exporter appears.
+
+        Empty answers count only if a second round has them too.
+        """
         found = await self._round()
         if found.no_metrics and found.has_an_exporter:
-            await asyncio.sleep(self._reconcile)
+            await asyncio.sleep(self._settle_time)
             found = await self._round()
         self._backends = len(found.backends)
         return found
 
     async def page_of(self, uuids: Set[str]) -> Page | Failure:
-        """Ask until these GPUs answer. Each answer serves whoever waits for it."""
+        """Ask until the exporter of these GPUs answers. Each answer is shared with all who wait."""
         loop = asyncio.get_running_loop()
         page: asyncio.Future[Page | Failure] = loop.create_future()
         last, deadline = self._asked + _patience(self._backends), loop.time() + LONGEST_ROUND
         self._waiting[page] = uuids
         try:
             while not page.done() and self._asked < last and loop.time() < deadline:
-                async with self._lanes:
+                async with self._slots:
                     await self._ask_for_those_waiting()
         finally:
             del self._waiting[page]
@@ -144,7 +149,8 @@ class Service:
         return page.result() if page.done() else gone
 
     async def _ask_for_those_waiting(self) -> None:
-        # A page that was asked for before a scrape began could make moving values look still.
+        # Give a page only to those who waited before it was requested. An older page could look
+        # frozen.
         waiting = {page: uuids for page, uuids in self._waiting.items() if not page.done()}
         if not waiting:
             return

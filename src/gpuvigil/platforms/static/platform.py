@@ -1,4 +1,4 @@
-"""A platform whose nodes are known from the start and reached directly."""
+"""Checks a fixed list of exporters, each at its own address."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class StaticPlatform(DirectPlatform):
         return None
 
     def remember(self, machines: Mapping[str, str]) -> None:
-        """A target never leaves by itself."""
+        """Nothing to do: a target stays in the list."""
 
     async def memory(self) -> Mapping[str, float]:
         return {}

@@ -1,4 +1,4 @@
-"""TLS that demands a client certificate and does not verify it. Python's `ssl` cannot do that."""
+"""TLS that requires a client certificate but does not verify it. Python's `ssl` cannot do that."""
 
 import socket
 import ssl
@@ -12,7 +12,7 @@ from OpenSSL import SSL, crypto
 def wrapper(
     cert_file: Path, key_file: Path, lowest: int, highest: int
 ) -> Callable[[socket.socket], ssl.SSLSocket]:
-    """The files must be known to be a usable pair."""
+    """Return a function that wraps a socket. The certificate and key must be a valid pair."""
     context = SSL.Context(SSL.TLS_SERVER_METHOD)
     context.set_min_proto_version(lowest)
     context.set_max_proto_version(highest)
@@ -25,7 +25,7 @@ def wrapper(
 
 
 class _Connection:
-    """As much of an `ssl.SSLSocket` as the server uses, with the same errors."""
+    """The part of `ssl.SSLSocket` that the server uses, with the same errors."""
 
     def __init__(self, context: SSL.Context, plain: socket.socket) -> None:
         self.fileno, self.close = plain.fileno, plain.close

@@ -1,4 +1,4 @@
-"""Who may come in: TLS and basic auth, as Prometheus's exporter-toolkit has them."""
+"""Checks TLS and basic auth for the agent, as Prometheus's exporter-toolkit does."""
 
 import asyncio
 import base64
@@ -14,13 +14,16 @@ _MOST_REMEMBERED = 64
 class WebAuth:
     tls: Tls | None = None
     users: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """Their bcrypt hashes."""
+    """The bcrypt hash of each user's password."""
     headers: Mapping[str, str] = field(default_factory=dict)
     _admitted: set[bytes] = field(default_factory=set, repr=False)
     _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def admits(self, authorization: str) -> bool:
-        """bcrypt is slow on purpose. So it runs aside, and a known client waits for no guesser."""
+        """Check an Authorization header.
+
+        bcrypt is slow, so it runs in a thread and successes are cached.
+        """
         if not self.users:
             return True
         import hashlib
@@ -46,6 +49,6 @@ class WebAuth:
     def _matches(self, name: str, password: bytes) -> bool:
         import bcrypt
 
-        # An unknown name takes as long as a known one. Like Go's, it looks at 72 bytes.
+        # Take as long for an unknown user as for a known one. Like Go, use the first 72 bytes.
         hashed = self.users.get(name) or next(iter(self.users.values()))
         return bcrypt.checkpw(password[:72], hashed.encode()) and name in self.users

@@ -1,4 +1,4 @@
-"""What the agent serves. No answer waits for the driver, the kubelet or a disk."""
+"""The agent's HTTP routes. No response waits for the driver, the kubelet or a disk."""
 
 import asyncio
 import re
@@ -30,13 +30,13 @@ _TEXT = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8", "Vary": "Ac
 _TAKES_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))", re.IGNORECASE)
 _NONCE = re.compile(r"[\w-]{0,128}", re.ASCII)
 _USUAL_WAIT = 30.0
-# Small, since it is copied for each scrape. Rows repeat well within 8 KiB.
+# A small window, since it is copied for each scrape. Rows repeat within 8 KiB.
 _GZIP_WINDOW = 16 + 13
 _INDEX = Response(200, [b"gpuvigil agent: /metrics, /health, /v1/report\n"])
 
 
 class _Page:
-    """All but its last lines, which change with each scrape. It is packed once, if at all."""
+    """The cached page, without the last lines that change with each scrape. It is gzipped once."""
 
     def __init__(self, text: str) -> None:
         self._plain = text.encode(errors="replace")
@@ -97,7 +97,7 @@ class Routes:
             )
         if path == agent_report.PATH:
             return await self._report(dict(parse_qsl(query)))
-        # About the server alone: a broken driver must not get its reporter killed.
+        # This checks only the server. A broken driver must not get the agent killed.
         if path == "/health":
             return Response(200, [b"OK\n"])
         return _INDEX if path == "/" else refusal(HTTPStatus.NOT_FOUND)
@@ -118,16 +118,16 @@ class Routes:
         return Response(200, self._page.plain(last_lines), _TEXT)
 
     def _served(self, readings: Sequence[Reading], now: float) -> Iterator[Served]:
-        """A GPU that no longer answers keeps its XID rows, or no alert on them would see 79."""
+        """Yield the GPUs to serve. A lost GPU keeps its XID rows, so that alerts see XID 79."""
         service, by_index = self._service, {it.index: it for it in readings}
         on_bus = sorted(gpu.pci for gpu in service.report.gpus)
         for gpu in service.report.gpus:
             if gpu.index is not None and (reading := by_index.get(gpu.index)):
                 yield Served(reading, self._derived(gpu, reading, now))
             elif gpu.device_key:
-                device_key = gpu.index if gpu.index is not None else on_bus.index(gpu.pci)
-                reading = service.sample_cache.last_well.get(gpu.uuid) or _without_values(
-                    gpu, device_key
+                index = gpu.index if gpu.index is not None else on_bus.index(gpu.pci)
+                reading = service.sample_cache.last_good.get(gpu.uuid) or _without_values(
+                    gpu, index
                 )
                 derived = self._derived(gpu, reading, now)
                 if any(xid for rows in derived.values() for _, xid in rows.get(LAST_XID, ())):
@@ -136,7 +136,7 @@ class Routes:
     def _derived(self, gpu: GpuStatus, reading: Reading, now: float) -> dict[int | None, Derived]:
         report, counts = self._service.report, self._service.counts
         fault = next((it for it in report.faults if it.device_key == gpu.device_key), None)
-        # Where no XID would be seen, a 0 would be made up.
+        # Do not serve 0 for a GPU whose XIDs we cannot see.
         sees_xids = gpu.monitored or (fault and not fault.recovered)
         has_clocks = gpu.health is Health.RESPONDING and CLOCK_EVENT_MASK in reading.values
         clocks = counts.of_clocks(gpu.device_key, now) if has_clocks else {}
@@ -172,6 +172,6 @@ class Routes:
 
 
 def _without_values(gpu: GpuStatus, index: int) -> Reading:
-    """For a GPU that has not answered since the agent started."""
+    """Return an empty reading for a GPU that has not answered since the agent started."""
     bus_id = f"{gpu.pci.upper():0>14}.0" if gpu.pci else ""
     return Reading(index, gpu.health, 0, Identity(gpu.uuid, bus_id, gpu.model, None))

@@ -1,4 +1,4 @@
-"""The fields that come from counting, and not from NVML. None of them sticks."""
+"""Computes the XID and clock event fields from counted events. NVML has no such values."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _Rows = list[tuple[Attributes, int]]
 
 
 class DerivedFields:
-    """By a GPU's place. `now` is on a clock that does not jump."""
+    """The counts of each GPU, by device key. `now` is a monotonic time."""
 
     def __init__(self, policy: XidPolicy, xid_window: float, clock_window: float) -> None:
         self._policy = policy
@@ -39,20 +39,20 @@ class DerivedFields:
                 self._clock_events[pci].add(name, now)
 
     def xid_totals(self) -> Iterator[tuple[str, int, int]]:
-        for pci, tally in self._xids.items():
-            for code, count in _of_instance(tally.total, None).items():
+        for pci, counter in self._xids.items():
+            for code, count in _of_instance(counter.total, None).items():
                 yield pci, code, count
 
     def all_xids(self, pci: str) -> int:
         return self._xids[pci].total.total()
 
     def of_clocks(self, pci: str, now: float) -> Derived:
-        tally = self._clock_events[pci]
+        counter = self._clock_events[pci]
         return {
             field_selection.CLOCK_COUNT: _rows(
-                "clock_event", tally.in_window(now), self._clock_window
+                "clock_event", counter.in_window(now), self._clock_window
             ),
-            field_selection.CLOCK_TOTAL: _rows("clock_event", tally.total),
+            field_selection.CLOCK_TOTAL: _rows("clock_event", counter.total),
         }
 
     def of_xids(self, pci: str, instance: int | None, fault: Fault | None, now: float) -> Derived:

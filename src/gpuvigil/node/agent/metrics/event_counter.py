@@ -1,4 +1,4 @@
-"""Counts of XIDs and clock events, for the metrics that dcgm-exporter works out by itself."""
+"""Counts XIDs and clock events, in total and in a moving time window."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable
@@ -17,14 +17,17 @@ CLOCK_EVENTS = (
     "hw_power_brake",
     "display_clocks",
 )
-"""By their bit in NVML's mask."""
+"""In the order of their bits in NVML's mask."""
 _STEPS = 60
-_LULL = 2.0
+_BURST_GAP = 2.0
 _MOST_KEYS = 256
 
 
 class EventCounter(Generic[Key]):
-    """Of one GPU. The window moves in steps, so that a flood takes no more room than a trickle."""
+    """The events of one GPU.
+
+    The window moves in steps, so memory does not grow with their number.
+    """
 
     def __init__(self, window: float) -> None:
         self._window = window
@@ -34,10 +37,10 @@ class EventCounter(Generic[Key]):
         self.total = Counter[Key]()
 
     def add(self, key: Key, now: float, source: str = "") -> None:
-        """What two sources both tell at about the same time counts once."""
+        """Count an event. If two sources report it at about the same time, it counts once."""
         if key not in self.total and len(self.total) >= _MOST_KEYS:
             return
-        if now - self._added_at > _LULL:
+        if now - self._added_at > _BURST_GAP:
             self._burst.clear()
         self._added_at = now
         told = self._burst[key]
@@ -52,7 +55,7 @@ class EventCounter(Generic[Key]):
         step[key] = step.pop(key, 0) + 1
 
     def in_window(self, now: float) -> Counter[Key]:
-        """In the order in which each was last seen."""
+        """Return the counts in the window, in the order in which each was last seen."""
         self._expire(now)
         found = Counter[Key]()
         for _, step in self._recent:

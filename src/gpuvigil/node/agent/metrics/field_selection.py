@@ -1,4 +1,4 @@
-"""Which of the counters that the user asks for can be served, and what NVML is asked for them."""
+"""Selects the requested DCGM fields that NVML can give, and the NVML calls for them."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ XID_COUNT, XID_TOTAL = "DCGM_EXP_XID_ERRORS_COUNT", "DCGM_EXP_XID_ERRORS_TOTAL"
 CLOCK_COUNT, CLOCK_TOTAL = "DCGM_EXP_CLOCK_EVENTS_COUNT", "DCGM_EXP_CLOCK_EVENTS_TOTAL"
 FROM_XIDS, FROM_CLOCK_EVENTS = (LAST_XID, XID_COUNT, XID_TOTAL), (CLOCK_COUNT, CLOCK_TOTAL)
 
-# Whatever is served, these tell whether a GPU is well.
+# These are always read, because they show whether a GPU is healthy.
 _VITAL = (ENERGY, "DCGM_FI_DEV_FB_FREE", RECOVERY_ACTION, ROW_REMAP_FAILURE)
 
 

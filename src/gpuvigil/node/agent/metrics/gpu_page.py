@@ -1,4 +1,4 @@
-"""The DCGM part of the page: dcgm-exporter's names, labels and order of labels."""
+"""Renders the GPU metrics with dcgm-exporter's names, labels and label order."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -15,13 +15,13 @@ from gpuvigil.node.nvml.messages import Instance, Reading, Shares, Values
 _SHARED_OUT = (GPU_UTIL, FB_USED)
 
 Derived = Mapping[str, Sequence[tuple[Attributes, int]]]
-"""The rows of the fields that are worked out and not read, by field."""
+"""The rows of the computed fields, by field."""
 
 
 class PageStyle(Struct, frozen=True):
     counters: tuple[Counter, ...]
     per_instance: frozenset[str]
-    """A MIG instance repeats its GPU's value of each other field."""
+    """The fields that each MIG instance has itself. For others it repeats its GPU's value."""
     host: tuple[str, str] | None = None
     devices: Devices = Devices()
     naming: Naming = Naming()
@@ -40,15 +40,15 @@ class _Entity(Struct, frozen=True):
     """A GPU or a MIG instance."""
 
     identity: str
-    holders: Sequence[tuple[Attributes, str]]
-    """For each copy of its rows, the attributes and all the labels."""
+    workloads: Sequence[tuple[Attributes, str]]
+    """The attributes and all labels of each copy of its rows."""
     values: Values
     shares: Shares
     derived: Derived
 
 
-def gpu_page(style: PageStyle, gpus: Sequence[Served], holders: WorkloadMapper) -> str:
-    entities = [entity for gpu in gpus for entity in _entities(style, gpu, holders)]
+def gpu_page(style: PageStyle, gpus: Sequence[Served], workloads: WorkloadMapper) -> str:
+    entities = [entity for gpu in gpus for entity in _entities(style, gpu, workloads)]
     return "".join(
         exposition.family(
             counter.name,
@@ -67,16 +67,16 @@ def _rows(entity: _Entity, field: str, naming: Naming) -> Iterator[tuple[str, fl
         if naming.every_sharer and field in _SHARED_OUT:
             yield from _shared_rows(entity, field, value, naming).items()
         else:
-            yield from ((labels, value) for _, labels in entity.holders)
-    for attributes, _ in entity.holders:
+            yield from ((labels, value) for _, labels in entity.workloads)
+    for attributes, _ in entity.workloads:
         for extra, count in entity.derived.get(field, ()):
             yield _with(entity.identity, attributes | extra), count
 
 
 def _shared_rows(entity: _Entity, field: str, whole: float, naming: Naming) -> dict[str, float]:
-    """As dcgm-exporter has them: the whole value with no pod on it, then each pod's share."""
+    """Return rows as dcgm-exporter does: the whole GPU with no pod label, then each pod's share."""
     rows, shares = {}, entity.shares.get(field)
-    for attributes, labels in entity.holders:
+    for attributes, labels in entity.workloads:
         if not (pod := sharing_pod(attributes, naming)):
             rows[labels] = whole
             continue
@@ -87,7 +87,7 @@ def _shared_rows(entity: _Entity, field: str, whole: float, naming: Naming) -> d
     return rows
 
 
-def _entities(style: PageStyle, served: Served, holders: WorkloadMapper) -> Iterator[_Entity]:
+def _entities(style: PageStyle, served: Served, workloads: WorkloadMapper) -> Iterator[_Entity]:
     devices, gpu = style.devices, served.reading
     whole = [None] if devices.shows_gpu(gpu.index, bool(gpu.instances)) else []
     inherited = {name: it for name, it in gpu.values.items() if name not in style.per_instance}
@@ -96,7 +96,7 @@ def _entities(style: PageStyle, served: Served, holders: WorkloadMapper) -> Iter
         identity = exposition.labels(_identity(style, gpu, instance, values))
         yield _Entity(
             identity,
-            [(it, _with(identity, it)) for it in holders.of(gpu, instance, style.naming)],
+            [(it, _with(identity, it)) for it in workloads.of(gpu, instance, style.naming)],
             values if served.has_values else {},
             (instance or gpu).shares,
             served.derived.get(instance.id if instance else None, {}),

@@ -1,4 +1,4 @@
-"""The part of the page on which the agent tells the truth about itself."""
+"""Renders the agent's own metrics, `gpuvigil_agent_*`."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ _PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 
 
 def steady_part(service: AgentService, now: float) -> str:
-    """It changes only with the station's revision."""
+    """Return the metrics that change only with the service's revision."""
     return "".join(_steady_families(service, now))
 
 
@@ -25,7 +25,7 @@ def moving_part(service: AgentService, now: float) -> str:
     memory = [([("process", "server")], _resident(os.getpid())), ([("process", "worker")], workers)]
     age = [((), now - sample[0])] if sample else []
     return (
-        _own("sample_age_seconds", "gauge", "Since any GPU last gave a sample.", age)
+        _own("sample_age_seconds", "gauge", "Seconds since any GPU last gave a sample.", age)
         + _own(
             "workers_stuck", "gauge", "Killed workers that have not ended.", [((), len(pool.stuck))]
         )
@@ -39,15 +39,15 @@ def _steady_families(service: AgentService, now: float) -> Iterator[str]:
     versions = [("version", __version__), ("driver_version", report.driver.version)]
     yield _own("info", "gauge", "The versions in use.", [(versions, 1)])
     states = (([("state", it)], int(it is report.driver.state)) for it in DriverState)
-    yield _own("driver_state", "gauge", "1 for how the driver answers.", states)
+    yield _own("driver_state", "gauge", "1 for the driver's current state.", states)
     sampled_at = service.time_of_day(sample_cache.last_sample[1]) if sample_cache.last_sample else 0
     yield family(AGENT_SAMPLED_AT, "gauge", "When any GPU last gave a sample.", [("", sampled_at)])
     expected = [] if report.expected is None else [((), report.expected)]
     yield _own("gpus_expected", "gauge", "GPUs on the PCI bus.", expected)
     seen = sum(gpu.health is Health.RESPONDING for gpu in report.gpus)
-    yield _own("gpus_seen", "gauge", "GPUs with a sample that is new.", [((), seen)])
+    yield _own("gpus_seen", "gauge", "GPUs with a fresh sample.", [((), seen)])
     healths = (([*_about(gpu), ("state", gpu.health)], 1) for gpu in report.gpus)
-    yield _own("gpu_state", "gauge", "1 for how each GPU answers.", healths)
+    yield _own("gpu_state", "gauge", "1 for each GPU's current state.", healths)
     failures = (
         ([*_about(gpu), ("field", field), ("nvml_error", code)], 1)
         for reading in sample_cache.readings(now)
@@ -61,7 +61,7 @@ def _steady_families(service: AgentService, now: float) -> Iterator[str]:
         for it in report.faults
         if not it.recovered
     )
-    yield _own("fault", "gauge", "1 for each standing fault.", faults)
+    yield _own("fault", "gauge", "1 for each active fault.", faults)
     xids = (
         ([*_about(by_pci[pci]), ("xid", code)], count)
         for pci, code, count in service.counts.xid_totals()
@@ -74,12 +74,14 @@ def _steady_families(service: AgentService, now: float) -> Iterator[str]:
         for gpu in report.gpus
         if gpu.monitored or service.counts.all_xids(gpu.device_key)
     )
-    yield _own("xid_events_total", "counter", "XIDs of any code, from 0.", totals)
+    yield _own("xid_events_total", "counter", "XIDs of any code. It starts at 0.", totals)
     unknowns = (
         ([("UUID", it.gpu), ("pci", it.pci), ("cause", it.cause)], 1) for it in report.unknowns
     )
-    yield _own("unknown", "gauge", "1 for each reason why a fault could be unseen.", unknowns)
-    yield _own("samples_total", "counter", "Rounds over all GPUs.", [((), sample_cache.samples)])
+    yield _own("unknown", "gauge", "1 for each reason why a fault may have been missed.", unknowns)
+    yield _own(
+        "samples_total", "counter", "Completed samples of all GPUs.", [((), sample_cache.samples)]
+    )
     restarts = (([("cause", cause)], sample_cache.restarts[cause]) for cause in _CAUSES)
     yield _own("worker_restarts_total", "counter", "Workers that had to be replaced.", restarts)
 

@@ -1,4 +1,4 @@
-"""dcgm-exporter's HPC job mapping: a file for each GPU, with a job on each line."""
+"""Reads dcgm-exporter's HPC job mapping: one file for each GPU, with one job on each line."""
 
 import asyncio
 import re
@@ -18,7 +18,7 @@ async def follow_jobs(
     folder: Path, interval: float, tell: Callable[[Mapping[str, Sequence[str]]], None]
 ) -> None:
     while True:
-        # The folder may be on a network, and no scrape is to wait for that.
+        # The folder may be on a network file system, and no scrape must wait for it.
         tell(await asyncio.to_thread(read_jobs, folder))
         await asyncio.sleep(min(interval, _LONGEST_PAUSE))
 

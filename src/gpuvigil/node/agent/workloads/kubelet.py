@@ -1,4 +1,4 @@
-"""Asks the kubelet which pods hold which devices. It is loaded only when pod labels are wanted."""
+"""Asks the kubelet which pods use which devices. It is imported only if pod labels are on."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _METHOD = "/v1.PodResourcesLister/List"
 _TIMEOUT = 10.0
 _LONGEST_PAUSE = 5.0
-# A kubelet that restarts must not split every series. One that stays away must not name old pods.
+# Keep the labels while a kubelet restarts, but not if it stays unreachable.
 _TRIES_BEFORE_FORGETTING = 3
 
 

@@ -1,4 +1,4 @@
-"""Whose work runs on a GPU: the pod and job labels that dcgm-exporter would put on its rows."""
+"""Gives each GPU the pod and job labels that dcgm-exporter would put on its rows."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ Attributes = dict[str, str]
 
 class Naming(Struct, frozen=True):
     resources: Collection[str] = ()
-    """Beyond nvidia.com/gpu and the MIG ones."""
+    """Resource names of GPUs, besides nvidia.com/gpu and the MIG ones."""
     every_sharer: bool = False
     dra: bool = False
     old_names: bool = False
@@ -31,10 +31,10 @@ class Naming(Struct, frozen=True):
 class WorkloadMapper(Struct, frozen=True):
     allocations: Sequence[Allocation] = ()
     jobs: Mapping[str, Sequence[str]] = {}
-    """By the name of their file: a GPU's index, or that, a dot and a GPU instance."""
+    """Jobs by file name: a GPU's index, or "index.instance" under MIG."""
 
     def of(self, gpu: Reading, instance: Instance | None, naming: Naming) -> list[Attributes]:
-        """One for each copy of the rows, so at least one."""
+        """Return the labels for each copy of the rows. There is at least one copy."""
         pods = list(self._pods(gpu, instance, naming))
         if not naming.every_sharer:
             pods = [it for it in pods if "dra_claim_name" in it] or pods[-1:]
@@ -72,7 +72,7 @@ class WorkloadMapper(Struct, frozen=True):
 
 
 def sharing_pod(attributes: Attributes, naming: Naming) -> str | None:
-    """As "namespace/name", for a pod that has its GPU from the device plugin."""
+    """Return "namespace/name" for a pod that got its GPU from the device plugin."""
     pod, namespace, _ = map(attributes.get, naming.keys)
     return f"{namespace}/{pod}" if pod and "dra_claim_name" not in attributes else None
 

@@ -1,4 +1,4 @@
-"""The webhook's certificate, where the chart is only rendered and so cannot keep one itself."""
+"""Creates the webhook's TLS certificate when the chart is installed with `helm template`."""
 
 import base64
 from datetime import UTC, datetime, timedelta
@@ -32,7 +32,7 @@ class _Configuration(Struct):
 
 
 async def ensure_certificate(api: Api, namespace: str) -> dict[str, bytes]:
-    """Gives the files by name, once the API server trusts them. Raises PlatformError."""
+    """Return the certificate files, and make the API server trust them. Raises PlatformError."""
     try:
         files = await _stored_files(api, namespace)
         path = f"/apis/{_GROUP}/v1/{_CONFIGURATIONS}/{WEBHOOK_CONFIGURATION}"
@@ -48,7 +48,7 @@ async def ensure_certificate(api: Api, namespace: str) -> dict[str, bytes]:
 
 
 async def _stored_files(api: Api, namespace: str) -> dict[str, bytes]:
-    """Of replicas that start together, the first to write wins."""
+    """Read the certificate from its Secret, or create it. The first replica to write wins."""
     path = f"/api/v1/namespaces/{namespace}/secrets/{SECRET}"
     while True:
         secret: _Secret = await api.get(path, Permission("get", "secrets"), _Secret)

@@ -1,7 +1,7 @@
-"""Whether a taint would keep the GPU Operator's own pods off a node.
+"""Checks whether the GPU Operator's own DRA claims tolerate our taints.
 
-On its DRA stack, the DCGM and validator pods claim all of a node's GPUs. With one tainted, their
-replacements stay Pending, and a driver upgrade waits for them for ever.
+On its DRA stack, the DCGM and validator pods claim all GPUs of a node. If one GPU is tainted, new
+pods stay Pending, and a driver upgrade never finishes.
 """
 
 from gpuvigil.core.model.injection import untolerated
@@ -21,13 +21,13 @@ def runs_the_dra_stack(node: NodeFacts) -> bool:
 
 
 async def claims_tolerate(api: Api, node: str) -> bool | None:
-    """None if there is no claim to judge by, as between two pods. Raises ApiError."""
+    """Return None if the node has no such claim now, as between two pods. Raises ApiError."""
 
     def if_here(pod: PodObject) -> PodObject | None:
         return pod if (pod.spec.node_name or meant_for(pod.spec.affinity)) == node else None
 
     pods: list[PodObject] = []
-    # The very pods that a taint holds up are bound to no node.
+    # A pod that a taint blocks is not bound to any node.
     for bound_to in (node, ""):
         query = {"labelSelector": _PODS, "fieldSelector": f"spec.nodeName={bound_to}"}
         pods += (

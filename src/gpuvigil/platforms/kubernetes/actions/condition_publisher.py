@@ -1,6 +1,6 @@
-"""What only informs: each node's GPUHealthy condition, and taints with the effect None.
+"""Writes each node's GPUHealthy condition, and the informational taints (effect None).
 
-It has a loop of its own, so it never delays a mark that keeps work away.
+It runs in its own loop, so it never delays a quarantine.
 """
 
 import asyncio
@@ -30,13 +30,13 @@ class ConditionPublisher:
         self,
         api: Api,
         rules: RulesApi,
-        look: Callable[[], Awaitable[DeviceSnapshot]],
+        take_snapshot: Callable[[], Awaitable[DeviceSnapshot]],
         whole_cluster: bool = True,
     ) -> None:
         self._whole_cluster = whole_cluster
         self._api = api
         self._rules = rules
-        self._look = look
+        self._take_snapshot = take_snapshot
         self._refused_until = 0.0
         self._troubles: dict[str, str] = {}
 
@@ -46,7 +46,7 @@ class ConditionPublisher:
         is_off: Callable[[], bool],
         interval: float,
     ) -> None:
-        """`outlooks` gives None while another watch leads."""
+        """`node_conditions` returns None while another watch is the leader."""
         while True:
             await asyncio.sleep(min(interval, _LONGEST_PAUSE))
             if (current := node_conditions()) is not None:
@@ -55,10 +55,10 @@ class ConditionPublisher:
     async def publish(self, node_conditions: NodeConditions, is_off: bool = False) -> None:
         for what, write in (
             ("conditions", self._conditions),
-            ("informing taints", self._taints),
+            ("informational taints", self._taints),
         ):
             try:
-                await write(await self._look(), node_conditions, is_off)
+                await write(await self._take_snapshot(), node_conditions, is_off)
             except (ApiError, PlatformError) as error:
                 trouble = error.with_rule if isinstance(error, ApiError) else str(error)
                 if self._troubles.get(what) != trouble:
@@ -68,7 +68,7 @@ class ConditionPublisher:
     async def _conditions(
         self, snapshot: DeviceSnapshot, node_conditions: NodeConditions, is_off: bool
     ) -> None:
-        # The bad news first: at the start, all the others wait for theirs too.
+        # Write unhealthy nodes first, because at the start every node needs a write.
         known = [(snapshot.nodes.get(name), it) for name, it in node_conditions.items() if it]
         for node, node_condition in sorted(known, key=lambda each: each[1].healthy is not False):
             if node and not (is_off or _is_hands_off(node)):
@@ -96,7 +96,10 @@ class ConditionPublisher:
         except ApiError as error:
             if error.status != 422:
                 raise
-            log.info("this cluster does not know the taint effect None, so no taint informs")
+            log.info(
+                "this cluster does not support the taint effect None, so no informational taints "
+                "are placed"
+            )
             self._refused_until = now + _ASK_AGAIN_AFTER
 
 
@@ -116,7 +119,7 @@ def _wanted(
         if node_condition.info_taints
         for rule in taints.informing_rules(node, snapshot.devices(name), node_condition.info_taints)
     ]
-    # An XID says more than a missing agent. Among equals, what is there stays.
+    # An XID matters more than a missing agent. After that, prefer rules that exist.
     due.sort(key=lambda rule: (not rule.taint.value, rule.name not in present))
     return {rule.name: rule for rule in [*kept, *due][:MOST_INFORMING]}
 

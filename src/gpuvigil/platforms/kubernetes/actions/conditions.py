@@ -1,4 +1,4 @@
-"""The node condition GPUHealthy. It must not say True once nobody keeps it current."""
+"""Writes the node condition GPUHealthy, and resets it when no watch keeps it up to date."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from gpuvigil.platforms.kubernetes.state.lease import Lease
 log = logging.getLogger(__name__)
 
 LEFT_ALONE = NodeCondition(
-    None, "HandsOff", "the GPUs are not proven healthy, and gpuvigil may not act"
+    None, "HandsOff", "the GPUs are not known to be healthy, and gpuvigil may not change this node"
 )
 NOT_WATCHED = NodeCondition(None, "NotWatched", "gpuvigil no longer watches this node")
 _SWITCHED_OFF = NodeCondition(None, "QuarantineOff", "gpuvigil runs without --quarantine")
@@ -22,12 +22,12 @@ _ASK_AGAIN_AFTER = 60.0
 
 
 def says_healthy(node: NodeFacts) -> bool:
-    """Another tool may use the same type, so the reason tells that it is ours."""
+    """Return whether we set GPUHealthy=True. Another tool may use the same condition type."""
     return node.gpu_health is not None and node.gpu_health.reason == HEALTHY_REASON
 
 
 async def write(api: Api, node: NodeFacts, node_condition: NodeCondition) -> None:
-    """Only if it has changed. Raises ApiError."""
+    """Write the condition if it has changed. Raises ApiError."""
     told, old = (
         (_STATUS[node_condition.healthy], node_condition.reason, node_condition.message),
         node.gpu_health,
@@ -56,7 +56,7 @@ async def write(api: Api, node: NodeFacts, node_condition: NodeCondition) -> Non
 async def withdraw(
     api: Api, lease: Lease, nodes: Callable[[], list[NodeFacts]], interval: float
 ) -> None:
-    """For a watch without --quarantine: it takes back what an earlier one with it has said."""
+    """Set our old GPUHealthy=True conditions to Unknown. A watch without --quarantine runs this."""
     complained = False
     while True:
         await asyncio.sleep(interval)
@@ -68,6 +68,6 @@ async def withdraw(
                     await write(api, node, _SWITCHED_OFF)
         except ApiError as error:
             if not complained:
-                log.warning("an old %s=True cannot be taken back: %s", HEALTHY, error.with_rule)
+                log.warning("an old %s=True cannot be reset: %s", HEALTHY, error.with_rule)
             complained = True
             await asyncio.sleep(_ASK_AGAIN_AFTER)

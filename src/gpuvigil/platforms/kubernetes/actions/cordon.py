@@ -1,4 +1,4 @@
-"""The fallback: cordon the whole node. Only a cordon that we made is ever lifted."""
+"""Cordons and uncordons a node, where taints cannot be used. It removes only our own cordon."""
 
 from collections.abc import Sequence
 
@@ -15,9 +15,10 @@ _MOST_TRIES = 5
 
 
 async def reconcile_cordon(api: Api, node: NodeFacts, faults: Sequence[Fault]) -> bool:
-    """Whether the node was cordoned or, with no faults, uncordoned. Raises ApiError.
+    """Cordon a node with faults, or uncordon one without. Raises ApiError.
 
-    Each write names the version that it was decided on, so nobody's change slips in between.
+    Return whether it did so. Each write carries the node's resourceVersion, so it cannot overwrite
+    someone else's change.
     """
     for _ in range(_MOST_TRIES):
         change = _cordon(node, faults) if faults else _uncordon(node)
@@ -45,7 +46,7 @@ async def reconcile_cordon(api: Api, node: NodeFacts, faults: Sequence[Fault]) -
             node = fresh[0]
         else:
             return bool(spec)
-    raise PlatformError("others keep changing the node")
+    raise PlatformError("other clients changed the node at every try")
 
 
 _Patch = tuple[dict[str, str] | dict[str, None], dict[str, bool | None]]

@@ -1,4 +1,4 @@
-"""The nodes, their devices and all taint rules, as they were at one moment."""
+"""A snapshot of the nodes, their DRA devices and all DeviceTaintRules."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ class DeviceSnapshot:
         slices: Iterable[SliceFacts],
         rules: Iterable[Rule] | ApiError,
     ) -> None:
-        """In place of the rules, why they cannot be listed."""
+        """`rules` is the error if they could not be listed."""
         self.nodes = {node.name: node for node in nodes}
         self.rules_trouble = rules if isinstance(rules, ApiError) else None
         self.rules = [] if isinstance(rules, ApiError) else list(rules)
@@ -40,7 +40,10 @@ class DeviceSnapshot:
         return self._blocking.get(node, [])
 
     def marked(self) -> dict[str, tuple[Fault, ...]]:
-        """A mark that was made for an earlier node of the same name stands for no fault."""
+        """Return the faults that our marks name.
+
+        Marks of a replaced node of the same name have none.
+        """
         found = defaultdict[str, dict[str, Fault]](dict)
         ruled = (rule.mark for rules in self._blocking.values() for rule in rules)
         for mark in filter(None, (*ruled, *(node.mark for node in self.nodes.values()))):
@@ -52,7 +55,10 @@ class DeviceSnapshot:
 async def cached_snapshot(
     nodes: Informer[NodeFacts], slices: Informer[SliceFacts], rules: Informer[Rule]
 ) -> DeviceSnapshot:
-    """Raises PlatformError: by an old list of nodes, a new one would count as deleted."""
+    """Take a snapshot from the informers. Raises PlatformError if they are out of date.
+
+    With an old list of nodes, a new node would look deleted.
+    """
     for informer in (nodes, slices, rules):
         await informer.tried.wait()
     if trouble := nodes.trouble or slices.trouble:
@@ -66,7 +72,7 @@ async def cached_snapshot(
 
 
 async def listed_snapshot(api: Api, rules_api: RulesApi) -> DeviceSnapshot:
-    """Raises PlatformError."""
+    """Take a snapshot by listing. Raises PlatformError."""
     try:
         slices, rules = await listing.slice_collection(api), await rules_api.locate()
         return DeviceSnapshot(

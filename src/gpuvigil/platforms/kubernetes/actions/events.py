@@ -1,4 +1,4 @@
-"""The watch's events as Kubernetes Events on the node, where `kubectl describe` shows them."""
+"""Posts the watch's events as Kubernetes Events, which `kubectl describe node` shows."""
 
 import asyncio
 import logging
@@ -16,11 +16,11 @@ log = logging.getLogger(__name__)
 # A node has no namespace, so its Events go here.
 _PATH = "/api/v1/namespaces/default/events"
 _BACKLOG = 1000
-_BAD_NEWS = (Outcome.FAILED, "taint", "cordon")
+_WARNINGS = (Outcome.FAILED, "taint", "cordon")
 
 
 class NodeEvents:
-    """They are a courtesy: none is waited for, and in a flood some are dropped."""
+    """Posts Events in the background. If too many are waiting, new ones are dropped."""
 
     def __init__(self, api: Api, uid_of: Callable[[str], str]) -> None:
         self._api = api
@@ -49,7 +49,7 @@ class NodeEvents:
 
     async def _post(self, event: Event) -> None:
         node, now = event.node or "", f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
-        good = event.event in (EventType.CLEARED, EventType.ACTED) and event.action not in _BAD_NEWS
+        good = event.event in (EventType.CLEARED, EventType.ACTED) and event.action not in _WARNINGS
         body = {
             "metadata": {"generateName": "gpuvigil-", "labels": OURS},
             "involvedObject": {

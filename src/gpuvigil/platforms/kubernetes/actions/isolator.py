@@ -1,4 +1,4 @@
-"""Keeps work off a cluster's broken GPUs: by a rule for each device, or else by a cordon."""
+"""Keeps work off broken GPUs with a DeviceTaintRule for each device, or else with a cordon."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
@@ -19,32 +19,35 @@ from gpuvigil.platforms.kubernetes.discovery.nodes import NodeFacts
 from gpuvigil.platforms.kubernetes.discovery.restart_targets import cordon_blocker, marking_blocker
 
 _CLAIMS_ARE_KEPT = 30.0
-_HOLDS_UP_THE_OPERATOR = (
-    "a taint would keep the GPU Operator's own pods Pending, since their claims are not seen to "
-    "tolerate it (`gpuvigil webhook` adds that)"
+_BLOCKS_THE_OPERATOR = (
+    "a taint would keep the GPU Operator's own pods Pending, since their claims do not tolerate "
+    "it (`gpuvigil webhook` adds the tolerations)"
 )
 
 
 class KubernetesIsolator(Isolator):
-    """A person's view can be narrower than the watch's, and must not choose between the means.
-    So theirs is `lifts_only`."""
+    """Commands that a person runs use `removes_only`.
+
+    They may have fewer permissions than the watch, so they must not choose between a taint and a
+    cordon.
+    """
 
     def __init__(
         self,
         api: Api,
         rules: RulesApi,
-        look: Callable[[], Awaitable[DeviceSnapshot]],
+        take_snapshot: Callable[[], Awaitable[DeviceSnapshot]],
         removes_only: bool = False,
     ) -> None:
         self._api = api
         self._rules = rules
-        self._look = look
+        self._take_snapshot = take_snapshot
         self._removes_only = removes_only
         self._snapshot = DeviceSnapshot((), (), ())
         self._tolerant: dict[str, tuple[bool | None, float]] = {}
 
     async def isolation_state(self) -> IsolationState:
-        snapshot = self._snapshot = await self._look()
+        snapshot = self._snapshot = await self._take_snapshot()
         blockers = {
             name: marking_blocker(node) or cordon_blocker(node)
             for name, node in snapshot.nodes.items()
@@ -77,7 +80,7 @@ class KubernetesIsolator(Isolator):
         if node and faults and not self._removes_only:
             changes = self._mark(snapshot, node, faults)
         else:
-            changes = self._lift(snapshot, name, faults)
+            changes = self._remove_ended(snapshot, name, faults)
         try:
             async for change in changes:
                 yield change
@@ -87,9 +90,9 @@ class KubernetesIsolator(Isolator):
     async def _mark(
         self, snapshot: DeviceSnapshot, node: NodeFacts, faults: Sequence[Fault]
     ) -> AsyncIterator[MarkChange]:
-        """What is new comes before what goes, so that a GPU is never bare in between."""
+        """Place new marks before removing old ones, so that a broken GPU always has a mark."""
         fallback = await self._why_no_rules(node, snapshot, faults)
-        if (node.pause or cordon_blocker(node)) and fallback != _HOLDS_UP_THE_OPERATOR:
+        if (node.pause or cordon_blocker(node)) and fallback != _BLOCKS_THE_OPERATOR:
             return
         if fallback:
             if await reconcile_cordon(self._api, node, faults):
@@ -107,7 +110,7 @@ class KubernetesIsolator(Isolator):
         async for change in self._remove(snapshot, node.name, outdated, uncordon=not fallback):
             yield change
 
-    def _lift(
+    def _remove_ended(
         self, snapshot: DeviceSnapshot, name: str, faults: Sequence[Fault]
     ) -> AsyncIterator[MarkChange]:
         device_keys = {fault.device_key for fault in faults}
@@ -136,7 +139,9 @@ class KubernetesIsolator(Isolator):
     ) -> AsyncIterator[MarkChange]:
         for rule in rules:
             if await self._rules.delete(rule):
-                yield MarkChange("untaint", rule.name, _lifted(rule, snapshot, name), rule.fault)
+                yield MarkChange(
+                    "untaint", rule.name, _removal_text(rule, snapshot, name), rule.fault
+                )
         node = snapshot.nodes.get(name)
         if uncordon and node and node.mark and await reconcile_cordon(self._api, node, ()):
             fault = next(iter(node.mark.faults), None)
@@ -147,21 +152,21 @@ class KubernetesIsolator(Isolator):
     ) -> str | None:
         has_rules, devices = bool(snapshot.blocking(node.name)), snapshot.devices(node.name)
         if any(node.resources.values()):
-            return "its GPUs are handed out by the device plugin, which knows no taints"
-        # A DRA driver that restarts takes its slices with it for a moment.
+            return "its GPUs are allocated by the device plugin, which does not support taints"
+        # A DRA driver's ResourceSlices are gone for a moment while it restarts.
         if not devices and not has_rules:
             return "no ResourceSlice lists its GPUs"
         if any(it.pci and not it.gpu for it in faults) and not all(it.pci for it in devices):
-            return "the GPU cannot tell its UUID, and the slices have no PCI addresses"
+            return "the GPU's UUID is unknown, and the slices have no PCI addresses"
         if (error := snapshot.rules_trouble) and error.status != 403:
-            # It may pass, and is no reason to take the node's other GPUs too.
+            # The error may be temporary. It is no reason to cordon the node's healthy GPUs.
             raise PlatformError(str(error))
         if flaw := error.with_rule if error else self._rules.flaw:
             return flaw
         if not claims.runs_the_dra_stack(node):
             return None
         tolerant = await self._claims_tolerate(node.name)
-        return None if tolerant or (tolerant is None and has_rules) else _HOLDS_UP_THE_OPERATOR
+        return None if tolerant or (tolerant is None and has_rules) else _BLOCKS_THE_OPERATOR
 
     async def _claims_tolerate(self, name: str) -> bool | None:
         now = asyncio.get_running_loop().time()
@@ -176,7 +181,10 @@ class KubernetesIsolator(Isolator):
 def _outdated(
     snapshot: DeviceSnapshot, node: str, wanted: Mapping[str, Rule], faults: Sequence[Fault]
 ) -> list[Rule]:
-    """A device that is out of its slice just now may be back at any moment, so its rule stays."""
+    """Return the rules to delete.
+
+    Keep the rule of a device that has left its slice: it may return.
+    """
     unpublished = {it.device_key for it in faults} - {
         it.fault.device_key for it in wanted.values() if it.fault
     }
@@ -192,7 +200,7 @@ def _outdated(
     ]
 
 
-def _lifted(rule: Rule, snapshot: DeviceSnapshot, node: str) -> str:
+def _removal_text(rule: Rule, snapshot: DeviceSnapshot, node: str) -> str:
     in_slices = (
         f"{taints.spelled(taint)} of the DRA driver"
         for device in snapshot.devices(node)
@@ -207,4 +215,4 @@ def _lifted(rule: Rule, snapshot: DeviceSnapshot, node: str) -> str:
     )
     others = [*in_slices, *in_rules]
     remains = f" (it still has {listed(others)})" if others else ""
-    return f"lifted {taints.spelled(rule.taint)} from {rule.selector.device}{remains}"
+    return f"removed the taint {taints.spelled(rule.taint)} from {rule.selector.device}{remains}"

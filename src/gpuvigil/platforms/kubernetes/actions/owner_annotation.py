@@ -1,4 +1,4 @@
-"""The annotation by which a rule or a cordon is known as ours. It is a stored format."""
+"""The `gpuvigil/mark` annotation, which shows that a taint or cordon is ours. A stored format."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from gpuvigil.core.model.agent_report import Fault
+from gpuvigil.formats.kubernetes.meta import MARK
 
 VERSION = 1
 MANAGER = "gpuvigil"
@@ -14,11 +15,11 @@ MANAGER = "gpuvigil"
 class OwnerAnnotation(Struct, frozen=True):
     version: int
     name: str
-    """Of the object itself, so that a person's copy of it is not taken for ours."""
+    """The name of the annotated object, so that a person's copy of it is not taken for ours."""
     node: str
     machine: str
     faults: tuple[Fault, ...]
-    """None for a taint that only informs."""
+    """Empty for an informational taint."""
 
 
 def annotation(name: str, node: str, machine: str, faults: Sequence[Fault]) -> dict[str, str]:
@@ -30,7 +31,7 @@ def annotation(name: str, node: str, machine: str, faults: Sequence[Fault]) -> d
 
 
 def read_mark(text: str, name: str) -> OwnerAnnotation | None:
-    """What we cannot read, or what a later release wrote, is left alone like anyone else's."""
+    """Parse the annotation. One that is unreadable, or from a later release, is not ours."""
     try:
         mark = msgspec.json.decode(text, type=OwnerAnnotation) if text else None
     except (msgspec.DecodeError, RecursionError):

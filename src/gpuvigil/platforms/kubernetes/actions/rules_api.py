@@ -1,4 +1,4 @@
-"""DeviceTaintRules on the API server: whether they work at all, and writing them."""
+"""Creates and deletes DeviceTaintRules, and checks whether the cluster enforces them."""
 
 import re
 
@@ -25,11 +25,11 @@ class _Resources(Struct):
 
 
 class RulesApi:
-    """Methods raise ApiError. Who `lifts_only` need not know whether rules work."""
+    """Methods raise ApiError. With `removes_only`, the feature gates are not checked."""
 
     def __init__(self, api: Api, removes_only: bool = False) -> None:
         self.flaw: str | None = None
-        """Why rules would keep no work away here. Known once `locate` has run."""
+        """Why the scheduler would ignore rules in this cluster. Set by `locate`."""
         self._api = api
         self._removes_only = removes_only
         self._version = ""
@@ -45,14 +45,14 @@ class RulesApi:
         return Collection(self._path, _LIST, RuleObject, rule_facts)
 
     async def create(self, rule: Rule) -> bool:
-        """False if it was there already."""
-        # Without this, a field that the server does not know is dropped, selector and all.
+        """Create the rule. Return False if it already exists."""
+        # Without this, the server drops a field that it does not know, even the device selector.
         strict = {"fieldValidation": "Strict"}
         body = body_of(rule, self._version)
         return await self._write("POST", self._path, body, strict, unless=(409,))
 
     async def delete(self, rule: Rule) -> bool:
-        """False if it was gone already."""
+        """Delete the rule. Return False if it was already gone."""
         options = {"preconditions": {"uid": rule.uid}}
         return await self._write("DELETE", f"{self._path}/{rule.name}", options, {}, (404, 409))
 
@@ -80,16 +80,21 @@ class RulesApi:
         return ""
 
     async def _gate_flaw(self) -> str | None:
-        """With the gate off the server still takes rules, and the scheduler ignores them."""
+        """Check the feature gates.
+
+        With one off, the server accepts rules but they have no effect.
+        """
         trouble = await self._read_gates()
         if off := [name.decode() for name, state in self._gates.items() if state == b"0"]:
             return f"the feature gate {off[0]} is off"
         if self._gates or self._version == "v1":
             return None
-        return f"we cannot tell from the API server's /metrics that rules are in force: {trouble}"
+        return (
+            f"the API server's /metrics does not show that DeviceTaintRules are enabled: {trouble}"
+        )
 
     async def _read_gates(self) -> str:
-        """Gives the reason if there are none. The page can have hundreds of MiB."""
+        """Read the gates from /metrics, which can be very large. Return why there may be none."""
 
         def note(line: bytes) -> None:
             if gate := _GATE.match(line):
@@ -101,7 +106,8 @@ class RulesApi:
             )
         except ApiError as error:
             self._failures += 1
-            # A failure that passes is no reason to cordon. One that lasts must not stop all marks.
+            # Do not cordon because of a short failure. After several failures, fall back to a
+            # cordon.
             may_pass = error.status not in (403, 404) and self._failures < _METRICS_TRIES
             if may_pass and not self._gates and self._version != "v1":
                 raise

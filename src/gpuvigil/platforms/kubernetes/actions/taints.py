@@ -1,4 +1,4 @@
-"""Which DeviceTaintRules a node should have, and how one is written."""
+"""Decides which DeviceTaintRules a node should have, and builds their JSON."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -38,7 +38,10 @@ class Rule(Struct, frozen=True):
         return all(chosen in ("", actual) for chosen, actual in pairs)
 
     def is_intact(self, wanted: "Rule") -> bool:
-        """An administrator may have made it evict, which is theirs to decide."""
+        """Return whether it matches `wanted`.
+
+        An administrator may change the effect to NoExecute.
+        """
         fits = self.taint.effect in (wanted.taint.effect, "NoExecute")
         return fits and (self.selector, self.taint.key) == (wanted.selector, wanted.taint.key)
 
@@ -86,7 +89,10 @@ def blocking_rules(
 def informing_rules(
     node: NodeFacts, devices: Sequence[DeviceFacts], info_taints: Iterable[InfoTaint]
 ) -> Iterator[Rule]:
-    """One for each device and key. The first XID stays, so that later ones rewrite nothing."""
+    """Return one rule for each device and key.
+
+    The first XID stays, so later ones cause no writes.
+    """
     taints: dict[tuple[DeviceFacts, str], Taint] = {}
     for info_taint in info_taints:
         taint = (
@@ -110,7 +116,7 @@ def spelled(taint: Taint) -> str:
 
 
 def _affected(devices: Sequence[DeviceFacts], fault: Fault) -> Sequence[DeviceFacts]:
-    """By UUID: a device's name has its minor in it, which a reboot can change."""
+    """Find a fault's devices by UUID. A device's name has its minor number, which can change."""
     if not fault.device_key:
         return devices
     itself = [device for device in devices if fault.gpu and device.uuid == fault.gpu]

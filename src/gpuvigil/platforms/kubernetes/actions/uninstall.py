@@ -1,4 +1,4 @@
-"""Takes away what a watch has left in a cluster, and names what has to stay."""
+"""Removes what a watch has created in a cluster, and prints what has to stay."""
 
 import asyncio
 import time
@@ -38,24 +38,24 @@ _POLL = 0.5
 
 
 class Uninstall:
-    """Each step can be run again, so one that is cut short is finished by the next."""
+    """Each step can be repeated, so running it again finishes an interrupted uninstall."""
 
     def __init__(self, api: Api, namespace: str, say: Callable[[str], None]) -> None:
         self._api = api
         self._namespace = namespace
         self._say = say
         self._rules = RulesApi(api, removes_only=True)
-        self._look = partial(listed_snapshot, api, self._rules)
+        self._take_snapshot = partial(listed_snapshot, api, self._rules)
 
-    async def run(self, patience: float, lift_marks: bool) -> bool:
-        """False if a mark could not be lifted. Raises PlatformError."""
+    async def run(self, patience: float, remove_marks: bool) -> bool:
+        """Return False if a mark could not be removed. Raises PlatformError."""
         try:
-            await self._outwait_pods(patience)
+            await self._wait_for_pods_to_stop(patience)
             await self._remove_lease()
-            removed_all = await self._reconcile_marks(lift_marks)
+            removed_all = await self._reconcile_marks(remove_marks)
             await self._remove_informing_taints()
             await self._remove_conditions()
-            # Last, since it tells which marks are still called for.
+            # Delete the ledger last, because it says which marks are still needed.
             ledger = f"/api/v1/namespaces/{self._namespace}/configmaps/{store.NAME}"
             if await self._write_if_there("DELETE", ledger, "configmaps", {}):
                 self._say("Removed the ledger")
@@ -64,7 +64,7 @@ class Uninstall:
             raise PlatformError(error.with_rule) from None
         return removed_all
 
-    async def _outwait_pods(self, patience: float) -> None:
+    async def _wait_for_pods_to_stop(self, patience: float) -> None:
         path, give_up = f"/api/v1/namespaces/{self._namespace}/pods", time.monotonic() + patience
         while True:
             names, _ = await self._api.list(path, _LIST_PODS, PodObject, _if_alive, _WATCH_PODS)
@@ -72,13 +72,13 @@ class Uninstall:
                 return
             if time.monotonic() > give_up:
                 raise PlatformError(
-                    f"a watch still runs in {listed(names)}, and would put everything back: "
+                    f"a watch still runs in {listed(names)}, and would create everything again: "
                     "stop it first, as `helm uninstall` does"
                 )
             await asyncio.sleep(_POLL)
 
     async def _remove_lease(self) -> None:
-        """A watch may run anywhere. One that acts renews the lease, and so fails the deletion."""
+        """Delete the Lease, unless a watch outside this namespace still renews it."""
         path = f"/apis/{_LEASES}/v1/namespaces/{self._namespace}/leases/{lease.NAME}"
         try:
             found: LeaseObject = await self._api.get(
@@ -96,15 +96,15 @@ class Uninstall:
         else:
             self._say("Removed the lease")
 
-    async def _reconcile_marks(self, lift_marks: bool) -> bool:
-        isolator = KubernetesIsolator(self._api, self._rules, self._look)
+    async def _reconcile_marks(self, remove_marks: bool) -> bool:
+        isolator = KubernetesIsolator(self._api, self._rules, self._take_snapshot)
         isolation = await isolator.isolation_state()
         ledger = with_orphan_marks(await self._ledger(), isolation, time.time())
         kept, removed_all = False, True
         for name, its_marks in isolator.marks().items():
             reasons = [described(fault) for fault in ledger.held(name)]
             reasons += [isolation.blockers[name].detail] if name in isolation.blockers else []
-            if reasons and its_marks and not lift_marks:
+            if reasons and its_marks and not remove_marks:
                 self._say(f"{name}: kept {', '.join(its_marks)}: {'; '.join(reasons)}")
                 kept = True
                 continue
@@ -112,22 +112,22 @@ class Uninstall:
                 async for change in isolator.reconcile(name, ()):
                     self._say(f"{name}: {change.detail}")
             except PlatformError as error:
-                self._say(f"{name}: a mark stays: {error}")
+                self._say(f"{name}: a mark could not be removed: {error}")
                 removed_all = False
         if kept:
             command = f"gpuvigil uninstall --namespace {self._namespace} --lift-marks"
-            self._say(f"Nothing lifts the kept marks now, but `{command}` or a new watch")
+            self._say(f"To remove the kept marks, install a new watch or run `{command}`")
         return removed_all
 
     async def _ledger(self) -> Ledger:
-        """Without one, every mark counts as called for."""
+        """Read the ledger. If it is unreadable, every mark counts as still needed."""
         try:
             return read_ledger((await store.ConfigMapStore(self._api, self._namespace).load()).text)
         except UnreadableError:
             return Ledger()
 
     async def _remove_informing_taints(self) -> None:
-        for rule in (await self._look()).rules:
+        for rule in (await self._take_snapshot()).rules:
             if rule.mark and not rule.fault:
                 await self._rules.delete(rule)
 
@@ -146,7 +146,9 @@ class Uninstall:
         query = {"labelSelector": "app"}
         gated, _ = await self._api.list("/api/v1/pods", _LIST_PODS, PodObject, _if_gated, query)
         if gated:
-            self._say("These pods keep our gate, and need our image, until they are replaced:")
+            self._say(
+                "These pods keep the gpuvigil gate, and need its image, until they are replaced:"
+            )
         for title in gated:
             self._say(f"  {title}")
 
@@ -161,7 +163,10 @@ class Uninstall:
 
 
 def _if_alive(pod: PodObject) -> str | None:
-    """On a dead node, a pod outlasts the end of its grace period for ever."""
+    """Return the pod's name unless it is past its deletion time.
+
+    On a dead node it stays for ever.
+    """
     deadline = pod.metadata.deletion_timestamp
     return None if deadline and deadline < datetime.now(UTC) else pod.metadata.name
 
@@ -172,7 +177,7 @@ def _if_gated(pod: PodObject) -> str | None:
 
 
 def _if_we_set_its_condition(node: NodeObject) -> str | None:
-    """Another tool may use the same name."""
+    """Return the node's name if we wrote its condition. Another tool may use the same type."""
     managers = msgspec.json.decode(node.metadata.managed_fields, type=list[dict[str, Any]])
     ours = (
         it.get("fieldsV1", {}) for it in managers if it.get("manager") == owner_annotation.MANAGER

@@ -1,4 +1,4 @@
-"""The API server: requests that back off and renew their credentials, and paged lists."""
+"""Sends requests to the API server, with retries, renewed credentials and paged lists."""
 
 import asyncio
 import math
@@ -48,7 +48,7 @@ class Permission(Struct, frozen=True):
 
 
 class ApiError(Exception):
-    """`status` is None if there was no answer that we could read."""
+    """A failed request. `status` is None if there was no readable answer."""
 
     def __init__(self, status: int | None, reason: str, permission: Permission) -> None:
         super().__init__(reason)
@@ -62,11 +62,17 @@ class ApiError(Exception):
     @property
     def finding(self) -> Finding:
         if self.status == 403:
-            remedy = f"Add this rule to the ClusterRole of our user: `{self.permission.rule}`"
+            remedy = (
+                "Add this rule to the ClusterRole of the user or service account that runs "
+                f"gpuvigil: `{self.permission.rule}`"
+            )
         elif self.status == 401:
             remedy = "Log in again or renew the token, until `kubectl get nodes` works."
         else:
-            remedy = "Check the context and the way to the API server: `kubectl get nodes`"
+            remedy = (
+                "Check the kubeconfig's context and the connection to the API server: `kubectl "
+                "get nodes`"
+            )
         return Finding(Code.NO_ACCESS, str(self), remedy)
 
 
@@ -86,7 +92,7 @@ class _List(Struct, Generic[Item]):
 
 
 def status_message(reply: Reply) -> str | None:
-    """The API server's own words, or None if the answer is someone else's."""
+    """Return the message of a Status object, or None if the API server did not write the answer."""
     with suppress(msgspec.DecodeError, UnicodeError, UnreadableError):
         status = msgspec.json.decode(unpack(reply.body), type=_Status)
         return status.message if status.kind == "Status" else None
@@ -102,7 +108,7 @@ class Api:
         self._booted = time.time() - time.monotonic()
 
     def now(self) -> float:
-        """The date by the API server's clock, as of its last answer."""
+        """Return the time on the API server's clock."""
         return self._booted + time.monotonic()
 
     async def send(
@@ -113,14 +119,14 @@ class Api:
         payload: Payload | None = None,
         patience: float = 0.0,
     ) -> Reply:
-        """Any status but a 401 or a 429 that passes. Raises RequestError."""
+        """Send a request, and retry after a 401 or a 429. Raises RequestError."""
         url = f"{self.server}{path}?{urlencode(query)}".removesuffix("?")
         access = await self._access()
         renewed = not self._credentials.renewable
         for attempt in range(1, _MOST_TRIES + 1):
             asked_at = self.now()
             reply = await self._http.request(url, access, method, payload, patience)
-            # The answer of a pod that is reached through the server has the date of its node.
+            # An answer through the pod proxy has the date of the pod's node.
             if "/proxy/" not in path:
                 self._note_date(reply, asked_at)
             if reply.status == 401 and not renewed and status_message(reply) is not None:
@@ -136,7 +142,7 @@ class Api:
     async def read(
         self, path: str, permission: Permission, query: Mapping[str, str | int] = {}
     ) -> bytes | bytearray:
-        """Raises ApiError."""
+        """Send a POST, PUT, PATCH or DELETE. Raises ApiError."""
         try:
             reply = await self.send(path, query)
             if reply.status == 200:
@@ -162,7 +168,7 @@ class Api:
         keep: Callable[[Item], Kept | None],
         query: Mapping[str, str | int] = {},
     ) -> tuple[list[Kept], str]:
-        """What `keep` makes of each item, a page at a time, and the list's version."""
+        """List page by page. Return `keep(item)` for each item, and the list's resourceVersion."""
         kept: list[Kept] = []
         paging: dict[str, str | int] = {"limit": PAGE_SIZE}
         restarted = False
@@ -170,7 +176,7 @@ class Api:
             try:
                 page = await self.get(path, permission, _List[shape], {**query, **paging})  # type: ignore[valid-type]
             except ApiError as error:
-                # The snapshot behind a continue token lasts only until etcd is compacted.
+                # A continue token expires when etcd is compacted.
                 if error.status != 410 or restarted:
                     raise
                 kept, paging, restarted = [], {"limit": PAGE_SIZE}, True
@@ -190,7 +196,7 @@ class Api:
         query: Mapping[str, str] = {},
         patch: str = "merge-patch",
     ) -> None:
-        """Raises ApiError."""
+        """Send a POST, PUT, PATCH or DELETE. Raises ApiError."""
         permission = Permission(_VERBS[method], resource, group)
         kind = f"application/{patch}+json" if method == "PATCH" else "application/json"
         try:
@@ -208,7 +214,7 @@ class Api:
         seconds: float,
         on_line: Callable[[bytes], None],
     ) -> None:
-        """Returns when the server ends the watch, as it is asked to. Raises ApiError."""
+        """Watch a collection until the server ends the watch after `seconds`. Raises ApiError."""
         asked = {
             "watch": "true",
             "allowWatchBookmarks": "true",
@@ -220,7 +226,7 @@ class Api:
     async def read_lines(
         self, path: str, permission: Permission, patience: float, on_line: Callable[[bytes], None]
     ) -> None:
-        """An answer of any size. Raises ApiError."""
+        """Read an answer of any size, line by line. Raises ApiError."""
         url, deadline = self.server + path, self._http.timeout + patience
         try:
             reply = await self._http.follow(url, await self._access(), deadline, on_line)
@@ -236,7 +242,7 @@ class Api:
                 self._booted = date - time.monotonic()
 
     async def _access(self, refused: Access | None = None) -> Access:
-        """Credentials that never worked are bad input. A failed renewal may pass."""
+        """Get credentials. A first failure is bad input. A failed renewal may be temporary."""
         try:
             access = await self._credentials.access(refused)
         except InputError as error:
@@ -251,9 +257,12 @@ class Api:
 
     def refusal(self, reply: Reply, permission: Permission) -> ApiError:
         if reply.status == 401:
-            reason = f"the API server at {self.server} refuses our credentials: expired or wrong"
+            reason = (
+                f"the API server at {self.server} refuses the credentials: they are expired or "
+                "wrong"
+            )
         elif reply.status == 403 and _DENIED not in (status_message(reply) or ""):
-            reason = f"we lack the permission to {permission.verb} {permission.resource}"
+            reason = f"there is no permission to {permission.verb} {permission.resource}"
         else:
             said = clipped(status_message(reply) or "no reason given", 200)
             what = f"{permission.verb} {permission.resource}"

@@ -1,4 +1,4 @@
-"""From a kubeconfig's user to what a request needs, renewed when it runs out."""
+"""Turns a kubeconfig's user into headers and TLS settings, and renews them when they expire."""
 
 import asyncio
 import base64
@@ -33,7 +33,7 @@ from gpuvigil.platforms.kubernetes.client.kubeconfig import (
 _PLUGIN_VERSIONS = ("client.authentication.k8s.io/v1", "client.authentication.k8s.io/v1beta1")
 _PLUGIN_TIMEOUT = 30.0
 _LOGIN_TIMEOUT = 300.0
-# The kubelet rotates a pod's token file well before the token runs out.
+# The kubelet rotates a pod's token file long before the token expires.
 _REREAD_AFTER = 60.0
 
 
@@ -60,7 +60,10 @@ class Credentials:
         return bool(self._config.files or self._config.user.exec or self._config.user.token_file)
 
     async def access(self, refused: Access | None = None) -> Access:
-        """Pass what a 401 refused to get something newer. Raises InputError."""
+        """Return credentials.
+
+        To renew them after a 401, pass the refused ones. Raises InputError.
+        """
         async with self._renewing:
             if self._access in (None, refused) or time.time() >= self._good_until:
                 self._access, self._good_until = await self._renew()
@@ -108,9 +111,9 @@ def _headers(user: User, issued: _Issued) -> dict[str, str]:
 
 
 def _tls(server: Server, user: User, issued: _Issued) -> ssl.SSLContext:
-    # OpenSSL loads a client certificate only from a file. The folder is ours alone. A pod needs
-    # none, and its root may be read-only.
-    with ExitStack() as operands:
+    # OpenSSL loads a client certificate only from a file, so use a private temporary folder. Create
+    # it only if needed: a pod's root may be read-only.
+    with ExitStack() as stack:
         folder = ""
 
         def file(
@@ -120,7 +123,7 @@ def _tls(server: Server, user: User, issued: _Issued) -> ssl.SSLContext:
             if not pem and not data:
                 return Path(path) if path else None
             try:
-                folder = folder or operands.enter_context(tempfile.TemporaryDirectory())
+                folder = folder or stack.enter_context(tempfile.TemporaryDirectory())
                 Path(folder, name).write_bytes(
                     pem.encode() if pem else base64.b64decode(data or "")
                 )
@@ -154,7 +157,7 @@ def _tls(server: Server, user: User, issued: _Issued) -> ssl.SSLContext:
 
 
 def _proxies(server: Server) -> dict[str, str]:
-    """As kubectl: the cluster's own proxy, else the environment's, but never for loopback."""
+    """Choose a proxy as kubectl does: the cluster's, else the environment's, never for loopback."""
     if server.proxy_url:
         if server.proxy_url.startswith("socks"):
             raise InputError("kubeconfig: a SOCKS proxy-url is not supported; use `kubectl proxy`")

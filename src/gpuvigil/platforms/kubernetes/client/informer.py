@@ -1,4 +1,4 @@
-"""A list that keeps itself current: list, then watch."""
+"""Keeps a list of Kubernetes objects up to date: it lists them once, then watches."""
 
 import asyncio
 import logging
@@ -32,17 +32,17 @@ class _Head(Struct):
 
 
 class Informer(Generic[Kept]):
-    """`locate` finds the collection, or None if the cluster has no such kind.
+    """`locate` returns the collection, or None if the cluster does not have that kind.
 
-    Each watch is asked to end after `window` seconds. One that has not ended soon after that has
-    gone silent, which no error would ever tell.
+    Each watch ends after `window` seconds. A connection can die without an error, so a watch that
+    lasts much longer is treated as broken.
     """
 
     def __init__(
         self, api: Api, locate: Callable[[], Awaitable[Collection[Kept] | None]], window: float
     ) -> None:
         self.items: dict[str, Kept] | None = None
-        """By UID. They stay as they last were while the server is away."""
+        """The objects by UID. They keep their last state while the server is unreachable."""
         self.error: ApiError | None = None
         """Why the latest list failed."""
         self.tried = asyncio.Event()
@@ -62,12 +62,12 @@ class Informer(Generic[Kept]):
             try:
                 await self._list_and_watch()
             except ApiError as error:
-                # A broken watch proves nothing yet. The list that follows it does.
+                # Report only a failed list. A broken watch is followed by a new list.
                 if not self._version:
                     self.error = error
                     self.tried.set()
                 elif error.status == 403 and not said:
-                    log.warning("listing again and again: %s", error.with_rule)
+                    log.warning("cannot watch, so lists are repeated instead: %s", error.with_rule)
                     said = True
                 self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF, self._window)
                 await asyncio.sleep(self._backoff)

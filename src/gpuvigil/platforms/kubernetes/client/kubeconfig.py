@@ -1,4 +1,4 @@
-"""Which cluster, as whom: from kubeconfig files as kubectl reads them, or from inside a pod."""
+"""Finds the cluster and the user: from kubeconfig files as kubectl does, or from inside a pod."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -74,10 +74,10 @@ class Kubeconfig(Struct, frozen=True):
     server: Server
     user: User
     namespace: str = "default"
-    """The pod's own, inside a cluster."""
+    """Inside a cluster, our pod's namespace."""
     in_cluster: bool = False
     kubectl: tuple[str, ...] = ("kubectl",)
-    """How a command in a remedy reaches the same cluster."""
+    """The kubectl command, with flags, that remedies show for this cluster."""
     files: tuple[Path, ...] = ()
     context: str = ""
 
@@ -92,7 +92,7 @@ def load_kubeconfig(
     environment: Mapping[str, str],
     account: Path = SERVICE_ACCOUNT,
 ) -> Kubeconfig:
-    """Raises InputError."""
+    """Load the named or the default kubeconfig. Raises InputError."""
     files = [path] if path else _default_files(environment)
     if not files and not context and _in_pod(environment, account):
         return _pod_config(environment, account)
@@ -108,7 +108,7 @@ def load_kubeconfig(
 
 
 def read_again(config: Kubeconfig) -> Kubeconfig:
-    """As its files are now, if they still name the same server. Tools that log in rewrite them."""
+    """Read the files again, because login tools rewrite them. Ignore a change of the server."""
     with suppress(InputError):
         fresh = _from_files(config.files, config.context) if config.files else config
         return fresh if fresh.server.server == config.server.server else config
@@ -138,7 +138,7 @@ def _default_files(environment: Mapping[str, str]) -> list[Path]:
     if named := [
         Path(name) for name in environment.get("KUBECONFIG", "").split(os.pathsep) if name
     ]:
-        # kubectl passes over missing files. If all are missing, reading the first says so.
+        # kubectl skips missing files. If all are missing, reading the first gives the error.
         return [file for file in named if file.exists()] or named[:1]
     home = Path(environment.get("HOME", "/"), ".kube/config")
     return [home] if os.path.exists(home) else []  # noqa: PTH110 - a closed folder is no error
@@ -166,14 +166,14 @@ def _read(file: Path) -> dict[str, Any]:
     except UnreadableError as error:
         raise InputError(f"kubeconfig {file} cannot be read: {error}") from None
     if not isinstance(document, dict | None):
-        raise InputError(f"{file} is no kubeconfig: it has no clusters, users and contexts")
+        raise InputError(f"{file} is not a kubeconfig: it has no clusters, users and contexts")
     return document or {}
 
 
 def _entry(
     documents: Mapping[Path, dict[str, Any]], kind: str, name: str, shape: type[Shape]
 ) -> tuple[Shape, Path]:
-    """The first of that name, and the folder that its paths are relative to."""
+    """Return the first entry with that name, and the folder that its paths are relative to."""
     names = []
     for file, document in documents.items():
         for entry in _mappings(document.get(f"{kind}s")):
@@ -199,7 +199,7 @@ def _server_url(text: str, where: str) -> str:
     except ValueError:
         valid = False
     if not valid or "@" in url:
-        raise InputError(f"kubeconfig {where}: the cluster's server is no plain http(s) address")
+        raise InputError(f"kubeconfig {where}: the cluster's server is not a plain http(s) address")
     return url.rstrip("/")
 
 

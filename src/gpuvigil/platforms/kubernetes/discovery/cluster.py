@@ -1,4 +1,4 @@
-"""A cluster as a platform. Only `restart` changes anything."""
+"""Reads a Kubernetes cluster for `audit` and `watch`. Only `restart` changes anything."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -55,7 +55,7 @@ class KubernetesCluster:
         self._informers: list[Informer[Any]] = []
 
     def informers(self, window: float) -> list[Informer[Any]]:
-        """While the caller runs these, an inventory costs no request."""
+        """Create the informers. While the caller runs them, an inventory sends no request."""
 
         async def given(collection: listing.Collection[Kept]) -> listing.Collection[Kept]:
             return collection
@@ -68,7 +68,7 @@ class KubernetesCluster:
         return self._informers
 
     async def snapshot(self, rules: Informer[Rule]) -> DeviceSnapshot:
-        """From the mirrors, which must be running. Raises PlatformError."""
+        """Take a snapshot from the informers, which must be running. Raises PlatformError."""
         return await cached_snapshot(self._informers[0], self._informers[-1], rules)
 
     def cached_nodes(self) -> list[NodeFacts]:
@@ -135,7 +135,7 @@ class KubernetesCluster:
                 raise PlatformError("the host's hostengine needs --restart-command")
             await self._command.restart(node, component.role)
             return True
-        # With the pod's own grace period: killing an exporter has frozen GPUs.
+        # Use the pod's own grace period. Killing an exporter is known to freeze GPUs.
         options = {"preconditions": {"uid": component.identity}}
         namespace, _, name = component.name.partition("/")
         try:
@@ -152,12 +152,12 @@ class KubernetesCluster:
         return take_inventory(facts, self._settings, datetime.fromtimestamp(self.api.now(), UTC))
 
     def _operands(self, node: Node) -> OperandPods:
-        """A look that is under way may ask for a node that has just left."""
+        """A running check may ask for a node that has just been deleted."""
         return self._operands_by_node.get(node.name) or OperandPods(NodeFacts(node.name))
 
 
 def _items(informers: Sequence[Informer[Kept]]) -> list[Kept] | Finding:
-    """A finding only if something was never listed at all."""
+    """Return all items, or a finding if an informer has never listed its objects."""
     for informer in informers:
         if informer.items is None and informer.trouble:
             return informer.trouble

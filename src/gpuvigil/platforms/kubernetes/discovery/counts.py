@@ -1,4 +1,4 @@
-"""How many physical GPUs a node should have. "Not known" is better than wrong."""
+"""Works out how many physical GPUs a node should have. If in doubt, the count is unknown."""
 
 import re
 from collections import Counter, defaultdict
@@ -30,7 +30,7 @@ _NO_MACHINE_TYPE = ("", "unknown", "k3s", "rke2")
 
 
 def claims(node: NodeFacts, published: ResourceSliceIndex) -> list[ReportedCount]:
-    """What each source says, the most trusted first."""
+    """Return the count of each source, the most trusted first."""
     if stated := _label_claim(node, STATED):
         return [stated]
     found = []
@@ -44,7 +44,7 @@ def claims(node: NodeFacts, published: ResourceSliceIndex) -> list[ReportedCount
         found.append(label)
     cloud = [claim for key in _CLOUD_COUNTS if (claim := _label_claim(node, key))]
     units = node.resources.get("nvidia.com/gpu", 0)
-    # A multiple of the cloud's count is time-slicing that no label owns up to.
+    # A multiple of the cloud's count means time-slicing that no label shows.
     multiplied = any(units > it.count and units % it.count == 0 for it in cloud)
     if 0 < units <= _MOST_GPUS_IN_A_NODE and not multiplied and not _is_divided(node):
         found.append(ReportedCount(units, ALLOCATABLE))
@@ -71,7 +71,7 @@ def _is_divided(node: NodeFacts) -> bool:
 
 
 def machine_type(node: NodeFacts) -> tuple[str, str] | None:
-    """The type's name, and what else must be equal for two such machines to have equal GPUs."""
+    """Return the machine type, and a second value that must match for equal GPU counts."""
     labels = node.labels
     if (name := labels.get("node.kubernetes.io/instance-type", "")) not in _NO_MACHINE_TYPE:
         # GKE attaches any number of GPUs to some types, but the same to all nodes of a pool.
@@ -93,16 +93,16 @@ def usual_counts(counted: Iterable[tuple[NodeFacts, int]]) -> dict[tuple[str, st
 def higher_count(
     node: NodeFacts, own: list[ReportedCount], usual: Mapping[tuple[str, str], int]
 ) -> ReportedCount | None:
-    """The highest count that another source, or the node's peers, would have."""
+    """Return a higher count from another source or from nodes of the same type, if there is one."""
 
-    def rivals() -> Iterator[ReportedCount]:
+    def other_counts() -> Iterator[ReportedCount]:
         for claim in own[1:]:
             yield ReportedCount(claim.count, f"{claim.source} says")
         kind = machine_type(node)
-        # These two do not come from the driver, so no fault shrinks them.
+        # These counts do not come from the driver, so a fault cannot lower them.
         certain = any(key in node.labels for key in (STATED, *_CLOUD_COUNTS))
         if kind and kind in usual and not certain:
             yield ReportedCount(usual[kind], f"other nodes of type {kind[0]} have")
 
-    highest = max(rivals(), key=lambda claim: claim.count, default=None)
+    highest = max(other_counts(), key=lambda claim: claim.count, default=None)
     return highest if highest and (not own or highest.count > own[0].count) else None

@@ -1,4 +1,4 @@
-"""An exporter's settings, from its container's flags and variables."""
+"""Reads an exporter's settings from its container's flags and variables."""
 
 import re
 
@@ -18,11 +18,11 @@ _DEVICES = ("d", "devices", "DCGM_EXPORTER_DEVICES_STR")
 class ExporterSpec(Struct, frozen=True):
     port: int = EXPORTER_PORT
     scheme: str | None = None
-    """As the kubelet's probes have it."""
+    """The scheme of the kubelet's probes."""
     port_is_probed: bool = False
     collect_interval: float | None = None
     hostengine: str | None = None
-    """None where it is embedded."""
+    """The hostengine's address. None if it runs inside the exporter."""
     devices: str = "f"
     loopback_only: bool = False
     has_web_config: bool = False
@@ -33,7 +33,7 @@ class ExporterSpec(Struct, frozen=True):
 
     @property
     def chosen_gpus(self) -> frozenset[int] | None:
-        """The indexes in a restriction such as `g:0,2-4`. None if it is by MIG instance."""
+        """The GPU indexes in a `--devices` value such as `g:0,2-4`. None for MIG instances."""
         if not re.fullmatch(r"g:\d{1,3}(-\d{1,3})?(,\d{1,3}(-\d{1,3})?)*", self.devices):
             return None
         ranges = [[*map(int, part.split("-"))] for part in self.devices[2:].split(",")]

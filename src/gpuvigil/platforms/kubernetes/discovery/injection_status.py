@@ -1,4 +1,4 @@
-"""Whether a node's DCGM pods have our gate and probe, and what to do when the gate holds one."""
+"""Reports DCGM pods that lack our gate or probe, and pods that wait in the gate."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -11,30 +11,36 @@ from gpuvigil.platforms.kubernetes.discovery.pods import PodFacts
 
 
 def unguarded(operands: OperandPods) -> Iterator[Finding]:
-    """By the spec alone: an injection can fail in part, so no marker would prove it."""
+    """Find pods without our gate or probe.
+
+    It reads the spec, since an injection can partly fail.
+    """
     for pod in _dcgm_pods(operands):
         if pod.lacks and not pod.cloud:
             yield _unguarded(pod.role, pod.lacks)
 
 
 def held_by_the_gate(operands: OperandPods, kubectl: Sequence[str]) -> Iterator[Finding]:
-    """Causes, if the node is dark. An exporter that cannot pull the gate is a finding already."""
+    """Find pods that wait in the gate. An exporter that cannot pull it is reported elsewhere."""
     for pod in _dcgm_pods(operands):
         if pod.waits_in == GATE_CONTAINER and not (pod.cannot_pull and pod is operands.exporter):
             code = Code.EXPORTER_MISSING if pod.cannot_pull else Code.DRIVER_NOT_READY
-            yield Finding(code, f"{pod.title} {pod.trouble}", way_out(pod, kubectl))
+            yield Finding(code, f"{pod.title} {pod.trouble}", gate_remedy(pod, kubectl))
 
 
-def way_out(pod: PodFacts, kubectl: Sequence[str]) -> str:
+def gate_remedy(pod: PodFacts, kubectl: Sequence[str]) -> str:
     log = kubectl_for(kubectl, pod, "logs", pod.name, "-c", GATE_CONTAINER)
     first = (
-        "Make the webhook's `--image` one that this node can pull, and delete the pod."
+        "Set the webhook's `--image` to an image that this node can pull. Then delete the pod."
         if pod.cannot_pull
         else f"See what the gate waits for: `{log}`."
     )
     remove = shlex.join([*kubectl, "delete", "mutatingwebhookconfiguration", WEBHOOK_CONFIGURATION])
     renew = kubectl_for(kubectl, pod, "delete", "pod", pod.name)
-    return f"{first} To start it without the gate: `{remove}`, then `{renew}`"
+    return (
+        f"{first} To start it without the gate, turn the webhook off for the whole cluster with "
+        f"`{remove}`, then run `{renew}`"
+    )
 
 
 def _dcgm_pods(operands: OperandPods) -> list[PodFacts]:
@@ -47,10 +53,10 @@ def _dcgm_pods(operands: OperandPods) -> list[PodFacts]:
 
 @lru_cache
 def _unguarded(role: str, lacks: str) -> Finding:
-    """It names no pod, so that a whole fleet shares it."""
+    """Return the note. It names no pod, so all nodes share one object."""
     return Finding(
         Code.UNGUARDED,
-        f"the {role}'s pod lacks our {lacks}, so it can start or stay blind",
-        "`gpuvigil webhook` guards the GPU Operator's pods as they are created. If it is "
-        "installed, replace this pod, and read the webhook's log if that does not help.",
+        f"the {role}'s pod has no gpuvigil {lacks}, so it can run without GPUs",
+        "`gpuvigil webhook` adds them to the GPU Operator's new pods. If it is installed, delete "
+        "this pod so that it is created again. If that does not help, read the webhook's log.",
     )

@@ -1,4 +1,4 @@
-"""From what the cluster's objects say to the GPU nodes that should be monitored."""
+"""Builds the list of GPU nodes from the cluster's Nodes, Pods and ResourceSlices."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,17 +7,19 @@ from datetime import datetime
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core.model.findings import Finding
+from gpuvigil.core.model.findings import Finding, Kind
 from gpuvigil.core.model.inventory import (
     Agent,
     Exporter,
     Inventory,
     Node,
     ReportedCount,
+    Runbook,
     State,
     Unavailability,
 )
 from gpuvigil.core.model.restart_targets import Component
+from gpuvigil.core.monitoring import remedies
 from gpuvigil.core.monitoring.agent_findings import unheard
 from gpuvigil.core.monitoring.detection import DEFAULT_GRACE
 from gpuvigil.core.text import listed
@@ -43,17 +45,17 @@ class InventoryOptions(Struct, frozen=True):
     grace: float = DEFAULT_GRACE
     expect_gpus: int | None = None
     scheme: str = "http"
-    """For an exporter whose probes do not tell."""
+    """Used for an exporter whose probes show no scheme."""
     kubectl: tuple[str, ...] = ("kubectl",)
-    host_engine: Component | None = None
+    hostengine_service: Component | None = None
     remembered: Mapping[str, str] = {}
     """The UIDs of nodes that once had GPUs, by name."""
     agents_in: str | None = None
-    """The namespace whose agents may be acted on."""
+    """The namespace whose agents are trusted."""
 
 
 class Facts(Struct, frozen=True):
-    """A finding stands in place of what could not be listed."""
+    """The listed objects. A list that failed is a finding."""
 
     nodes: Sequence[NodeFacts] | Finding
     pods: Sequence[PodFacts] | Finding = ()
@@ -131,10 +133,11 @@ def _counted(
     settings: InventoryOptions,
 ) -> Node:
     spec = operands.exporter and operands.exporter.spec
+    commands = runbook(operands, settings.kubectl)
     node = Node(
         operands.node.name,
-        runbook=runbook(operands, settings.kubectl),
-        findings=offer.findings,
+        runbook=commands,
+        findings=tuple(_with_reboot_steps(it, commands) for it in offer.findings),
         machine=operands.node.uid,
         partly_hidden=bool(offer.passed_through or (spec and spec.is_restricted)),
         count_is_stated=bool(settings.expect_gpus) or counts.STATED in operands.node.labels,
@@ -157,10 +160,19 @@ def _counted(
     )
 
 
+def _with_reboot_steps(finding: Finding, commands: Runbook) -> Finding:
+    if finding.kind is not Kind.GPU:
+        return finding
+    return replace(finding, remedy=remedies.reboot(commands, finding.remedy))
+
+
 def _restricted(
     node: Node, spec: ExporterSpec, best: ReportedCount | None, higher: ReportedCount | None
 ) -> Node:
-    """One `-d` serves nodes of all sizes, so an index that a node does not have is not owed."""
+    """Count the GPUs in `--devices`.
+
+    One value serves all nodes, so ignore indexes that it lacks.
+    """
 
     def among(claim: ReportedCount | None) -> int:
         return sum(not claim or index < claim.count for index in spec.chosen_gpus or ())
@@ -219,7 +231,9 @@ def _with_status(
             *_agent_not_running(operands),
         ),
         suspects=tuple(filter(None, suspects)),
-        restart_targets=restart_targets_of(operands, settings.host_engine, settings.grace, now),
+        restart_targets=restart_targets_of(
+            operands, settings.hostengine_service, settings.grace, now
+        ),
         starting=status.starting(operands, settings.grace, now),
     )
 
@@ -275,7 +289,7 @@ def _agent(
     return Agent(
         _url(pod.spec.scheme or settings.scheme, pod.ip, pod.spec.port).removesuffix("/metrics"),
         is_ours=pod.namespace == settings.agents_in,
-        # An agent runs happily on a node without a GPU.
+        # An agent also runs on a node without a GPU.
         only_sign_of_gpus=operands.agent_is_exporter and not has_other_signs,
     )
 

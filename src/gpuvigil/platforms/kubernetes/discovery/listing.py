@@ -1,4 +1,4 @@
-"""The lists that an inventory needs."""
+"""Lists the Nodes, Pods and ResourceSlices that an inventory needs."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -37,7 +37,7 @@ class Collection(Generic[Kept]):
     node_field: str = "spec.nodeName"
 
     async def by_uid(self, api: Api, node: str | None = None) -> tuple[dict[str, Kept], str]:
-        """And the list's version. With a node, only what belongs to it."""
+        """Return the objects by UID, and the list's version. With `node`, only that node's."""
 
         def keyed(item: Any) -> tuple[str, Kept] | None:
             kept = self.keep(item)
@@ -60,7 +60,10 @@ NODES = Collection[NodeFacts](
 
 
 def pod_collections(exporter_selector: str | None) -> list[Collection[PodFacts]]:
-    """The user's selector takes the place of the exporter labels that we know."""
+    """Return the pod lists to read.
+
+    The user's selector replaces the exporter labels that we know.
+    """
 
     def unless_replaced(pod: PodObject) -> PodFacts | None:
         facts = pod_facts(pod)
@@ -88,7 +91,7 @@ class _Group(Struct):
 
 
 async def served_versions(api: Api, permission: Permission) -> set[str]:
-    """Of the DRA group. None at all in a cluster without it."""
+    """Return the versions of the DRA API group. Empty if the cluster does not have it."""
     try:
         return {it.version for it in (await api.get(f"/apis/{DRA}", permission, _Group)).versions}
     except ApiError as error:
@@ -98,7 +101,7 @@ async def served_versions(api: Api, permission: Permission) -> set[str]:
 
 
 async def slice_collection(api: Api) -> Collection[SliceFacts] | None:
-    """In the newest version that the cluster serves, if it has DRA at all."""
+    """Return the ResourceSlices in the newest served version, or None without DRA."""
     served = await served_versions(api, _LIST_SLICES)
     version = next((it for it in _SLICE_VERSIONS if it in served), None)
     path, query = (
@@ -109,12 +112,12 @@ async def slice_collection(api: Api) -> Collection[SliceFacts] | None:
 
 
 def distinct(pods: Iterable[PodFacts]) -> list[PodFacts]:
-    """A pod can match several selectors."""
+    """Remove duplicates, since a pod can match several selectors."""
     return list({pod.uid: pod for pod in pods}.values())
 
 
 async def list_facts(api: Api, exporter_selector: str | None, node: str | None = None) -> Facts:
-    """A missing permission leaves a gap. A server that is not there ends the listing."""
+    """List everything once. A missing permission skips one list. An unreachable server ends all."""
     nodes: list[NodeFacts] | Finding
     pods: list[PodFacts] | Finding
     slices: list[SliceFacts] | Finding

@@ -1,4 +1,4 @@
-"""The exporters' memory, from the metrics API or else from the kubelets."""
+"""Reads the exporters' memory use from the metrics API, or else from the kubelets."""
 
 import asyncio
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class _PodMetrics(Struct):
 
 
 async def exporter_memory(api: Api, pods: Sequence[PodFacts]) -> dict[str, float]:
-    """Working sets in bytes, by node. Empty if neither source is open to us."""
+    """Return working sets in bytes, by node. Empty if we can read neither source."""
     with suppress(ApiError):
         return await _from_metrics_api(api, pods)
     used: dict[str, float] = {}

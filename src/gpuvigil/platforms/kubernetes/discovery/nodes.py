@@ -1,4 +1,4 @@
-"""What a Node object says about its GPUs and its maintenance."""
+"""Reads a Node object's GPU labels, readiness, cordon and maintenance state."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -19,11 +19,11 @@ PRESENT = "nvidia.com/gpu.present"
 AKS_EXPORTER = "kubernetes.azure.com/dcgm-exporter"
 
 _UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
-# `upgrade-required` only means queued: a node can serve in that state for weeks. And in
-# `upgrade-failed` the operator has stopped.
+# `upgrade-required` only means queued: a node can work in that state for weeks. In `upgrade-failed`
+# the operator has stopped.
 _UPGRADE_FAILED = "upgrade-failed"
 _NOT_UPGRADING = ("", "upgrade-required", "upgrade-done", _UPGRADE_FAILED)
-# How the keys of these taints begin. Their owners empty a node to delete or reboot it.
+# Prefixes of the taints of tools that drain a node to delete or reboot it.
 _EMPTYING = (
     "ToBeDeletedByClusterAutoscaler",
     "karpenter.sh/disrupt",
@@ -34,7 +34,7 @@ _EMPTYING = (
     "node.cloudprovider.kubernetes.io/shutdown",
 )
 _KEPT_LABELS = ("gpu", "mig", "accelerator", "instance-type", "10de", "nodepool", "nvidia", "dcgm")
-# With how their value starts.
+# Labels that show an NVIDIA GPU, with the prefix that their value must have.
 GPU_LABELS = {
     PRESENT: "true",
     "feature.node.kubernetes.io/pci-10de.present": "true",
@@ -64,7 +64,7 @@ class NodeFacts(Struct, frozen=True):
     uid: str = ""
     labels: Mapping[str, str] = {}
     resources: Mapping[str, int] = {}
-    """NVIDIA's, as many as the device plugin found, whether healthy or not."""
+    """NVIDIA's resources, as many as the device plugin found, healthy or not."""
     address: str = ""
     not_ready: str | None = None
     pause: Pause | None = None
@@ -74,16 +74,19 @@ class NodeFacts(Struct, frozen=True):
     cordon_is_ours: bool = False
     gpu_health: Condition | None = None
     others_hold: str = ""
-    """A sign that someone else wants the node cordoned. A second cordon would leave none."""
+    """Shows that another tool wants the node cordoned. Its own cordon would change nothing."""
 
     @property
     def has_lost_its_gpus(self) -> bool:
-        """The operator writes `false` only where it had written `true`."""
+        """Whether the node had GPUs.
+
+        The operator writes `false` only where it had written `true`.
+        """
         return self.labels.get(PRESENT) == "false" and not any(self.resources.values())
 
     @property
     def claims_gpus(self) -> bool:
-        """A resource at 0 counts: that is what a dead driver leaves behind."""
+        """Whether the node should have GPUs. A resource at 0 counts: a dead driver leaves that."""
         return bool(self.resources or self.has_lost_its_gpus) or any(
             value.startswith(GPU_LABELS[key])
             if key in GPU_LABELS
@@ -95,7 +98,7 @@ class NodeFacts(Struct, frozen=True):
     def opted_out(self) -> str | None:
         """Why the GPU Operator puts no exporter here."""
         workload = self.labels.get("nvidia.com/gpu.workload.config", "")
-        # With a cluster-wide default workload, only the operands tell.
+        # With a cluster-wide default workload, only the deploy labels show it.
         if any(self.labels.get(DEPLOY + it) == "true" for it in ("vfio-manager", "vgpu-manager")):
             workload = workload or "vm-passthrough or vm-vgpu"
         if workload.startswith("vm-"):
@@ -163,7 +166,10 @@ class _Manager(Struct):
 
 
 def _cordoned_by(managed_fields: msgspec.Raw) -> set[str]:
-    """Whoever lifts our cordon and then makes their own becomes the field's manager."""
+    """Return the managers of `spec.unschedulable`.
+
+    Someone who cordons after us replaces us there.
+    """
     managers = msgspec.json.decode(managed_fields, type=list[_Manager])
     return {it.manager for it in managers if "f:unschedulable" in it.fieldsV1.get("f:spec", {})}
 
@@ -179,7 +185,7 @@ def _pause(labels: Mapping[str, str], managed_fields: msgspec.Raw) -> Pause | No
         keys.append("nvidia.com/mig.config.state")
     if not keys:
         return None
-    # The time is that of the manager's last change to anything, so the pause is at least as old.
+    # This is the time of the manager's last change to any field, so the pause is at least as old.
     times = [
         manager.time
         for manager in msgspec.json.decode(managed_fields, type=list[_Manager])

@@ -1,4 +1,4 @@
-"""The driver, the hostengine and the exporter of one node, and the commands that mend them."""
+"""Groups one node's driver, hostengine and exporter pods, and gives the commands for remedies."""
 
 import re
 import shlex
@@ -51,7 +51,7 @@ class OperandPods(Struct, frozen=True):
         return "AKS" if self.has_aks_exporter else None
 
     @property
-    def engine_address(self) -> tuple[str, int] | None:
+    def hostengine_address(self) -> tuple[str, int] | None:
         host = self.hostengine.ip if self.hostengine else ""
         if self.topology is Topology.HOST:
             host = self.node.address
@@ -62,10 +62,10 @@ class OperandPods(Struct, frozen=True):
 def operands_of(
     node: NodeFacts, pods: Sequence[PodFacts], agents_in: str | None = None
 ) -> OperandPods:
-    """With `agents_in`, an agent in another namespace is at most an exporter."""
+    """Pick a node's pods. With `agents_in`, an agent in another namespace is only an exporter."""
 
     def best(role: Role, namespace: str | None = None) -> PodFacts | None:
-        # The user's own exporter before a cloud's, which must not cover up for it.
+        # Prefer the user's own exporter, so that a cloud's exporter does not hide its failure.
         return min(
             (pod for pod in pods if pod.role is role and namespace in (None, pod.namespace)),
             key=lambda pod: (bool(pod.cloud), pod.leaving, bool(pod.trouble), pod.title),
@@ -94,35 +94,39 @@ def kubectl_for(kubectl: Sequence[str], pod: PodFacts, *words: str) -> str:
 
 
 def _join(*words: str) -> str:
-    """As shlex.join, which is a good part of a large inventory's cost. Few words need quotes."""
+    """A faster `shlex.join`, which is much of a large inventory's cost. Few words need quotes."""
     line = " ".join(words)
     return line if line.count(" ") < len(words) and _PLAIN.fullmatch(line) else shlex.join(words)
 
 
 def runbook(operands: OperandPods, kubectl: Sequence[str]) -> Runbook:
-    exporter, engine, driver = operands.exporter, operands.hostengine, operands.driver
+    exporter, hostengine, driver = operands.exporter, operands.hostengine, operands.driver
     node, plain = operands.node.name, Runbook()
 
+    debug = [*kubectl, "debug", f"node/{node}", "-it", "--profile=sysadmin", "--image=busybox"]
+    as_root = f"{_join(*debug)} -- chroot /host"
+    drain = f"Drain the node: `{_join(*kubectl, 'drain', node, '--ignore-daemonsets')}`"
+
     def on_host(command: str) -> str:
-        debug = [*kubectl, "debug", f"node/{node}", "-it", "--profile=sysadmin", "--image=busybox"]
-        return f"{_join(*debug)} -- chroot /host {command.removeprefix('sudo ')}"
+        return f"{as_root} {command.removeprefix('sudo ')}"
 
     def inside(pod: PodFacts, verb: str, *rest: str) -> str:
         return kubectl_for(kubectl, pod, verb, pod.name, "-c", pod.status.name, *rest)
 
     restart_hostengine, ask_hostengine = None, on_host(plain.ask_hostengine)
-    if engine:
-        restart_hostengine = kubectl_for(kubectl, engine, "delete", "pod", engine.name)
+    if hostengine:
+        restart_hostengine = kubectl_for(kubectl, hostengine, "delete", "pod", hostengine.name)
         # The new pod has a new name.
-        here = ("-l", engine.found_by, f"--field-selector=spec.nodeName={node}", "-o", "name")
-        successor = kubectl_for(kubectl, engine, "get", "pod", *here)
-        run = kubectl_for(kubectl, engine, "exec")
+        here = ("-l", hostengine.found_by, f"--field-selector=spec.nodeName={node}", "-o", "name")
+        successor = kubectl_for(kubectl, hostengine, "get", "pod", *here)
+        run = kubectl_for(kubectl, hostengine, "exec")
         ask_hostengine = f'{run} "$({successor})" -- {plain.ask_hostengine}'
     elif operands.topology is Topology.HOST or operands.has_aks_exporter:
         restart_hostengine = on_host(plain.restart_hostengine or "")
 
+    nvidia_smi = inside(driver, "exec", "--", "nvidia-smi") if driver else on_host("nvidia-smi")
     return Runbook(
-        f"{operands.cloud} manages this exporter; if the fault comes back, tell its support."
+        f"{operands.cloud} manages this exporter; if the problem comes back, contact its support."
         if operands.cloud
         else "",
         inside(exporter, "logs", "--tail=100") if exporter else on_host(plain.exporter_log),
@@ -131,6 +135,12 @@ def runbook(operands: OperandPods, kubectl: Sequence[str]) -> Runbook:
         else on_host(plain.restart_exporter),
         restart_hostengine,
         ask_hostengine,
-        inside(driver, "exec", "--", "nvidia-smi", "-L") if driver else on_host(plain.ask_driver),
+        f"{nvidia_smi} -L",
         _join(*kubectl, "label", "--overwrite", "node", node, f"{STATED}=N"),
+        as_root,
+        nvidia_smi,
+        stop_work=drain,
+        reboot_steps=(drain, f"Reboot it: `{as_root} reboot`"),
+        return_to_service="When the GPU works again, uncordon the node: "
+        f"`{_join(*kubectl, 'uncordon', node)}`",
     )

@@ -1,4 +1,4 @@
-"""Reach a node's exporter, hostengine and logs: directly, or through the API server."""
+"""Reaches a node's exporter, hostengine and logs: directly, or through the API server's proxy."""
 
 from collections.abc import Awaitable
 from dataclasses import dataclass
@@ -25,9 +25,9 @@ from gpuvigil.platforms.kubernetes.discovery.pods import PodFacts
 
 _READ_LOGS = Permission("get", "pods/log")
 _LOG_TAIL = {"tailLines": 200, "limitBytes": 256 * 1024}
-_GONE = Failure(Code.NO_ACCESS, "the pod went away while we looked", "Look again.")
+_GONE = Failure(Code.NO_ACCESS, "the pod was deleted during the check", "Run the check again.")
 _WANTS_TLS = b"HTTP request to an HTTPS server"
-_TRY_DIRECT = "Audit from inside the cluster, with `--via direct`."
+_TRY_DIRECT = "Run gpuvigil inside the cluster, with `--via direct`."
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class PodClient:
     api: Api
     http: Http
     access: Access
-    """For exporters."""
+    """The credentials for exporters."""
     direct: bool
 
     async def scrape(self, operands: OperandPods, url: str) -> Page | Failure:
@@ -47,13 +47,17 @@ class PodClient:
         probe_passes = pod and pod.spec.port_is_probed and pod.status.ready
         refused = isinstance(result, Failure) and result.reason == REFUSED
         if refused and pod and pod.spec.loopback_only:
-            remedy = "Audit the address of the proxy in front of it, as a target."
+            remedy = (
+                "Find the proxy in front of the exporter, and audit its address: `gpuvigil audit "
+                "URL`"
+            )
             return Failure(Code.NO_ACCESS, "it listens on its pod's loopback only", remedy)
         if refused and probe_passes:
             return Failure(
                 Code.NO_ACCESS,
-                "its port refuses us, while the kubelet's probe of it passes",
-                "Let us through the network policy or firewall, or try the other `--via`.",
+                "its port refuses our connection, but the kubelet's probe of it passes",
+                "Allow gpuvigil in the network policy or firewall, or change `--via` to `direct` "
+                "or `proxy`.",
             )
         return result
 
@@ -72,32 +76,34 @@ class PodClient:
         return await agents.fetch_report_through(send, agent, self.access.key, long_poll)
 
     async def collect_diagnostics(self, operands: OperandPods) -> Diagnostics:
-        engine = await self.ask_engine(operands)
-        if engine.gpus == 0:
-            return Diagnostics(engine)
+        hostengine = await self.hostengine_status(operands)
+        if hostengine.gpus == 0:
+            return Diagnostics(hostengine)
         try:
             return Diagnostics(
-                engine, await self._log_match(operands, only_engine=bool(engine.gpus))
+                hostengine, await self._log_match(operands, only_engine=bool(hostengine.gpus))
             )
         except ApiError as error:
-            if engine.gpus:
-                return Diagnostics(engine)
+            if hostengine.gpus:
+                return Diagnostics(hostengine)
             return Diagnostics(
-                HostengineStatus(None, f"{engine.detail}; as for logs, {error.with_rule}")
+                HostengineStatus(
+                    None, f"{hostengine.detail}; the logs cannot be read: {error.with_rule}"
+                )
             )
 
-    async def ask_engine(self, operands: OperandPods) -> HostengineStatus:
+    async def hostengine_status(self, operands: OperandPods) -> HostengineStatus:
         if operands.topology is Topology.EMBEDDED:
             return HostengineStatus(None, "it runs with the exporter, where it cannot be asked")
         if operands.hostengine and operands.hostengine.trouble:
             return HostengineStatus(
                 None, f"{operands.hostengine.title} {operands.hostengine.trouble}"
             )
-        if not operands.engine_address:
+        if not operands.hostengine_address:
             return HostengineStatus(None, "no hostengine pod is on this node")
         if not self.direct:
             return HostengineStatus(None, "the API server's proxy carries only HTTP")
-        return await ask_hostengine(*operands.engine_address, self.http.timeout)
+        return await ask_hostengine(*operands.hostengine_address, self.http.timeout)
 
     async def evidence(self, operands: OperandPods, url: str | None) -> dict[str, str]:
         texts = {}
@@ -116,14 +122,14 @@ class PodClient:
         return texts
 
     async def log_tail(self, pod: PodFacts) -> str:
-        """Raises ApiError."""
+        """Return the end of the pod's log. Raises ApiError."""
         path = f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/log"
         log = await self.api.read(path, _READ_LOGS, {"container": pod.status.name, **_LOG_TAIL})
         return log.decode(errors="replace")
 
     async def _log_match(self, operands: OperandPods, only_engine: bool) -> LogMatch | None:
-        pod, engine = operands.exporter, operands.hostengine
-        holder = pod if operands.topology is Topology.EMBEDDED else engine
+        pod, hostengine = operands.exporter, operands.hostengine
+        holder = pod if operands.topology is Topology.EMBEDDED else hostengine
         log_match = (
             dcgm_log.hostengine_log_match(await self.log_tail(holder), holder.title)
             if holder
@@ -131,7 +137,9 @@ class PodClient:
         )
         if log_match or only_engine or not pod or pod is holder:
             return log_match
-        same_engine = bool(engine and engine.since and pod.since and engine.since <= pod.since)
+        same_engine = bool(
+            hostengine and hostengine.since and pod.since and hostengine.since <= pod.since
+        )
         return dcgm_log.exporter_log_match(await self.log_tail(pod), pod.title, same_engine)
 
     async def _scrape_by_proxy(self, operands: OperandPods, url: str) -> Page | Failure:
@@ -150,7 +158,7 @@ class PodClient:
                 return exporter.failure_of(error)
             if error.fault is not RequestFailure.STALLED:
                 return _no_access(self.api.unreachable(error, permission))
-            # A blocked port stalls the proxy too. A hung exporter still answers on /health.
+            # The proxy also times out on a blocked port. A hung exporter still answers on /health.
             if await self._answers(f"{base}/health"):
                 return exporter.failure_of(error)
             return Failure(Code.NO_ACCESS, "the API server's proxy gets no answer", _TRY_DIRECT)
@@ -187,7 +195,7 @@ def _proxy_path(operands: OperandPods, url: str) -> str:
 
 def _pod_proxy_path(pod: PodFacts, url: str) -> str:
     parts = urlsplit(url)
-    # A web config is for TLS or for a password, and the proxy passes no password on.
+    # A web config means TLS or a password, and the proxy cannot pass a password. So try TLS.
     scheme = pod.spec.scheme or ("https" if pod.spec.has_web_config else parts.scheme)
     return f"/api/v1/namespaces/{pod.namespace}/pods/{scheme}:{pod.name}:{parts.port}/proxy"
 

@@ -1,4 +1,4 @@
-"""Which pods matter, and what their status says."""
+"""Recognises exporter, hostengine, driver and agent pods, and reads their status."""
 
 from datetime import datetime, timedelta
 from typing import Any
@@ -49,12 +49,12 @@ _STARTING = ("PodInitializing", "ContainerCreating")
 _RESTARTS = 3
 _FAILED_START = timedelta(seconds=30)
 _STEADY_RUN = timedelta(hours=1)
-# After this long the kubelet, too, forgets a container's back-off.
+# After this time the kubelet also resets a container's back-off.
 _RECOVERED = timedelta(minutes=10)
 
 
 class PodFacts(Struct, frozen=True):
-    """A pod, as far as its one container that matters goes."""
+    """A pod and the status of its main container."""
 
     role: Role
     namespace: str
@@ -62,14 +62,14 @@ class PodFacts(Struct, frozen=True):
     uid: str
     node: str
     found_by: str
-    """A label selector."""
+    """The label selector that found the pod."""
     ip: str
     host_network: bool
     status: ContainerStatus
     trouble: str | None
     """Why the container does not run."""
     waits_in: str | None
-    """The init container that holds it up."""
+    """The init container that the pod waits for."""
     since: datetime | None
     """When the container started, or began to wait."""
     leaving: bool = False
@@ -80,9 +80,9 @@ class PodFacts(Struct, frozen=True):
     version: str = ""
     memory_limit: float | None = None
     lacks: str = ""
-    """Which of our gate and probe."""
+    """What the pod lacks: "gate", "probe", "gate and probe" or ""."""
     cannot_pull: bool = False
-    """The image of the init container that holds it up."""
+    """The image of that init container cannot be pulled."""
 
     @property
     def title(self) -> str:
@@ -93,31 +93,34 @@ class PodFacts(Struct, frozen=True):
             seconds > 0 and self.since is not None and (now - self.since).total_seconds() < seconds
         )
 
-    def keeps_dying(self, now: datetime) -> str | None:
-        """How, if it does. A restart count never falls, so the latest run must bear it out."""
+    def crash_loop(self, now: datetime) -> str | None:
+        """Describe a crash loop, or return None.
+
+        A restart count never falls, so check the last run.
+        """
         state, restarts = self.status.state, self.status.restart_count
         last = state.terminated or self.status.last_state.terminated
         how = f"{last.reason or 'ended'}, exit code {last.exit_code}" if last else "no cause given"
-        story = f"has restarted {restarts} times (last: {how})"
+        description = f"has restarted {restarts} times (last: {how})"
         if state.waiting and state.waiting.reason == "CrashLoopBackOff":
-            return f"is in CrashLoopBackOff and {story}"
+            return f"is in CrashLoopBackOff and {description}"
         if restarts < _RESTARTS or not last or last.reason == _LOST or self.leaving:
             return None
         ran = last.finished_at - last.started_at if last.finished_at and last.started_at else None
         if ran and ran > _STEADY_RUN:
             return None
         if not state.running:
-            return story
+            return description
         killed = last.reason == "OOMKilled" or last.exit_code in (137, 143)
         if not killed and (not ran or ran < _FAILED_START):
             danger = _FAILED_START
         else:
             danger = max(_RECOVERED, 2 * (ran or timedelta()))
-        return story if self.is_younger(danger.total_seconds(), now) else None
+        return description if self.is_younger(danger.total_seconds(), now) else None
 
 
 def selectors(with_exporters: bool) -> list[str]:
-    """One for each label key, since a selector has no "or"."""
+    """Return one selector for each label key, since a selector has no "or"."""
     values: dict[str, list[str]] = {}
     for (key, value), role in LABELS.items():
         if with_exporters or role is not Role.EXPORTER:
@@ -126,7 +129,7 @@ def selectors(with_exporters: bool) -> list[str]:
 
 
 def pod_facts(pod: PodObject, exporter_selector: str | None = None) -> PodFacts | None:
-    """`exporter_selector` is the user's, if that is what found the pod."""
+    """Read a pod. `exporter_selector` is set if the user's selector found it."""
     meta = pod.metadata
     known = (
         (role, f"{key}={value}")
@@ -145,8 +148,12 @@ def pod_facts(pod: PodObject, exporter_selector: str | None = None) -> PodFacts 
     status = _status_of(pod, container.name)
     # After a reboot, init containers run again while the phase stays Running.
     waits = pod.status.phase in ("Pending", "Running") and not status.state.running
-    holdup = next((it for it in pod.status.init_container_statuses if waits and not it.ready), None)
-    started = status.state.running.started_at if status.state.running else _began_anew(pod, status)
+    blocking_init = next(
+        (it for it in pod.status.init_container_statuses if waits and not it.ready), None
+    )
+    started = (
+        status.state.running.started_at if status.state.running else _restarted_at(pod, status)
+    )
     return PodFacts(
         role,
         meta.namespace,
@@ -157,8 +164,8 @@ def pod_facts(pod: PodObject, exporter_selector: str | None = None) -> PodFacts 
         pod.status.pod_ip,
         pod.spec.host_network,
         status,
-        _trouble(pod, status, holdup),
-        holdup.name if holdup else None,
+        _trouble(pod, status, blocking_init),
+        blocking_init.name if blocking_init else None,
         meta.deletion_timestamp or started or pod.status.start_time or meta.creation_timestamp,
         leaving=meta.deletion_timestamp is not None,
         cloud=_CLOUD_NAMESPACES.get(meta.namespace),
@@ -173,12 +180,12 @@ def pod_facts(pod: PodObject, exporter_selector: str | None = None) -> PodFacts 
         version=meta.labels.get("controller-revision-hash") or container.image,
         memory_limit=parse_quantity(container.resources.get("limits", {}).get("memory", "")),
         lacks=_lacks(pod, container),
-        cannot_pull=bool(holdup and _pull_failure(holdup)),
+        cannot_pull=bool(blocking_init and _pull_failure(blocking_init)),
     )
 
 
-def _began_anew(pod: PodObject, main: ContainerStatus) -> datetime | None:
-    """When a pod that has run before began to start again. It keeps its first start time."""
+def _restarted_at(pod: PodObject, main: ContainerStatus) -> datetime | None:
+    """Return when a pod started again after a reboot. Its own start time does not change."""
     waiting, last = main.state.waiting, main.state.terminated or main.last_state.terminated
     inits = pod.status.init_container_statuses
     is_starting = not all(it.ready for it in inits) or (waiting and waiting.reason in _STARTING)
@@ -187,7 +194,7 @@ def _began_anew(pod: PodObject, main: ContainerStatus) -> datetime | None:
         return None
     times = [last.finished_at] if last else []
     for init in inits:
-        # One that fails again and again is young each time.
+        # Ignore an init container that keeps failing: it would always look new.
         before = init.last_state.terminated
         if init.state.running and not (before and before.exit_code and before.reason != _LOST):
             times.append(init.state.running.started_at)
@@ -211,13 +218,15 @@ def _status_of(pod: PodObject, name: str) -> ContainerStatus:
     return ContainerStatus(name, ready, state=ContainerState(Running(pod.status.start_time)))
 
 
-def _trouble(pod: PodObject, status: ContainerStatus, holdup: ContainerStatus | None) -> str | None:
+def _trouble(
+    pod: PodObject, status: ContainerStatus, blocking_init: ContainerStatus | None
+) -> str | None:
     if pod.metadata.deletion_timestamp:
         return "is terminating"
-    if holdup and holdup.name == injection.GATE_CONTAINER:
-        return _held_by_the_gate(pod, holdup)
-    if holdup:
-        return f"waits in its init container {holdup.name}"
+    if blocking_init and blocking_init.name == injection.GATE_CONTAINER:
+        return _held_by_the_gate(pod, blocking_init)
+    if blocking_init:
+        return f"waits in its init container {blocking_init.name}"
     if not pod.spec.node_name:
         return "is not scheduled"
     if status.state.running and pod.status.pod_ip and pod.status.phase != "Failed":
@@ -231,11 +240,12 @@ def _trouble(pod: PodObject, status: ContainerStatus, holdup: ContainerStatus | 
 def _held_by_the_gate(pod: PodObject, gate: ContainerStatus) -> str:
     if failure := _pull_failure(gate):
         image = next((it.image for it in pod.spec.init_containers if it.name == gate.name), "")
-        return f"cannot pull {image}, the image of our gate ({failure})"
+        return f"cannot pull {image}, the image of the gpuvigil gate ({failure})"
     last = gate.state.terminated or gate.last_state.terminated
     said = clipped(last.message.strip().rpartition("\n")[2], 200) if last else ""
     return (
-        f"is held by our gate{f', which last said: {said}' if said else ' until the driver works'}"
+        "waits in the gpuvigil "
+        f"gate{f', which last said: {said}' if said else ' until the driver works'}"
     )
 
 
@@ -252,7 +262,7 @@ def _lacks(pod: PodObject, container: Container) -> str:
 
 
 def meant_for(raw_affinity: msgspec.Raw) -> str | None:
-    """A DaemonSet names the node in its pod's affinity, before the scheduler binds it."""
+    """Return the node of an unscheduled DaemonSet pod, which is named in its affinity."""
     affinity: Any = msgspec.json.decode(raw_affinity)
     try:
         required = affinity["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]

@@ -1,4 +1,4 @@
-"""Which of a node's pods we may delete, and what forbids it."""
+"""Decides which of a node's pods we may delete, and what forbids it."""
 
 from datetime import datetime
 
@@ -18,9 +18,9 @@ HANDS_OFF = "gpuvigil/hands-off"
 
 
 def restart_targets_of(
-    operands: OperandPods, host_engine: Component | None, grace: float, now: datetime
+    operands: OperandPods, hostengine_service: Component | None, grace: float, now: datetime
 ) -> RestartTargets:
-    """`host_engine` restarts a hostengine that is a service of the host, if the user can."""
+    """`host_engine` is the user's command for a hostengine that runs as a host service."""
     pods = [pod for pod in (operands.hostengine, operands.exporter) if pod and not pod.leaving]
     components = [
         Component(pod.role, pod.title, pod.uid)
@@ -28,8 +28,8 @@ def restart_targets_of(
         if pod.from_daemon_set and pod.role is not Role.AGENT
     ]
     running = {pod.role for pod in pods if not pod.trouble}
-    if operands.topology is Topology.HOST and host_engine:
-        components.append(host_engine)
+    if operands.topology is Topology.HOST and hostengine_service:
+        components.append(hostengine_service)
         running.add(Role.HOSTENGINE)
     exporter = operands.exporter
     return RestartTargets(
@@ -44,7 +44,7 @@ def restart_targets_of(
 
 
 def marking_blocker(node: NodeFacts) -> Refusal | None:
-    """What forbids any change on the node."""
+    """Return what forbids any change on the node: a label, or maintenance."""
     for label in (HANDS_OFF, EXCLUDE):
         if node.labels.get(label) == "true":
             return Refusal(SkipReason.HANDS_OFF, f"it is labelled {label}=true")

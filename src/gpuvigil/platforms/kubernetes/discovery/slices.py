@@ -1,4 +1,4 @@
-"""What NVIDIA's DRA driver publishes: GPUs by UUID, and its taints on them."""
+"""Reads the GPUs and taints that NVIDIA's DRA driver publishes in ResourceSlices."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,16 +14,15 @@ from gpuvigil.formats.kubernetes.meta import Taint
 DRIVER = "gpu.nvidia.com"
 
 _REMEDY = (
-    "No restart of the monitoring helps. Read the node's kernel log, `sudo dmesg -T | grep NVRM`, "
-    "then drain the node and reset the GPU or reboot. The DRA driver keeps its taint until its "
-    "kubelet plugin restarts."
+    "Reboot the node. After a GPU reset instead, the DRA driver keeps its taint until you "
+    "restart its kubelet plugin."
 )
 
 
 class DeviceFacts(Struct, frozen=True):
     name: str
     uuid: str
-    """Of the physical GPU."""
+    """The UUID of the physical GPU."""
     model: str
     vfio: bool
     taints: tuple[Taint, ...]
@@ -74,7 +73,7 @@ def current_devices(slices: Sequence[SliceFacts]) -> list[DeviceFacts]:
 
 
 def _newest(slices: Sequence[SliceFacts]) -> list[SliceFacts]:
-    """For one node. While a pool is rewritten, only its newest generation counts."""
+    """Return one node's slices of the newest generation. Older ones exist during an update."""
     newest = max((it.pool.generation for it in slices), default=0)
     return [it for it in slices if it.pool.generation == newest]
 
@@ -83,7 +82,7 @@ def index_slices(slices: Sequence[SliceFacts]) -> ResourceSliceIndex:
     if not slices:
         return ResourceSliceIndex()
     current, devices = _newest(slices), current_devices(slices)
-    # One GPU can be on offer whole, as MIG devices and for passthrough, all at once.
+    # One GPU can be listed whole, as MIG devices and for passthrough at the same time.
     gpus = {_gpu_key(it): KnownGpu(it.uuid, it.model) for it in devices if not it.vfio}
     return ResourceSliceIndex(
         tuple(gpus.values()),
@@ -105,7 +104,12 @@ def _taint_findings(devices: Sequence[DeviceFacts], gpus: int) -> Iterator[Findi
             evidence = f"the DRA driver has tainted {device.name} with {what}:{taint.effect}"
             if taint.effect not in ("NoSchedule", "NoExecute"):
                 if kind == "xid":
-                    yield Finding(Code.XID_SEEN, evidence, "Nothing: it stays schedulable.", uuid)
+                    yield Finding(
+                        Code.XID_SEEN,
+                        evidence,
+                        "Nothing to do: the GPU can still be scheduled.",
+                        uuid,
+                    )
             elif kind != "gpu-lost":
                 yield Finding(Code.XID, evidence, _REMEDY, uuid)
             elif gpus > 1 and all(any(t.key == taint.key for t in it.taints) for it in devices):

@@ -1,4 +1,4 @@
-"""What a node's labels and pods show to be wrong, before any exporter is asked."""
+"""Finds problems in a node's labels and pod status, before any exporter is scraped."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from gpuvigil.core.model.injection import GATE_CONTAINER
 from gpuvigil.core.model.inventory import Node
 from gpuvigil.core.monitoring.agent_findings import LONGEST_PAUSE
 from gpuvigil.core.text import span
-from gpuvigil.platforms.kubernetes.discovery.injection_status import way_out
+from gpuvigil.platforms.kubernetes.discovery.injection_status import gate_remedy
 from gpuvigil.platforms.kubernetes.discovery.nodes import DEPLOY, EXCLUDE, PRESENT, NodeFacts
 from gpuvigil.platforms.kubernetes.discovery.operand_pods import OperandPods, Topology, kubectl_for
 
@@ -24,28 +24,31 @@ def exporter_findings(
             yield Finding(
                 Code.EXPORTER_MISSING,
                 "no exporter pod is on this node",
-                "Install dcgm-exporter, or compare its DaemonSet's node selector and tolerations "
-                f"with the node: `{daemon_sets}`. "
-                "If it runs under other labels, give `--exporter-selector`.",
+                "If dcgm-exporter is not installed, install it. Otherwise check that its "
+                f"DaemonSet's node selector and tolerations fit the node: `{daemon_sets}`. If its "
+                "pod is there but has unusual labels, give them with `--exporter-selector`.",
             )
         return
     describe = kubectl_for(kubectl, pod, "describe", "pod", pod.name)
-    if dying := pod.keeps_dying(now):
+    if dying := pod.crash_loop(now):
         log = kubectl_for(kubectl, pod, "logs", pod.name, "-c", pod.status.name, "--previous")
         yield Finding(
             Code.EXPORTER_RESTARTING,
             f"{pod.title} {dying}{_engine_trouble(operands)}",
-            f"Another restart will not help. See why it ends: `{log}` and `{describe}`. After "
-            "OOMKilled, raise its memory limit; after a failed probe, that probe's timeout.",
+            f"Another restart will not help. See why it exits: `{log}` and `{describe}`. If it "
+            "was OOMKilled, raise its memory limit. If a probe failed, raise that probe's "
+            "timeout.",
         )
     elif pod.trouble:
         is_gated = pod.waits_in == GATE_CONTAINER
-        remedy = way_out(pod, kubectl) if is_gated else f"See what holds it up: `{describe}`"
+        remedy = (
+            gate_remedy(pod, kubectl) if is_gated else f"See why the pod does not run: `{describe}`"
+        )
         yield Finding(Code.EXPORTER_MISSING, f"{pod.title} {pod.trouble}", remedy)
 
 
 def _engine_trouble(operands: OperandPods) -> str:
-    """An exporter exits when it cannot reach its hostengine."""
+    """Describe a problem of the hostengine. An exporter exits if it cannot reach it."""
     if operands.topology is Topology.POD and not operands.hostengine:
         return "; it needs a hostengine pod, and this node has none"
     if operands.hostengine and operands.hostengine.trouble:
@@ -56,16 +59,16 @@ def _engine_trouble(operands: OperandPods) -> str:
 def driver_finding(
     operands: OperandPods, driver_shows: bool, kubectl: Sequence[str], now: datetime
 ) -> Finding | None:
-    """`driver_shows`: something that needs a driver has counted GPUs here."""
+    """`driver_shows` means that something that needs the driver has counted GPUs here."""
     driver, exporter = operands.driver, operands.exporter
-    wait = "Restart no monitoring until the driver works."
+    wait = "Do not restart the hostengine or the exporter until the driver works."
     if driver:
-        trouble = driver.keeps_dying(now) or driver.trouble
+        trouble = driver.crash_loop(now) or driver.trouble
         if not trouble and driver.status.ready:
             return None
         log = kubectl_for(kubectl, driver, "logs", driver.name, "--all-containers", "--tail=100")
         evidence = f"{driver.title} {trouble or 'is not Ready'}"
-        return Finding(Code.DRIVER_NOT_READY, evidence, f"{wait} See why it does not: `{log}`")
+        return Finding(Code.DRIVER_NOT_READY, evidence, f"{wait} Read the driver's log: `{log}`")
     if exporter and exporter.waits_in == "toolkit-validation":
         evidence = "the GPU Operator has not validated the driver and the toolkit here"
     elif operands.node.labels.get(f"{DEPLOY}driver") == "true" and not (driver_shows or exporter):
@@ -73,7 +76,11 @@ def driver_finding(
     else:
         return None
     pods = _pods_here(operands, kubectl)
-    return Finding(Code.DRIVER_NOT_READY, evidence, f"{wait} See what the operator runs: `{pods}`")
+    return Finding(
+        Code.DRIVER_NOT_READY,
+        evidence,
+        f"{wait} Find the operator's pod that is not Ready: `{pods}`",
+    )
 
 
 def lost_gpus(facts: NodeFacts, node: Node, kubectl: Sequence[str]) -> Finding | None:
@@ -85,8 +92,8 @@ def lost_gpus(facts: NodeFacts, node: Node, kubectl: Sequence[str]) -> Finding |
         Code.GPU_MISSING if node.expected or facts.resources else Code.COUNT_SUSPECT,
         f"it is labelled {PRESENT}=false, as the GPU Operator does when a node's last GPU has "
         f"left the PCI bus{due}",
-        "Run `lspci -d 10de:` on the node. If it lists no GPU, power cycle the node, then ask your "
-        f"vendor. If the node is meant to have none: `{exclude}`",
+        "Run `lspci -d 10de:` on the node. If it lists no GPU, power cycle the node. If that "
+        f"does not help, ask your vendor. If the node should have no GPU, exclude it: `{exclude}`",
     )
 
 
@@ -97,7 +104,7 @@ def _pods_here(operands: OperandPods, kubectl: Sequence[str]) -> str:
 
 def starting(operands: OperandPods, grace: float, now: datetime) -> str | None:
     pods = [pod for pod in (operands.driver, operands.hostengine, operands.exporter) if pod]
-    if any(pod.keeps_dying(now) for pod in pods):
+    if any(pod.crash_loop(now) for pod in pods):
         return None
     young = next((pod for pod in pods if pod.is_younger(grace, now)), None)
     return f"its {young.role} is starting (younger than --grace, {span(grace)})" if young else None
@@ -110,7 +117,7 @@ def overlong_pause(operands: OperandPods, kubectl: Sequence[str], now: datetime)
         return None
     return Finding(
         Code.PAUSED_TOO_LONG,
-        f"{pause.label} has stood for at least {span(age)}",
+        f"{pause.label} has been set for at least {span(age)}",
         "The driver manager or the MIG manager is stuck, often on a process that holds the GPUs. "
         f"Find its pod and read its log: `{_pods_here(operands, kubectl)}`. "
         "Do not edit the labels by hand.",

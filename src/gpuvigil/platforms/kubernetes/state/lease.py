@@ -1,4 +1,4 @@
-"""The lead as a Lease, so that two replicas never both act."""
+"""Elects the leader with a Kubernetes Lease, so that two replicas never both act."""
 
 import asyncio
 import logging
@@ -18,8 +18,11 @@ _GROUP = "coordination.k8s.io"
 
 
 class Lease:
-    """Clocks of other hosts are never trusted: a lease has run out when we ourselves have seen it
-    unchanged for its whole duration. Its holder stops acting after two thirds of that."""
+    """The Lease `gpuvigil`.
+
+    Other hosts' clocks are not trusted: a lease has expired when we have seen it unchanged for its
+    whole duration. The holder stops acting after two thirds of that time.
+    """
 
     def __init__(self, api: Api, namespace: str, duration: float) -> None:
         self._api = api
@@ -39,13 +42,13 @@ class Lease:
         try:
             while True:
                 try:
-                    long_poll = await self._claim()
+                    message = await self._claim()
                 except ApiError as error:
-                    long_poll = (
+                    message = (
                         said if error.status == 409 else f"cannot take the lease: {error.with_rule}"
                     )
-                if long_poll != said:
-                    log.warning("%s", said := long_poll)
+                if message != said:
+                    log.warning("%s", said := message)
                 await asyncio.sleep(self._duration / 6)
         finally:
             if self.held:
@@ -54,13 +57,13 @@ class Lease:
                     await asyncio.wait_for(self._give_up(), 2)
 
     async def is_in_use(self) -> bool:
-        """Whether a watch in any namespace renews its lease. Raises ApiError."""
+        """Return whether a watch in any namespace renews its lease. Raises ApiError."""
         before = await self._all_held()
         await asyncio.sleep(max(before.values(), default=0))
         return bool((await self._all_held()).keys() - before.keys())
 
     async def _all_held(self) -> dict[str, int]:
-        """Their durations, by version."""
+        """Return the duration of each held lease, by its resourceVersion."""
         try:
             leases, _ = await self._api.list(
                 f"/apis/{_GROUP}/v1/leases",
@@ -88,10 +91,10 @@ class Lease:
             and unchanged_for < lease.spec.lease_duration_seconds
         ):
             self._held_until = -math.inf
-            return f"standing by: {holder} leads"
+            return f"standby: the leader is {holder}"
         await self._write(version, self._identity)
         self._held_until = asked_at + self._duration * 2 / 3
-        return "leading: this replica acts"
+        return "this replica is the leader"
 
     async def _give_up(self) -> None:
         lease = await self._read()

@@ -1,4 +1,4 @@
-"""The ledger as a ConfigMap. A label on it stops all repairs."""
+"""Stores the ledger in a ConfigMap. A label on that ConfigMap stops all actions."""
 
 from msgspec import Struct
 
@@ -54,7 +54,7 @@ class ConfigMapStore:
 
 
 async def ledger_namespace(api: Api) -> str | None:
-    """Where a watch keeps its ledger, if one does. Raises InputError."""
+    """Find the namespace of the ledger, or return None. Raises InputError."""
     query = {
         "labelSelector": ",".join(f"{key}={value}" for key, value in OURS.items()),
         "fieldSelector": f"metadata.name={NAME}",
@@ -68,7 +68,7 @@ async def ledger_namespace(api: Api) -> str | None:
             query,
         )
     except ApiError as error:
-        hint = "; --namespace spares the search" if error.status == 403 else ""
+        hint = "; give --namespace" if error.status == 403 else ""
         raise InputError(f"cannot find the ledger: {error}{hint}") from None
     if len(found) > 1:
         raise InputError(f"there is a ledger in each of {listed(found)}: choose with --namespace")
