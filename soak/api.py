@@ -1,4 +1,4 @@
-"""The API server, for those who have to outlast its restarts."""
+"""An API server client that keeps working when the server restarts."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""The time that counts against a promise."""
+"""Measures the time that the watch takes, without the time of restarts."""
 
 import asyncio
 import time
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class Clock:
-    """It stands still while the watch or the API server is being started again."""
+    """It stands still while the watch or the API server is restarting."""
 
     def __init__(self):
         self.watch_started = 0.0
@@ -24,7 +24,10 @@ class Clock:
         self._stopped_at = None
 
     async def until(self, condition, seconds, anew=False):
-        """Whether it came true in time. With `anew`, each new watch has the whole time."""
+        """Return whether it became true in time.
+
+        With `anew`, each new watch gets the whole time.
+        """
         began = self.now()
         while not condition():
             if self.now() - max(began, self.watch_started if anew else 0) > seconds:

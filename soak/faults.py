@@ -1,4 +1,4 @@
-"""What befalls a node. Each is given a Trial, and leaves the node well."""
+"""The faults of the soak. Each gets a Trial, and leaves its node healthy."""
 
 import time
 
@@ -26,7 +26,7 @@ async def frozen_exporter(it):
 
 
 async def frozen_hostengine(it):
-    """It still lists its GPUs, so only a restart of the exporter that fails points to it."""
+    """A frozen hostengine still lists its GPUs, so only a failed exporter restart shows it."""
     _freeze(it.host.hostengine.gpus + it.host.exporter.gpus)
     await it.is_repaired(Code.EXPORTER_FROZEN, EXPORTER, BOTH)
 
@@ -141,4 +141,4 @@ LOOK_ALIKES = (
 )
 FAULTS = (*MONITORING, *GPU, *LOOK_ALIKES)
 DECK = (*MONITORING, *GPU * 3, *LOOK_ALIKES * 4)
-"""About half of it is harmless. Repairs are the fewest, since they take the longest."""
+"""About half are harmless. Repairs are the fewest, since they take the longest."""

@@ -17,7 +17,7 @@ CORDON = "cordon"
 
 class Agent(SimAgent):
     def lose_state(self):
-        """As one that is restarted without its state folder."""
+        """Make the agent forget its faults, as after a restart without its state folder."""
         self.tracker.faults.clear()
         self.sample()
 

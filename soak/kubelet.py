@@ -12,7 +12,7 @@ TIME_TO_STOP = 1.5
 
 
 class FleetKubelet(Kubelet):
-    """It follows pods instead of listing them, and tells the truth what becomes of them."""
+    """It watches pods instead of listing them, and reports their changes to `Truth`."""
 
     def __init__(self, plane, truth):
         super().__init__(plane)
@@ -21,7 +21,7 @@ class FleetKubelet(Kubelet):
         """By UID, the pods that are to start or stop, and from when."""
 
     async def _stop(self):
-        """Also what `run` has left: a dead watch's long polls, or after Ctrl-C the whole soak."""
+        """Also stop what `run` has left: a dead watch's long polls, or after Ctrl-C the whole soak."""
         await self._cancel_other_tasks()
         await super()._stop()
 

@@ -1,4 +1,4 @@
-"""One soak: deals the faults out, and meanwhile kills the watch and the API server."""
+"""Runs one soak: injects the faults, and meanwhile kills the watch and the API server."""
 
 import asyncio
 import random
@@ -17,7 +17,7 @@ from soak.watch import Watch
 
 
 class Soak:
-    """The seed decides what befalls which node, and in what order. The timing is the machine's."""
+    """The seed decides which node gets which fault, and in what order. The timing can vary."""
 
     def __init__(self, plane, scale, deck, seed, log, watch_options=()):
         self.plane, self.scale = plane, scale
@@ -85,12 +85,12 @@ class Soak:
             tasks.create_task(self._disturb(disturbances))
             deal = zip(self._shuffled(nodes), self._shuffled(self._deck), strict=True)
             for number, (node, fault) in enumerate(islice(deal, self.scale.faults)):
-                # Each round takes the next GPU, since a third fault would be for a person to lift.
+                # Each round takes the next GPU, since a third fault would need a `release`.
                 gpu = node.host.gpus[number // len(nodes) % len(node.host.gpus)]
                 tasks.create_task(try_out(node, gpu, fault))
 
     def _shuffled(self, items):
-        """For ever, and each once before any comes again."""
+        """Yield faults for ever, each kind once before any is repeated."""
         while True:
             yield from self._random.sample(items, len(items))
 

@@ -1,4 +1,4 @@
-"""How large a soak is, how it sets the watch, and what the watch then has to keep to."""
+"""The size of a soak, the watch's settings for it, and the time limits."""
 
 import math
 from dataclasses import dataclass
@@ -23,9 +23,9 @@ class Scale:
     repair_percent: int = 5
     quarantine_percent: int = 7
     action_time: float = 120.0
-    """With the wait for a place in the budget."""
+    """It includes the wait for the budget."""
     slack: float = 1.0
-    """Stretches every promise, for a machine that is busy with other things."""
+    """Multiplies every time limit, for a busy machine."""
 
     @property
     def options(self):
@@ -50,12 +50,14 @@ class Scale:
 
     @property
     def to_find_darkness(self):
-        """A look that sees it, the time that a hiccup may last, and two looks that agree."""
+        """One check that sees it, the time that a short failure may last, and two checks that
+        agree.
+        """
         return self.slack * (DetectionConfig().settle_time + 5 * self.interval)
 
     @property
     def to_find_a_gpu_fault(self):
-        """An agent tells at once, but a watch that has just started has to come round to it."""
+        """An agent reports at once, but a new watch needs one sweep to reach it."""
         return self.slack * 3 * self.interval
 
     @property

@@ -1,4 +1,4 @@
-"""What a soak came to."""
+"""Prints the results of a soak."""
 
 import os
 import statistics

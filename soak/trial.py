@@ -1,4 +1,4 @@
-"""One fault on one node: what it allows the watch to do, and what it demands."""
+"""One fault on one node: what the watch may do, and what it must do."""
 
 import time
 from contextlib import asynccontextmanager
@@ -30,7 +30,10 @@ class Trial:
             self._truth.breach(Breach.MISSED, self._name, f"no {code} within {promised:g}s")
 
     async def is_repaired(self, code, *attempts):
-        """Each attempt is the roles that it restarts. A node whose budget ends first stays dark."""
+        """Each attempt lists the roles that it restarts.
+
+        A node whose budget ends first stays broken.
+        """
         began, left = time.monotonic(), ATTEMPTS_PER_NODE - self._truth.attempts[self._name]
         self._case.restarts_due.extend(role for roles in attempts[:left] for role in roles)
         await self.is_found(code)
@@ -46,7 +49,7 @@ class Trial:
 
     @asynccontextmanager
     async def quarantined(self):
-        """The mark has to stand throughout the block, after which the node is rebooted."""
+        """The mark must stay throughout the block. Then the node is rebooted."""
         began, case, marks = time.monotonic(), self._case, self._truth.marks[self._name]
         case.mark = self._node.mark_for(self.gpu)
         await self.is_found(Code.XID)
@@ -78,11 +81,11 @@ class Trial:
         await self._demand("a new exporter", lambda: self.host.exporter.address != before)
 
     async def linger(self):
-        """Long enough for the watch to do something wrong."""
+        """Wait long enough for the watch to do something wrong."""
         await self._clock.sleep(self.scale.hold + 2 * self.scale.interval)
 
     async def mend(self):
-        """As a person would."""
+        """Repair the node as a person would."""
         self._case.known_since = None
         self.host.boot()
         await self.is_ok()

@@ -1,4 +1,4 @@
-"""What is really so on each node, and whether what the watch says and does fits it."""
+"""Knows the real state of each node, and checks the watch's reports and actions against it."""
 
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from enum import StrEnum
 from gpuvigil.core.model.findings import Code, Kind
 from soak.scale import ATTEMPTS_PER_NODE
 
-# Cordons and rules reach us by two streams, so a lift can be seen after the mark that followed it.
+# Cordons and rules arrive on two streams, so a removal can be seen after the next mark.
 _STREAM_SKEW = 0.1
 
 
@@ -22,14 +22,14 @@ class Breach(StrEnum):
 
 @dataclass
 class Case:
-    """The injector's word on a node, for as long as one fault lasts."""
+    """What is expected of a node, for as long as one fault lasts."""
 
     name: str = "no fault"
     kinds: set[Kind] = field(default_factory=set)
-    """Of the findings that would be true."""
+    """The kinds of the findings that would be correct."""
     raised: set[Code] = field(default_factory=set)
     known_since: float | None = None
-    """While the fault stands, and the watch has told of it."""
+    """Set while the fault is active and the watch has reported it."""
     restarts_due: deque[str] = field(default_factory=deque)
     own_deletions: set[str] = field(default_factory=set)
     mark: str | None = None
@@ -37,7 +37,7 @@ class Case:
 
 
 class Truth:
-    """Times are passed in. Actions are noted as the API server shows them, not as they are told."""
+    """Times are passed in. Actions are taken from the API server, not from the watch's log."""
 
     def __init__(self, scale):
         self.cases = defaultdict(Case)

@@ -1,4 +1,4 @@
-"""The watch under test, through all of its deaths."""
+"""Runs the watch under test, and starts it again after each kill."""
 
 import asyncio
 import json
@@ -23,11 +23,11 @@ class _Process(Watcher):
 
 
 class Watch:
-    """Hands its findings and reports to the truth."""
+    """Passes its findings and reports to `Truth`."""
 
     def __init__(self, arguments, truth, log):
         self.peaks = []
-        """MiB, of each process."""
+        """The peak memory of each process, in MiB."""
         self._arguments = arguments
         self._truth = truth
         self._log = log

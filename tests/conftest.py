@@ -35,7 +35,7 @@ def _nothing_of_the_users(monkeypatch, tmp_path):
 
 @pytest.fixture
 def samples():
-    """Real inputs belong to their authors, so they are kept beside the repository."""
+    """The real samples belong to their authors, so they are kept beside the repository."""
     if not SAMPLES.is_dir():
         pytest.skip("the real samples are not beside this checkout")
     return SAMPLES

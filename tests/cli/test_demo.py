@@ -19,7 +19,7 @@ def test_the_demo_finds_what_it_planted():
         "taint",
         "untaint",
     ]
-    assert "8 of 8 GPUs are proven fresh" in result.out
+    assert "8 of 8 GPUs have fresh metrics" in result.out
     assert "18 of 18" in result.out
     assert "keeps work off 0000:1d:00 alone" in result.out
     assert re.search("waiting: .* not loaded\n  keeps the pod from starting", result.out)

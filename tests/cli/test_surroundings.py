@@ -1,4 +1,4 @@
-"""Pipes, clients, exporters and files around a watch or an agent that must not stall or fool it."""
+"""A watch or an agent must keep working despite bad pipes, clients, exporters and files."""
 
 import fcntl
 import json

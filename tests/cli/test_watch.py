@@ -1,4 +1,4 @@
-"""`watch` on targets and on this host. systemd is stood in for by a `systemctl` on PATH."""
+"""`watch` on targets and on this host. A `systemctl` script on PATH replaces systemd."""
 
 import json
 import os

@@ -172,7 +172,10 @@ def test_what_cannot_be_read():
         result = gpuvigil("xid", "-", stdin=nothing)
         assert (result.code, "is empty" in result.out, "No XID" in result.out) == (3, True, False)
     result = gpuvigil("xid", "-", "--format=json", stdin=f"somebody saw {XID}".encode())
-    assert (result.code, "cannot tell who" in json.loads(result.out)["unknown"]) == (3, True)
+    assert (result.code, "that the kernel wrote it" in json.loads(result.out)["unknown"]) == (
+        3,
+        True,
+    )
     assert gpuvigil("xid", "-", stdin=f"somebody saw {XID}\n{XID}".encode()).code == 1
     Path("noise").write_bytes(bytes(range(128, 256)) * 9)
     Path("cut.gz").write_bytes(gzip.compress(XID.encode())[:-9])

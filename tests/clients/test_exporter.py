@@ -35,7 +35,7 @@ BAD_ANSWERS = {
     "cut": (lambda *_: response(PAGE)[:-999], "exporter-hung", "cut off"),
     "401": (always(status=401), "no-access", "HTTP 401"),
     "429": (always(status=429), "no-access", "HTTP 429"),
-    "wants TLS": (
+    "needs TLS": (
         always(b"Client sent an HTTP request to an HTTPS server.", 400),
         "no-access",
         "TLS",

@@ -1,4 +1,4 @@
-"""The bytes here are written out from DCGM's headers, not from our own definitions."""
+"""The bytes here come from DCGM's headers, not from our own definitions."""
 
 import asyncio
 import struct
@@ -34,10 +34,10 @@ def test_the_request(serve):
         (answering(0, -56), 0, "has no NVML"),
         (answering(0, 0), 0, "lists 0 GPUs"),
         (answering(0, -12), None, "status -12"),
-        (answering(99, 0), None, "no protocol version"),
-        (answering(8, 0, HEAD[:16] + struct.pack("<i", -12) + HEAD[20:]), None, "no protocol"),
-        (lambda *_: b"HTTP/1.1 400 Bad Request\r\n\r\n", None, "no protocol version"),
-        (lambda *_: HEAD, None, "hung up"),
+        (answering(99, 0), None, "unknown protocol version"),
+        (answering(8, 0, HEAD[:16] + struct.pack("<i", -12) + HEAD[20:]), None, "unknown protocol"),
+        (lambda *_: b"HTTP/1.1 400 Bad Request\r\n\r\n", None, "unknown protocol version"),
+        (lambda *_: HEAD, None, "closed the connection"),
     ],
 )
 def test_answers(serve, handler, gpus, detail):

@@ -189,7 +189,7 @@ def test_a_missing_permission_is_named_and_the_rest_goes_on(plane, kubelet, reso
     result = audit_directly(account_with(plane, f"without-{resource}", role))
     assert (result.code, result.nodes["a"]["state"]) == (3, state)
     (finding,) = result.report["findings"]
-    assert finding["evidence"] == f"we lack the permission to list {resource}"
+    assert finding["evidence"] == f"there is no permission to list {resource}"
     assert f"resources: [{resource}], verbs: [list]" in finding["remedy"]
 
 

@@ -40,7 +40,7 @@ FAST = ["--listen=127.0.0.1:0", "--grace=2s", "--lease-duration=3s", "--max-quar
 
 
 class OperandsKubelet(Kubelet):
-    """It would take our pods for DCGM's."""
+    """The simulated kubelet would take our pods for DCGM's."""
 
     async def _sync(self, pod):
         if pod["metadata"]["namespace"] != HOME:
@@ -56,7 +56,7 @@ def release(plane):
 
 
 def add_pod(plane, name, labels, owner=None, **spec):
-    """It fits no node, so nothing runs it."""
+    """A pod that fits no node, so nothing runs it."""
     metadata = {"name": name, "labels": labels, "ownerReferences": [owner] if owner else []}
     spec |= {"nodeSelector": {"test/no-node": "has-this"}}
     spec |= {"containers": [{"name": "main", "image": "main"}]}
@@ -69,7 +69,7 @@ def rule(name="new", labels=OURS, effect="NoSchedule", **selector):
 
 
 def run_agent(release, agent, folder, node, number):
-    """As the kubelet would run the pod that the chart's DaemonSet has made for this node."""
+    """Run the chart's agent pod for this node, as the kubelet would."""
     machine, daemon_set = (
         Machine(folder / node, node, gpus=2),
         release.workload("daemonsets", "agent"),
@@ -119,7 +119,7 @@ def test_it_watches_then_repairs_and_quarantines_then_goes(plane, release, watch
         watcher = start_watch()
         eventually(lambda: "gpuvigil-ledger" in str(plane.items(CONFIG_MAPS)))
         eventually(lambda: watcher.states() == {"deaf": "ok"})
-        assert "lack the permission" not in watcher.log
+        assert "no permission" not in watcher.log
         watcher.kill()
         deafen(host)
 
@@ -141,7 +141,7 @@ def test_it_watches_then_repairs_and_quarantines_then_goes(plane, release, watch
         eventually(lambda: (dra.taints(plane), dra.cordoned(plane)) == marked)
         eventually(lambda: dra.gpu_health(plane, "dra") == "False")
         eventually(lambda: "GpuvigilTaint" in str(plane.items("/api/v1/namespaces/default/events")))
-        assert "lack the permission" not in watcher.log
+        assert "no permission" not in watcher.log
         watcher.kill()
 
     add_pod(
@@ -163,7 +163,7 @@ def test_it_watches_then_repairs_and_quarantines_then_goes(plane, release, watch
     assert (plane.items(LEASES), leftovers(plane)) == ([], "")
     assert "gpuvigil-ledger" not in str(plane.items(CONFIG_MAPS))
 
-    # With the ledger gone, the marks themselves say what they stand for.
+    # Without the ledger, the marks themselves name their faults.
     again = gpuvigil("uninstall", "-n", HOME, "--kubeconfig", plane.kubeconfig)
     assert again.out.count(": kept ") == 2
     release.apply({"uninstall": {"liftMarks": True}})
@@ -283,7 +283,7 @@ def test_the_watchs_token_does_no_more_than_we_say(plane, release):
         ("cannot get", "GET", f"/api/v1/namespaces/{HOME}/secrets/sh.helm.release.v1.gpuvigil.v1"),
         ("cannot get", "GET", f"{CONFIG_MAPS}/kube-root-ca.crt"),
     ]
-    # Policies come into force a moment after they are made.
+    # Admission policies take effect a moment after they are created.
     eventually(lambda: "gpuvigil may" in answer("POST", dra.RULES, rule()))
     eventually(lambda: "gpuvigil may" in answer("DELETE", f"{THEIR_PODS}/bare"))
     eventually(lambda: "gpuvigil must" in answer("PATCH", cordoned, mark))
@@ -346,7 +346,7 @@ def test_the_agent_runs_on_gpu_nodes_and_leaves_for_each_operators_upgrade(plane
 
 
 def assert_trusted(release, folder, deployment):
-    """The webhook, run with these files, is one that the API server would believe."""
+    """Check that the API server would trust the webhook when it runs with these files."""
     client = release.plane.call("GET", HOOKS)["webhooks"][0]["clientConfig"]
     tls = ssl.create_default_context(cadata=base64.b64decode(client["caBundle"]).decode())
     name = "{name}.{namespace}.svc".format(**client["service"])

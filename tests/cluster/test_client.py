@@ -93,7 +93,7 @@ def test_kubeconfig_files_are_found_and_merged(plane):
 def test_a_rewritten_kubeconfig_is_read_again_but_not_for_another_server(plane):
     async def use(api):
         plane.kubeconfig_for({"token": plane.token}, "config", server="https://127.0.0.1:1")
-        with pytest.raises(ApiError, match="refuses our credentials"):
+        with pytest.raises(ApiError, match="refuses the credentials"):
             await NODES.list(api)
         plane.kubeconfig_for({"token": plane.token}, "config")
         return await NODES.list(api)
@@ -122,7 +122,7 @@ def test_inside_a_pod_a_rotated_token_is_picked_up(plane, tmp_path):
 @pytest.mark.parametrize(
     ("user", "cluster", "cause"),
     [
-        ({"token": "s3cret"}, {}, "refuses our credentials"),
+        ({"token": "s3cret"}, {}, "refuses the credentials"),
         (
             {"token": "s3cret"},
             {"server": f"https://127.0.0.1:{closed_port()}"},

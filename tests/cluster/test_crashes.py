@@ -109,10 +109,10 @@ def test_a_standby_finishes_what_the_leader_began(plane, kubelet, deaf, proxy, w
 
     proxy.after = kill
     leader = watch("--kubeconfig", proxy.kubeconfig, *FAST)
-    eventually(lambda: "leading" in leader.log)
+    eventually(lambda: "is the leader" in leader.log)
     standby = watch("--kubeconfig", plane.kubeconfig, *FAST)
     standby.wait_for(action="cured")
-    assert "standing by" in standby.log
+    assert "standby" in standby.log
     assert (kubelet.deletions, outcomes(plane)) == (IN_ORDER, ["cured"])
     assert [it["action"] for it in standby.events(event="acted")] == ["restart-exporter", "cured"]
 

@@ -83,7 +83,7 @@ else:
         assert "Cannot load NVML" in problems(nodes["deaf"])["hostengine-blind"]
         unexplained, *unguarded = nodes["silent"]["findings"]
         assert [it["code"] for it in unguarded] == ["unguarded"] * 2
-        assert "cannot tell" in unexplained["evidence"]
+        assert "it is not known" in unexplained["evidence"]
         engine, exporter = (
             unexplained["remedy"].index(
                 f"delete pod {kubelet.pod('silent', it)['metadata']['name']}"

@@ -105,8 +105,8 @@ def test_work_stays_off_a_broken_gpu_until_it_is_proven_well(plane, gpu_node, qu
     assert "the node has rebooted" in watcher.wait_for(action="untaint")["detail"]
     eventually(lambda: (gpu_health(plane, "a"), watcher.states()) == ("True", {"a": "ok"}))
     eventually(lambda: "GpuvigilUntaint" in plane.kubectl("describe", "node", "a"))
-    assert "lack the permission" not in watcher.log
-    assert watcher.log.count("does not know the taint effect None") == 1
+    assert "no permission" not in watcher.log
+    assert watcher.log.count("does not support the taint effect None") == 1
 
 
 def test_mig_and_a_name_that_changes_and_the_marks_of_others(plane, gpu_node, quarantining):
@@ -154,7 +154,7 @@ def test_what_only_looks_like_a_fault(plane, gpu_node, quarantining, tmp_path):
     gpu_node("old-line", machine=scarred).machine.log_xid(1, 43)
     troubled, foreign = gpu_node("troubled"), gpu_node("foreign", PLUGIN, namespace=NAMESPACE)
     foreign.machine.log_xid(0, 79)
-    # This node's agent tells of the GPUs of another.
+    # This node's agent reports the GPUs of another node.
     dra.add_node(plane, "liar")
     dra.add_agent_pod(plane, "liar", (foreign.host, foreign.port))
     dra.publish(plane, "liar", dra.devices_of(["GPU-1", "GPU-2"]))
@@ -243,7 +243,7 @@ def test_our_cordon_stays_while_another_tool_empties_the_node(plane, gpu_node, q
     assert cordoned(plane) == ["a"]
     plane.call("PATCH", path, {"spec": {"taints": None}})
     watcher.wait_for(action="uncordon")
-    assert "this replica acts" in watcher.log
+    assert "this replica is the leader" in watcher.log
 
 
 def test_gpu_healthy_is_true_only_while_that_is_seen(plane, gpu_node, quarantining):

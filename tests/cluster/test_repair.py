@@ -63,7 +63,7 @@ def test_the_deaf_hostengine_is_cured_by_two_deletions_once_the_driver_is_up(
     assert kubelet.deletions == IN_ORDER
     eventually(lambda: watcher.states() == {"a": "ok"})
     assert watcher.metric("repairs_total", outcome="cured") == 1
-    assert "lack the permission" not in watcher.log
+    assert "no permission" not in watcher.log
 
     eventually(lambda: "GpuvigilCured" in plane.kubectl("describe", "node", "a"))
     shown = gpuvigil("status", "a", "--kubeconfig", plane.kubeconfig).out
@@ -82,7 +82,7 @@ def test_each_fault_gets_the_least_that_cures_it(plane, kubelet, repairing):
     gappy.exporter.gpus[2].lost_fields = {GPU_UTIL}
     freeze(engine.exporter.gpus + engine.hostengine.gpus)
     freeze(never.exporter.gpus + never.hostengine.gpus + never.gpus)
-    # A node that is well keeps this from being an outage.
+    # A healthy node keeps this from being an outage.
     kubelet.add_node("well")
     budgets = ("--max-concurrent-percent=100", "--outage-percent=100")
 
@@ -195,7 +195,7 @@ def test_the_off_switches_and_a_persons_repair(plane, kubelet, watch, repairing)
     deafen(second)
     watcher.wait_for(node="b", reason="hourly-budget")
     result = gpuvigil("repair", "b", "--kubeconfig", plane.kubeconfig, *FAST)
-    assert (result.code, result.out) == (0, "b: cured: 8 of 8 GPUs are proven fresh\n")
+    assert (result.code, result.out) == (0, "b: cured: 8 of 8 GPUs have fresh metrics\n")
     assert "the hostengine lists 8 GPUs" in result.err
     assert kubelet.deletions == [*IN_ORDER, ("b", "hostengine"), ("b", "exporter")]
 

@@ -30,7 +30,7 @@ ALL_THREE = [f"--also-gate={it}" for it in ("device-plugin", "feature-discovery"
 
 @pytest.fixture(scope="module", autouse=True)
 def _operator_is_installed(plane):
-    """Before any webhook is, so that the claim templates are older than it."""
+    """Install the operator before the webhook, so that its claim templates are older."""
     admin = {"metadata": {"labels": {"resource.kubernetes.io/admin-access": "true"}}}
     plane.call("PATCH", f"/api/v1/namespaces/{NAMESPACE}", admin)
     made = [
@@ -103,7 +103,7 @@ def install(plane, daemon_sets):
 
 
 def pods_of(plane, names, other_than=()):
-    """By the name of their DaemonSet, once each has one."""
+    """Return the pods by the name of their DaemonSet, once each has one."""
     old = {pod["metadata"]["uid"] for pod in other_than}
 
     def found():
@@ -267,7 +267,7 @@ def test_guarded_the_deaf_hostengine_ends_with_fresh_data_and_no_watch(plane, tm
         assert audited(plane).report["gpus"]["fresh"] == 8
         assert kubelet.restarts == []
 
-        # No gate stands before a container that restarts in place.
+        # A container that restarts in place does not pass the gate again.
         host = kubelet.hosts["a"]
         kubelet.set_driver("a", False)
         for role in roles:

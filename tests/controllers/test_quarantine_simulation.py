@@ -1,5 +1,7 @@
-"""Random faults, reboots, releases, crashes, changes of the date, failing writes and restored
-ledgers. The test holds the truth about each GPU."""
+"""Random faults, reboots, releases, crashes, date changes, failing writes and restored ledgers.
+
+The test knows the real state of each GPU.
+"""
 
 import asyncio
 import random
@@ -38,7 +40,7 @@ class World:
             if change.is_removal:
                 rules = {"lifted only on proof": well_for >= HOLD or gpu in self.released}
             else:
-                # With no word from the agent, the ledger is believed.
+                # Without an agent's report, the ledger counts.
                 unsure = node in self.fleet.silent or now() < self.silent_until[node]
                 rules = {
                     "no healthy GPU is marked": well_for < 2 * HOLD or unsure,
@@ -51,7 +53,7 @@ class World:
     async def fault(self, node):
         index = self.dice.randrange(2)
         gpu = node, self.fleet.by_name[node].gpus[index].pci
-        # A third one is lifted only by a person, and a silent agent cannot call a lift off.
+        # Only a person ends a third quarantine, and an unreachable agent cannot stop a removal.
         if self.faults[gpu] < 2 and node not in self.fleet.silent:
             self.faults[gpu] += 1
             self.broken.add(gpu)

@@ -110,7 +110,7 @@ async def test_the_exporter_is_spared_if_the_hostengine_stays_deaf():
     assert (fleet.deleted(), outcomes(fleet)) == (["hostengine"] * 2, ["failed"] * 2)
     (failure, _) = (event for event in fleet.events if event.action == "failed")
     assert "to list its GPUs" in failure.detail
-    assert "a person" in failure.detail
+    assert "by hand" in failure.detail
 
 
 @virtual
@@ -456,7 +456,7 @@ async def test_slow_evidence_of_one_node_does_not_hold_up_the_others():
     async with fleet.watched(budget=Budget(max_concurrent_percent=20)):
         await sleep(HOUR)
     assert outcomes(fleet) == ["cured"] * 4
-    # Nodes are looked at in turn, so the first can begin a tick before the rest are found.
+    # Nodes are checked in turn, so the first repair can start a tick before the rest are found.
     assert fleet.ledger.attempts[-1].started - fleet.ledger.attempts[0].started < 120
 
 

@@ -1,4 +1,4 @@
-"""Random faults, crashes, API errors, full disks and changed dates. The test holds the truth."""
+"""Random faults, crashes, API errors, full disks and date changes, against the known real state."""
 
 import asyncio
 from collections import Counter

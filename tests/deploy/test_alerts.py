@@ -18,7 +18,7 @@ RULES = [it for group in yaml.safe_load(RULES_FILE.read_text())["groups"] for it
 ALERTS = [it["alert"] for it in RULES if "alert" in it]
 PROMTOOL = shutil.which("promtool") or ROOT / ".tools/debian/usr/bin/promtool"
 SELECTOR = re.compile(r"gpuvigil[_:][\w:]+(?:\{[^}]*\})?")
-# These have a row for a node only while it is so. Their twins have one for every label value.
+# These have a row for a node only while it has the problem. The others always have rows.
 TWINS = {
     "gpuvigil_node_finding": "gpuvigil_findings",
     "gpuvigil_node_refused": "gpuvigil_refusals_total",

@@ -57,7 +57,7 @@ class Wait:
 
 
 def told(*tallies):
-    """An attempt that finds these in turn, and then the last for ever."""
+    """Return a probe that gives these results in turn, and then the last for ever."""
     left = list(tallies)
     return lambda _: left.pop(0) if len(left) > 1 else left[0]
 
@@ -102,7 +102,7 @@ def test_it_passes_within_two_seconds_of_the_drivers_return(machine):
     before = work_done()
     wait = Wait(DriverProbe(machine.root), {5: machine.load_module})
     assert wait.outcome.is_open
-    # The try's CPU time stands for its length, which a busy machine would stretch.
+    # Measure the try's CPU time, because a busy machine stretches its real time.
     assert wait.now - 5 + work_done() - before < 2
 
 

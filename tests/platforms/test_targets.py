@@ -47,14 +47,14 @@ def test_addresses(target, url):
         ("@gone", "cannot read gone: No such file"),
         ("@", "needs the name of a file"),
         (".", "is a folder"),
-        ("gpu-a:http", "no valid address"),
+        ("gpu-a:http", "not a valid address"),
         ("gpu-a:70000", "out of range"),
         ("gpu-a:0", "neither a URL"),
-        ("ftp://gpu-a", "no http or https"),
+        ("ftp://gpu-a", "not an http or https"),
         ("a..b", "neither a URL"),
         ("gpu a", "neither a URL"),
         ("", "neither a URL"),
-        ("http://[::1", "no valid address"),
+        ("http://[::1", "not a valid address"),
     ],
 )
 def test_bad_targets(target, cause):

@@ -174,7 +174,7 @@ def test_a_missing_scontrol_is_named(audited):
         (["audit", "--platform=slurm", "127.0.0.1:1"], "not both"),
         (["audit", "--platform=local", "--exporter-url=127.0.0.1:1"], "goes with --platform slurm"),
         (["audit", "--exporter-url=ftp://127.0.0.1"], "--exporter-url: 'ftp://127.0.0.1' is no"),
-        (["audit", "--node=gpu[9-1]"], "is no host list"),
+        (["audit", "--node=gpu[9-1]"], "is not a host list"),
         (["watch", "--repair"], "needs --restart-command"),
     ],
 )

@@ -109,7 +109,7 @@ def test_a_drain_outlives_a_resume_and_the_ledger_but_not_a_release(
     watcher.wait_for(action="drain")
     slurm.update("gpu1", State="RESUME")
     eventually(lambda: len(watcher.events(action="drain")) == 2)
-    assert "someone removed it" in watcher.events(action="drain")[1]["detail"]
+    assert "it was removed while" in watcher.events(action="drain")[1]["detail"]
     watcher.kill()
 
     broken.stop()
@@ -163,7 +163,7 @@ def test_only_a_person_lifts_the_drains_of_both(slurm, state):
     reconcile("gpu1", FAULT, author=Author.HEALTHCHECK)
     assert reconcile("gpu1") == []
     assert "drained by the healthcheck" in gpuvigil("status", state).out
-    assert "run on the node itself" in gpuvigil("release", "--all", state).out
+    assert "release on the node itself" in gpuvigil("release", "--all", state).out
     assert slurm.drains() == {}
 
 

@@ -32,7 +32,7 @@ echo $? >"$node/code.new" && /bin/mv "$node/code.new" "$node/code"
 
 
 def by_slurmd(*nodes):
-    """The exit code and the words of each one's next check."""
+    """Return the exit code and the output of each node's next check."""
     for node in nodes:
         (node.root / "code").unlink(missing_ok=True)
     for node in nodes:
@@ -121,14 +121,14 @@ def test_the_hold_a_pause_and_a_release(slurm, slurm_node):
     gpuvigil("pause", state)
     sessions = len(node.calls("init"))
     code, said = node.check()
-    assert (code, "`gpuvigil pause` is in force" in said) == (1, True)
+    assert (code, "`gpuvigil pause` is active" in said) == (1, True)
     assert (slurm.drains(), len(node.calls("init"))) == ({}, sessions)
 
     gpuvigil("resume", state)
     assert "drained the node" in node.check()[1]
     node.reboot()
     code, said = node.check()
-    assert (code, "once it has been well" in said, [*slurm.drains()]) == (1, True, ["gpu1"])
+    assert (code, "stayed healthy" in said, [*slurm.drains()]) == (1, True, ["gpu1"])
 
     node.log_xid(1, 79)
     node.check()
@@ -209,7 +209,7 @@ def test_it_repairs_the_exporter(node, serve, tmp_path):
         ("drian = true", "unknown field `drian`"),
         ("hold = 300", "give a unit"),
         ('deadline = "1m"', "at most 30s"),
-        ('state_dir = "state"', "no absolute path"),
+        ('state_dir = "state"', "not an absolute path"),
         ("version = 2\nnew = 1", "has version 2"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Whose exporters a Service has shown, where names do not simply match."""
+"""Matching the exporters behind a Service with nodes, where their names differ."""
 
 import asyncio
 from dataclasses import replace as replace_fields

@@ -45,7 +45,7 @@ class Agent:
         assert "Traceback" not in self.log
 
     def start(self):
-        """Again on the same port, if it ran before."""
+        """Start it. It uses the same port as before, if it has run before."""
         with self._log.open("w") as log:
             command = [GPUVIGIL, "agent", f"--address={self.target}", *self._arguments]
             self.process = subprocess.Popen([*self._prefix, *command], stderr=log, env=self._env)
@@ -82,7 +82,7 @@ class Agent:
         return self.request("/metrics").body.decode()
 
     def gpus(self):
-        """Those on the page, by index."""
+        """Return the GPUs on the page, by index."""
         return {int(it.index): it for it in read_page(self.text().encode()).gpus.values()}
 
     def rows(self, name):
@@ -111,6 +111,6 @@ class Agent:
         return self
 
     def sample(self, more=2):
-        """Wait until what has happened so far must have been seen."""
+        """Wait until the agent must have seen all that has happened so far."""
         goal = self.own("samples_total") + more
         eventually(lambda: self.own("samples_total") >= goal)

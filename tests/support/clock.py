@@ -1,4 +1,4 @@
-"""An event loop on which time passes only when everything waits, and then at once."""
+"""An event loop with a virtual clock, which jumps ahead whenever all tasks wait."""
 
 import asyncio
 import functools
@@ -24,7 +24,7 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
 
 
 def on_virtual_clock(coroutine):
-    """Its result, and how many seconds it took."""
+    """Run a coroutine. Return its result, and how many virtual seconds it took."""
     with asyncio.Runner(loop_factory=_VirtualLoop) as runner:
         return runner.run(coroutine), runner.get_loop().time()
 

@@ -8,7 +8,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def commands_in(*pages):
-    """Each on one line, without its comment. A here-document's text is left out."""
+    """Return each command on one line, without its comment or a here-document's text."""
     text = "".join(page.read_text() for page in pages)
     script = "".join(re.findall(r"^```sh\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
     script = re.sub(r"(?<=<<EOF)\n.*?^EOF$", "", script, flags=re.DOTALL | re.MULTILINE)

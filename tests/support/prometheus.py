@@ -32,7 +32,7 @@ def query(url, expression):
 
 @contextmanager
 def prometheus(folder, jobs, prefix="", interval="1s"):
-    """Its URL and its process, once each target was scraped a few times."""
+    """Yield its URL and its process, once each target was scraped a few times."""
     config = {"global": {"scrape_interval": interval}, "scrape_configs": jobs}
     Path(folder, "prometheus.yml").write_text(json.dumps(config))
     address = f"127.0.0.1:{closed_port()}"
@@ -54,7 +54,7 @@ def prometheus(folder, jobs, prefix="", interval="1s"):
 
 @contextmanager
 def victoria_metrics(folder, jobs):
-    """Its URL, once each target was scraped a few times."""
+    """Yield its URL, once each target was scraped a few times."""
     config = {"global": {"scrape_interval": "1s"}, "scrape_configs": jobs}
     Path(folder, "scrape.yml").write_text(json.dumps(config))
     address = f"127.0.0.1:{closed_port()}"

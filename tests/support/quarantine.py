@@ -1,4 +1,4 @@
-"""The real watch, fault book and quarantiner on a simulated fleet, by a virtual clock."""
+"""The real watch, fault tracker and quarantine controller on a simulated fleet and clock."""
 
 import asyncio
 from asyncio import sleep

@@ -1,4 +1,4 @@
-"""The real watch and repairer over simulated hosts, on a virtual clock, with default settings."""
+"""The real watch and repair controller on simulated hosts and a virtual clock, with defaults."""
 
 import asyncio
 import random
@@ -66,7 +66,7 @@ class Store(MemoryStore):
 
 
 async def release_at(date, store, isolator, node, gpu=None):
-    """`gpuvigil release` on a machine that has this date, and is told no better one."""
+    """Run `gpuvigil release` on a machine that has this date, and no shared clock."""
 
     async def load():
         return replace(await store.load(), time=None)
@@ -185,7 +185,7 @@ class Fleet(SimPlatform):
         )
 
     async def process(self, repair=True, budget=None):
-        """One life of `gpuvigil watch`. It keeps nothing but the store."""
+        """One run of `gpuvigil watch`. Only the store outlives it."""
         attempts = self.attempts()
         self.repairer = RepairController(
             attempts, budget or Budget(), self.store if repair else None

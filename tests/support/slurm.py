@@ -52,7 +52,7 @@ class Slurm:
         _script("halt", self.folder, name)
 
     def boot(self, name, missing_gpus=0):
-        """Its slurmd starts anew, and registers as after a reboot."""
+        """Restart a node's slurmd, so that it registers as after a reboot."""
         self.power_off(name)
         whole = (gres := self.folder / "gres.conf").read_text()
         gres.write_text("".join(whole.splitlines(keepends=True)[missing_gpus:]))
@@ -67,12 +67,12 @@ class Slurm:
         return dict(line.split(" ", 1) for line in lines.splitlines())
 
     def drains_ever(self):
-        """Each one that slurmctld has logged, however soon it was lifted."""
+        """Return each drain that slurmctld has logged, even a short one."""
         log = (self.folder / "logs/slurmctld.log").read_text()
         return re.findall(r"update_node: node (\S+) state set to DRAIN", log)
 
     def start_job(self, node, gpus=1):
-        """It runs until `finish`."""
+        """Start a job that runs until `finish`."""
         script = "touch began-$SLURM_JOB_ID; until [ -e end-$SLURM_JOB_ID ]; do sleep 0.1; done"
         where = ("--output=/dev/null", f"--nodelist={node}", f"--gres=gpu:{gpus}")
         job = self.run("sbatch", "--parsable", *where, "--wrap", script)

@@ -1,6 +1,6 @@
-"""Stands in for a process in state D, which no test can make.
+"""Simulates a process in state D, which no test can create.
 
-Only its tracer can reap a process that is traced. So to its parent, it lives through SIGKILL.
+Only its tracer can reap a traced process. So for its parent, it survives SIGKILL.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ _PTRACE_SEIZE, _WAIT_FOR_ANY_KIND = 0x4206, 0x40000000
 
 @contextmanager
 def unkillable(*pids):
-    """Gives a function that takes hold of further processes."""
+    """Yield a function that makes more processes unkillable."""
     libc, held = ctypes.CDLL(None, use_errno=True), []
 
     def hold(*more):

@@ -4,7 +4,10 @@ import time
 
 
 def eventually(condition, seconds=60):
-    """Other processes keep their own time, so there is no clock to pass in."""
+    """Poll until the condition is true.
+
+    Other processes run in real time, so no clock is passed in.
+    """
     began = time.monotonic()
     while not (result := condition()):
         waited = time.monotonic() - began

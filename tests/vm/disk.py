@@ -108,7 +108,7 @@ class Disk:
         self.shell(f"ldconfig; depmod {release}")
 
     def add_gpuvigil(self):
-        """By the manual's words, but for those that need systemd to be running."""
+        """Install as the manual says, except for the commands that need a running systemd."""
         source, wheels = self.root / "root/gpuvigil", HOME / "wheels"
         source.mkdir()
         run("cp", "-r", "pyproject.toml", "README.md", "LICENSE", "src", "deploy", source, cwd=ROOT)

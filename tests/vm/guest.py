@@ -54,12 +54,12 @@ class Guest(ExitStack):
         return run(*self._ssh, "bash -e", input=script, timeout=SLOW)
 
     def ask(self, command):
-        """What it prints, whether or not it fails."""
+        """Return a command's output, whether or not it fails."""
         words = [*self._ssh, command]
         return subprocess.run(words, input="", capture_output=True, text=True, timeout=SLOW).stdout
 
     def log(self, message):
-        """As the kernel's own record."""
+        """Write a line to the kernel log, as the kernel's own record."""
         self.run(f"echo '{message}' > /sys/module/nvidia/parameters/say")
 
     def tunnel(self, plane, kubelet_port):

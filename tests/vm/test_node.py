@@ -75,7 +75,7 @@ def tunnel(guest, plane, kubelet_port):
         guest.run("systemctl enable --now kubelet")
         for state in ("create", "condition=Ready"):
             plane.kubectl("wait", f"node/{NODE}", f"--for={state}", f"--timeout={SLOW}s")
-        # No node lifecycle controller runs to lift it.
+        # No node lifecycle controller runs to remove it.
         plane.kubectl("taint", "node", NODE, "node.kubernetes.io/not-ready-")
         labels = {"pod-security.kubernetes.io/enforce": "privileged"}
         plane.call("POST", "/api/v1/namespaces", {"metadata": {"name": HOME, "labels": labels}})
@@ -97,9 +97,9 @@ def test_the_units_see_a_fault_and_go_without_a_trace(guest):
     assert [it["pci"] for it in faults] == ["0000:19:00"], "what a program writes is no record"
 
     guest.run("gpuvigil pause --timeout 5m; rmmod nvidia; modprobe nvidia; gpuvigil resume")
-    soon(lambda: "the driver was loaded anew" in guest.ask("curl -s 127.0.0.1:9400/v1/report"))
+    soon(lambda: "the driver was reloaded" in guest.ask("curl -s 127.0.0.1:9400/v1/report"))
 
-    # The first is a usage error. The second can pass: sshd has that port.
+    # The first is a usage error. The second is temporary: sshd has that port.
     guest.run(
         "printf 'AGENT_ARGS=--misspelt\\nWATCH_ARGS=--listen=:22\\n' > /etc/default/gpuvigil\n"
         "systemctl restart gpuvigil-agent gpuvigil-watch"

@@ -143,7 +143,7 @@ def test_a_new_certificate_is_served_and_half_of_one_is_not(tmp_path):
         assert webhook.request(body)[0] == 200
         new.issue_cert("127.0.0.1").cert_chain_pems[0].write_to_path(webhook.cert_file)
         assert webhook.request(body)[0] == 200
-        assert "keeping what was read before" in webhook.log
+        assert "the changed file is not used" in webhook.log
 
         webhook.certify(new)
         assert webhook.request(body, ca=new)[0] == 200
@@ -158,6 +158,6 @@ def test_bad_settings_are_named(webhook):
         assert result.code == 2
         return result.err
 
-    assert "no valid name" in refusal("--image=${GPUVIGIL_IMAGE}")
+    assert "not a valid name" in refusal("--image=${GPUVIGIL_IMAGE}")
     assert "PEM pair" in refusal("--tls-key-file", webhook.cert_file)
     assert "already in use" in refusal(f"--listen=127.0.0.1:{webhook.port}")

@@ -1,4 +1,4 @@
-# As it stands, this only watches. docs/install.md explains each switch.
+# With these defaults, gpuvigil only watches. docs/install.md explains each feature.
 
 # Required: what you built from deploy/Containerfile, with its tag or digest.
 image: ""
@@ -8,22 +8,22 @@ imagePullSecrets: []
 
 # For every object.
 commonLabels: {}
-# For every pod. `watch`, `agent` and `webhook` each take these three too.
+# For every pod. `watch`, `agent` and `webhook` can each have their own.
 podLabels: {}
 podAnnotations: {}
-# The agent takes only its own, which narrows `agent.nodes`.
+# Not for the agent. It uses `agent.affinity`, in addition to `agent.nodes`.
 affinity: {}
 
 # Where dcgm-exporter, the hostengine and the driver run. Logs can be read and pods deleted only
 # there. Empty means anywhere.
 exporterNamespaces: []
-# The labels of your exporter pods, if they are none of the usual ones.
+# The labels of your exporter pods, if they are not the usual ones.
 exporterLabels: {}
-# Have the API server refuse all that goes beyond our word. Needs Kubernetes 1.30.
+# Make the API server refuse actions that gpuvigil must never take. Needs Kubernetes 1.30.
 admissionPolicies: true
 
 watch:
-  # With more, one acts and the others stand by.
+  # With more than one, the leader acts and the others are standbys.
   replicas: 1
   # A URL. With it, the watch also proves that Prometheus has each GPU.
   prometheus: ""
@@ -31,7 +31,7 @@ watch:
   env: []
   volumes: []
   volumeMounts: []
-  # The request holds the peak for 2,000 nodes with agents: see docs/benchmarks.md.
+  # The request is enough for 2,000 nodes with agents: see docs/benchmarks.md.
   resources:
     requests: {cpu: 100m, memory: 192Mi}
     limits: {memory: 512Mi}
@@ -52,7 +52,7 @@ quarantine:
 # A privileged pod on each GPU node, which reports faults.
 agent:
   enabled: false
-  # Serve Prometheus in dcgm-exporter's place: adds pod labels and a Service.
+  # Replace dcgm-exporter. This adds pod labels and a Service.
   asExporter: false
   # Lets NVML tell which pod a process is in. --kubernetes-virtual-gpus needs it for each pod's share.
   hostPID: false
@@ -82,7 +82,7 @@ agent:
   env: []
   volumes: []
   volumeMounts: []
-  # It tests the server alone, so it passes with a broken driver.
+  # It tests only the server, so it passes with a broken driver.
   livenessProbe:
     httpGet: {path: /health, port: metrics}
     timeoutSeconds: 10
@@ -135,5 +135,5 @@ dashboard:
 uninstall:
   # auto, always or never. With auto, the Job is left out where nothing would run it as a hook.
   job: auto
-  # Also lift the marks on GPUs that are still faulty.
+  # Also remove the taints and cordons of GPUs that are still faulty.
   liftMarks: false

@@ -6,15 +6,15 @@ import click
 from click import option
 
 from gpuvigil.app.agent.run import run_agent
-from gpuvigil.cli.dcgm_options import DcgmCommand, dcgm_options
-from gpuvigil.cli.options import (
+from gpuvigil.cli.options.dcgm import DcgmCommand, dcgm_options
+from gpuvigil.cli.options.shared import (
     driver_root_option,
     host_root_option,
     key_file_option,
     state_dir_option,
     xid_options,
 )
-from gpuvigil.cli.value_types import Duration
+from gpuvigil.cli.options.value_types import Duration
 from gpuvigil.config.agent import AgentConfig
 
 

@@ -7,8 +7,8 @@ import click
 
 from gpuvigil.app.audit import run_audit
 from gpuvigil.cli.command import Command, warn
-from gpuvigil.cli.fleet_options import fleet_options
-from gpuvigil.cli.value_types import OUTPUT
+from gpuvigil.cli.options.fleet import fleet_options
+from gpuvigil.cli.options.value_types import OUTPUT
 from gpuvigil.config.fleet import Config
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.monitoring.report import Verdict

@@ -8,8 +8,8 @@ from click import option
 
 from gpuvigil.app.chart_jobs import write_certificate
 from gpuvigil.cli.command import Command
-from gpuvigil.cli.fleet_options import checked_namespace, cluster_options
-from gpuvigil.cli.value_types import EXISTING_FOLDER
+from gpuvigil.cli.options.fleet import checked_namespace, cluster_options
+from gpuvigil.cli.options.value_types import EXISTING_FOLDER
 from gpuvigil.config.fleet import KubernetesConfig
 
 

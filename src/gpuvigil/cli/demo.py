@@ -8,7 +8,7 @@ import click
 from click import option
 
 from gpuvigil.app.demo.run import run_demo
-from gpuvigil.cli.value_types import OUTPUT, Address
+from gpuvigil.cli.options.value_types import OUTPUT, Address
 from gpuvigil.report.terminal import check_writable
 
 

@@ -8,8 +8,8 @@ import click
 from click import option
 
 from gpuvigil.cli.command import Command, say, warn
-from gpuvigil.cli.options import driver_root_option, host_root_option
-from gpuvigil.cli.value_types import Duration
+from gpuvigil.cli.options.shared import driver_root_option, host_root_option
+from gpuvigil.cli.options.value_types import Duration
 from gpuvigil.config.gate import GateConfig
 from gpuvigil.node.driver_probe import DriverProbe
 from gpuvigil.node.gate import Outcome, wait_for_driver

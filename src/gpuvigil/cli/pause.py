@@ -6,8 +6,8 @@ import click
 from click import option
 
 from gpuvigil.cli.command import Command, say, warn
-from gpuvigil.cli.options import state_dir_option
-from gpuvigil.cli.value_types import Duration
+from gpuvigil.cli.options.shared import state_dir_option
+from gpuvigil.cli.options.value_types import Duration
 from gpuvigil.config.host import HostConfig
 from gpuvigil.core.text import span
 from gpuvigil.node.state import StateFolder

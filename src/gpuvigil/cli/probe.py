@@ -6,8 +6,8 @@ import click
 
 from gpuvigil.app.probe import run_probe
 from gpuvigil.cli.command import Command, say
-from gpuvigil.cli.options import access_options, driver_root_option, host_root_option
-from gpuvigil.cli.value_types import Address, Duration
+from gpuvigil.cli.options.shared import access_options, driver_root_option, host_root_option
+from gpuvigil.cli.options.value_types import Address, Duration
 from gpuvigil.config.probe import ProbeConfig
 
 

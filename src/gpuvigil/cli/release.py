@@ -6,7 +6,7 @@ import click
 
 from gpuvigil.app.release import run_release
 from gpuvigil.cli.command import Command, say
-from gpuvigil.cli.fleet_options import ledger_options, platform_options
+from gpuvigil.cli.options.fleet import ledger_options, platform_options
 from gpuvigil.config.fleet import Config
 
 

@@ -6,7 +6,7 @@ import click
 
 from gpuvigil.app.repair import run_repair
 from gpuvigil.cli.command import Command, say, warn
-from gpuvigil.cli.fleet_options import ledger_options, restart_options, scrape_options
+from gpuvigil.cli.options.fleet import ledger_options, restart_options, scrape_options
 from gpuvigil.config.fleet import Config
 from gpuvigil.core.model.ledger import Outcome
 

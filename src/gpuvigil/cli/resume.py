@@ -3,7 +3,7 @@
 import click
 
 from gpuvigil.cli.command import Command
-from gpuvigil.cli.options import state_dir_option
+from gpuvigil.cli.options.shared import state_dir_option
 from gpuvigil.config.host import HostConfig
 from gpuvigil.node.state import StateFolder
 

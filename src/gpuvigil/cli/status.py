@@ -6,7 +6,7 @@ import click
 
 from gpuvigil.app.status import read_status
 from gpuvigil.cli.command import Command, warn
-from gpuvigil.cli.fleet_options import ledger_options, platform_options
+from gpuvigil.cli.options.fleet import ledger_options, platform_options
 from gpuvigil.config.fleet import Config
 from gpuvigil.report.status import status_json, status_table
 

@@ -7,8 +7,8 @@ from click import option
 
 from gpuvigil.app.chart_jobs import run_uninstall
 from gpuvigil.cli.command import Command, say
-from gpuvigil.cli.fleet_options import checked_namespace, cluster_options
-from gpuvigil.cli.value_types import Duration
+from gpuvigil.cli.options.fleet import checked_namespace, cluster_options
+from gpuvigil.cli.options.value_types import Duration
 from gpuvigil.config.fleet import KubernetesConfig
 
 

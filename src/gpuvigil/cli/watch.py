@@ -5,8 +5,8 @@ from click import option
 
 from gpuvigil.app.watch_process import run_watch
 from gpuvigil.cli.command import Command
-from gpuvigil.cli.fleet_options import fleet_options, ledger_options, restart_options
-from gpuvigil.cli.value_types import PERCENT, Address, Duration, Size
+from gpuvigil.cli.options.fleet import fleet_options, ledger_options, restart_options
+from gpuvigil.cli.options.value_types import PERCENT, Address, Duration, Size
 from gpuvigil.config.fleet import Config
 
 

@@ -9,7 +9,7 @@ from click import option
 
 from gpuvigil.app.webhook import run_webhook
 from gpuvigil.cli.command import Command
-from gpuvigil.cli.value_types import FILE, Address, Duration
+from gpuvigil.cli.options.value_types import FILE, Address, Duration
 from gpuvigil.config.webhook import WebhookConfig
 from gpuvigil.webhook.pods import ON_REQUEST
 

@@ -11,8 +11,8 @@ import click
 
 from gpuvigil.app.xid import SavedLog
 from gpuvigil.cli.command import Command
-from gpuvigil.cli.options import xid_options
-from gpuvigil.cli.value_types import OUTPUT
+from gpuvigil.cli.options.shared import xid_options
+from gpuvigil.cli.options.value_types import OUTPUT
 from gpuvigil.config.xids import XidConfig, xid_policy
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.log_record import Record, Topic

@@ -24,9 +24,9 @@ GPUS = gpus_of("a")
             HostengineStatus(8, ""),
             hostengine_log_match(NO_NVML, "e"),
             Code.EXPORTER_EMPTY,
-            "kept an empty list",
+            "started without GPUs and does not",
         ),
-        (UNREACHED, None, Code.EXPORTER_EMPTY, "cannot tell"),
+        (UNREACHED, None, Code.EXPORTER_EMPTY, "it is not known"),
         (
             UNREACHED,
             hostengine_log_match(
@@ -76,13 +76,13 @@ def test_no_restart_is_advised_beside_a_faulty_gpu():
     failed, *rest = run(exporter(gpus), diagnostics=silent).node.findings
     assert failed.code == Code.MEMORY_FAILED
     assert [it.code for it in rest] == [Code.HOSTENGINE_BLIND, Code.GPU_MISSING]
-    assert all(it.remedy.startswith("Deal with memory-failed first") for it in rest)
+    assert all(it.remedy.startswith("Fix memory-failed on this node first") for it in rest)
 
 
 def test_live_data_beats_an_old_log_line():
     old = causes.Diagnostics(UNREACHED, hostengine_log_match("Cannot init NVML library", "e"))
     (finding,) = run(exporter(GPUS[:7]), diagnostics=old).node.findings
-    assert finding.remedy.startswith("A GPU may be dead")
+    assert finding.remedy.startswith("A GPU may be broken")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Pages that can be read, and are still no proof that each GPU is monitored and well."""
+"""Pages that can be read, but do not show that each GPU is monitored and healthy."""
 
 from dataclasses import replace
 

@@ -45,8 +45,8 @@ def test_a_comma_in_the_help_text():
             CLEAN + "DCGM_FI_DEV_FB_USED, gage, x",
             'line 3: the type of DCGM_FI_DEV_FB_USED is "gage"',
         ),
-        (CLEAN + "DCGM_FI_DEV_FB_USED gauge x", "line 3: .* is no name of a field"),
-        (CLEAN + "FI_DEV_FB_USED, gauge, x", "line 3: .* is no name of a field"),
+        (CLEAN + "DCGM_FI_DEV_FB_USED gauge x", "line 3: .* is not a field name"),
+        (CLEAN + "FI_DEV_FB_USED, gauge, x", "line 3: .* is not a field name"),
         (CLEAN.replace("Heat", '"Heat'), "line 1 opens a quote"),
     ],
 )

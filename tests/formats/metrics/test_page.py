@@ -131,7 +131,7 @@ numbers = st.integers(0, 2**30) | st.floats(-1e9, 1e9)
 
 @st.composite
 def pages(draw):
-    """Mostly regular, as real pages are, so that both the fast and the slow path are met."""
+    """Generate mostly regular pages, so that both the fast and the slow path run."""
     escapes = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
     usual = draw(st.lists(label_sets, min_size=1, max_size=4))
     names = st.sampled_from([ENERGY, GPU_UTIL, "DCGM_FI_DEV_FB_FREE", "go_goroutines"])

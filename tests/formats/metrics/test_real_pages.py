@@ -8,7 +8,7 @@ from gpuvigil.formats.metrics.fields import field_of, value_of
 from gpuvigil.formats.metrics.saved_page import read_saved_page
 from tests.support.command import audit, problems
 
-# GPUs, MIG instances, fields with a value, and whether anything on the page has to move.
+# GPUs, MIG instances, fields with a value, and whether any value must change.
 READINGS = {
     "a100-mig-parent-and-instance-2x": (1, {"13"}, 17, True),
     "datadog-t4-pod-labels-no-final-newline": (1, set(), 1, False),

@@ -1,4 +1,4 @@
-"""Whether a page is dropped whole: our answer beside that of a real Prometheus."""
+"""Compares our `page-rejected` with what a real Prometheus does."""
 
 import random
 
@@ -58,7 +58,7 @@ def pages():
 
 
 def objection(page):
-    """A page with a row that is cut off is no page to us either."""
+    """We also refuse a page with a row that is cut off."""
     result = read_page(page)
     return result.reason if isinstance(result, Failure) else result.rejected
 

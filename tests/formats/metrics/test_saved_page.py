@@ -59,7 +59,7 @@ def test_a_cut_inside_a_line_is_said_to_be_one():
     for end in range(start + 1, PAGE.index("# HELP", start + 1)):
         line = PAGE[:end].rpartition("\n")[2]
         result = read_saved_page(PAGE[:end].encode())
-        # Nothing tells these from a page that ends there.
+        # These cannot be told from a page that ends there.
         if line and not ('gpu="1"' in line and "} " in line and line[-1].isdigit()):
             assert isinstance(result, Failure), line
             assert "cut off" in result.reason

@@ -111,7 +111,7 @@ def test_host_lists():
         assert expanded(no_list) == [no_list]
     with pytest.raises(InputError, match="past the limit"):
         expanded("a[1-99999999999]")
-    with pytest.raises(InputError, match="no host list"):
+    with pytest.raises(InputError, match="not a host list"):
         expanded("a[1-3-2]")
 
 

@@ -1,4 +1,4 @@
-"""What users' dashboards and alerts need from the agent's page when something is amiss."""
+"""What users' dashboards and alerts need from the agent's page when something is wrong."""
 
 import pytest
 

@@ -101,11 +101,11 @@ def test_a_ready_file_that_never_returns_does_not_blind_it(tmp_path):
     machine, ready_file = operator_machine(tmp_path / "host")
     times = iter([0, 119, 121])
     nvml_access = NvmlAccess(machine.root, StateFolder(tmp_path), lambda: next(times))
-    assert (nvml_access.now().bar, nvml_access.now().briefly) == (None, False)
+    assert (nvml_access.now().blocker, nvml_access.now().briefly) == (None, False)
     ready_file.unlink()
-    assert nvml_access.now().bar[0] is DriverState.PAUSED
+    assert nvml_access.now().blocker[0] is DriverState.PAUSED
     later = nvml_access.now()
-    assert (later.bar, later.briefly) == (None, True)
+    assert (later.blocker, later.briefly) == (None, True)
 
 
 def test_a_session_for_each_sample(machine, agent):

@@ -187,7 +187,7 @@ def test_dcgm_exporters_flags_and_variables(one, agent):
         (["-f", "none.csv"], "cannot read none.csv"),
         (["-f", "only-dcgm.csv"], "no metric that NVML can give"),
         (["-d", "gpu0"], "--devices"),
-        (["-c", "soon"], "no duration"),
+        (["-c", "soon"], "not a duration"),
         (["-a", "9400"], "HOST:PORT"),
         (["--key-file", "short"], "at least 16 characters"),
         (["--fatal-xids", "13", "--harmless-xids", "13"], "in both"),

@@ -118,7 +118,7 @@ def test_a_report_must_be_signed_with_the_key_and_about_this_node(machine, agent
         return [it["evidence"] for it in findings if it["code"] == "agent-unheard"]
 
     assert unheard("same") == []
-    assert unheard("other") == ["the agent's report is not signed with our --key-file"]
+    assert unheard("other") == ["the agent's report is not signed with the key in --key-file"]
     assert unheard("same", "node-b") == ["the agent's report is about the GPUs of another node"]
 
 
@@ -172,5 +172,5 @@ def test_the_agent_itself_is_never_restarted(machine, agent, watch):
     eventually(lambda: [*watcher.states().values()] == ["ok"])
     machine.set(count=7)
     watcher.wait_for(event="raised", code="gpu-missing")
-    assert "mends itself" in watcher.wait_for(reason="not-restartable")["detail"]
+    assert "needs no restart" in watcher.wait_for(reason="not-restartable")["detail"]
     assert not Path("restarted").exists()

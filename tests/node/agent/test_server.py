@@ -141,7 +141,7 @@ def test_other_web_configs_that_the_toolkit_accepts(machine, agent):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("basic_auth_users: {bob: hunter2}", "no bcrypt hash"),
+        ("basic_auth_users: {bob: hunter2}", "not a bcrypt hash"),
         ("basic_auth_user: {bob: hunter2}", "unknown field `basic_auth_user`"),
         (
             "tls_server_config: {cert_file: a, key_file: b, client_allowed_sans: [x]}",

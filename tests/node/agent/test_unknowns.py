@@ -1,4 +1,4 @@
-"""The agent loses no fault, and says so where it may have."""
+"""The agent loses no fault, and reports where it may have lost one."""
 
 import gzip
 import json

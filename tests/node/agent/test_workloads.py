@@ -104,4 +104,4 @@ def test_a_damaged_answer_is_refused_or_read_and_nothing_else(data):
     try:
         assert all(isinstance(it.pod, str) for it in read_allocations(whole[:at] + noise))
     except UnreadableError as error:
-        assert str(error) in ("it is cut off", "it is no protobuf message")  # noqa: PT017
+        assert str(error) in ("it is cut off", "it is not a protobuf message")  # noqa: PT017

@@ -98,12 +98,12 @@ CONTEXT = "current-context: c\ncontexts: [{name: c, context: {cluster: k, user: 
     ("text", "cause"),
     [
         ("users:\n- token: s3cret\n  : [", "not valid YAML at line 3"),
-        ("just words", "is no kubeconfig"),
+        ("just words", "is not a kubeconfig"),
         ("", "no current context"),
         ("current-context: c\ncontexts: [{name: d}]", "no context named c; it has d"),
         (CONTEXT, "no cluster named k"),
         (CONTEXT + "clusters: [{name: k, cluster: {}}]", "missing required field `server`"),
-        (CONTEXT + "clusters: [{name: k, cluster: {server: 'ftp://a'}}]", "no plain http"),
+        (CONTEXT + "clusters: [{name: k, cluster: {server: 'ftp://a'}}]", "not a plain http"),
         (CONTEXT + "clusters: [{name: k, cluster: {server: a}}]", "no user named u"),
     ],
 )

@@ -33,7 +33,8 @@ def test_unguarded_is_judged_from_the_spec(gate, probe, lacks):
     node = node_of(exporter, pod(**ENGINE, initContainers=GATE), unguarded=True)
     assert [it.code for it in node.findings] == [Code.UNGUARDED] * len(lacks)
     assert all(
-        f"lacks our {what}" in it.evidence for what, it in zip(lacks, node.findings, strict=True)
+        f"has no gpuvigil {what}" in it.evidence
+        for what, it in zip(lacks, node.findings, strict=True)
     )
 
 
@@ -42,7 +43,7 @@ def test_a_pod_that_the_gate_holds_says_so_with_the_way_out():
     node = node_of(held(manifests.waiting("CrashLoopBackOff", 3, said)))
     (cause,), missing = node.suspects, node.findings[0]
     assert (cause.code, missing.code) == (Code.DRIVER_NOT_READY, Code.EXPORTER_MISSING)
-    assert cause.evidence.endswith("is held by our gate, which last said: NVML lists 0 GPUs")
+    assert cause.evidence.endswith("waits in the gpuvigil gate, which last said: NVML lists 0 GPUs")
     assert "-c gpuvigil-gate`" in cause.remedy
     assert "delete mutatingwebhookconfiguration gpuvigil" in missing.remedy
 
@@ -54,7 +55,8 @@ def test_a_gate_that_cannot_be_pulled_is_not_blamed_on_the_driver():
     for finding in (own.findings[0], *engines.suspects):
         assert finding.code is Code.EXPORTER_MISSING
         assert (
-            "cannot pull gpuvigil:1, the image of our gate (ImagePullBackOff)" in finding.evidence
+            "cannot pull gpuvigil:1, the image of the gpuvigil gate (ImagePullBackOff)"
+            in finding.evidence
         )
         assert "delete mutatingwebhookconfiguration gpuvigil" in finding.remedy
     assert len(engines.suspects) == 1

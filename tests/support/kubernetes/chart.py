@@ -49,5 +49,5 @@ def container_of(workload):
 
 
 def arguments_of(workload):
-    """Those after `gpuvigil COMMAND`."""
+    """Return the arguments after `gpuvigil COMMAND`."""
     return container_of(workload)["args"]

@@ -1,4 +1,4 @@
-"""Runs a container's command here, held to its own mounts, variables and security context."""
+"""Runs a container's command locally, with its own mounts, variables and security context."""
 
 import sys
 import tempfile
@@ -15,9 +15,10 @@ _IMAGES_USER = 65532
 
 
 def confined(pod, container, client=None, namespace="", folders=None, **variables):
-    """The words to put before its command. `pod` is a spec, and `client` its service account's.
+    """Return the words to put before the container's command.
 
-    `folders` has a local folder for each volume that is neither empty nor the account's.
+    `pod` is a spec, and `client` is its service account's. `folders` has a local folder for each
+    volume that is neither empty nor the account's.
     """
     security = container.get("securityContext", {})
     user = str(security.get("runAsUser", _IMAGES_USER))

@@ -102,7 +102,7 @@ class ControlPlane:
         return Path(path).absolute()
 
     def requests_served(self, verbs):
-        """By resource, as the API server itself counts them."""
+        """Return request counts by resource, from the API server's own metrics."""
         counts = {}
         for line in self.text("GET", "/metrics").splitlines():
             if line.startswith("apiserver_request_total") and any(f'"{v}"' in line for v in verbs):

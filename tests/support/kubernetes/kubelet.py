@@ -1,4 +1,4 @@
-"""Stands in for every node's kubelet: it runs pods as simulated servers, and serves their logs."""
+"""A simulated kubelet for every node: it runs pods as simulated servers, and serves their logs."""
 
 import asyncio
 import os

@@ -52,7 +52,7 @@ class RunningKubelet(Kubelet):
         self._containers = {}
 
     def add_node(self, name, **fields):
-        """Its driver is down, and its ready file has outlived it."""
+        """Add a node whose driver is down, but whose ready file still exists."""
         machine = self.machines[name] = Machine(self._folder / name, name, loaded=False)
         ready = machine.root / READY_FILE.lstrip("/")
         ready.parent.mkdir(parents=True)
@@ -67,7 +67,7 @@ class RunningKubelet(Kubelet):
         machine.load_module() if is_up else machine.unload_module()
 
     def restart_container(self, node, role):
-        """In place, so its pod's init containers do not run again."""
+        """Restart a container in place, so its pod's init containers do not run again."""
         self.run(self._restart(node, role))
 
     async def _stop(self):
@@ -94,7 +94,10 @@ class RunningKubelet(Kubelet):
                 backoff = min(2 * backoff, 300)
 
     def _created(self, pod, container):
-        """Its variables. The library is injected only now, on request, and with the driver up."""
+        """Return a container's variables.
+
+        The library is injected only on request, with the driver up.
+        """
         node = pod["spec"]["nodeName"]
         machine = self.machines[node]
         variables = {it["name"]: it["value"] for it in container.get("env", ())}

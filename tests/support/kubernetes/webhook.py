@@ -64,7 +64,7 @@ class Webhook:
         for hook in configuration["webhooks"]:
             url = f"https://127.0.0.1:{self.port}{hook['clientConfig']['service']['path']}"
             hook["clientConfig"] = {"url": url, "caBundle": bundle}
-            # On a busy machine, five seconds could let a pod slip past.
+            # On a busy machine, a timeout of five seconds could let a pod start unchanged.
             hook["timeoutSeconds"] = 30
         return configuration
 

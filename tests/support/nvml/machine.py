@@ -49,14 +49,15 @@ class Machine:
         return f"0000:{0x18 + gpu:02x}:00"
 
     def mig_uuid(self, gpu, instance):
-        """Instances count from 0. Their GPU instance ids count from 7."""
+        """Set the MIG instances. They count from 0, and their GPU instance ids from 7."""
         return f"MIG-{self.uuids[gpu][4:38]}{instance + 1:02}"
 
     def set(self, gpu=None, **settings):
-        """For the host: count, model, gpm, licensed, fabric_status, wsl.
+        """Set values of the fake.
 
-        For a GPU: uuid, domain, bus, minor, mig, temperature, clock_events, processes, and
-        field<id>, where a negative value is that field's return code.
+        For the host: count, model, gpm, licensed, fabric_status, wsl. For a GPU: uuid, domain, bus,
+        minor, mig, temperature, clock_events, processes, and field<id>, where a negative value is
+        that field's return code.
         """
         prefix = "" if gpu is None else f"{gpu}."
         self._settings |= {prefix + key: value for key, value in settings.items()}
@@ -71,7 +72,7 @@ class Machine:
         self.set(gpu, **{f"field{field}": value})
 
     def start_process(self, pid, namespace, pod):
-        """As the kubelet and its systemd cgroup driver leave it on the host."""
+        """Add a pod's files, as the kubelet and its systemd cgroup driver leave them on the host."""
         uid = uuid.uuid5(uuid.NAMESPACE_URL, f"{namespace}/{pod}")
         group = f"kubepods.slice/kubepods-pod{str(uid).replace('-', '_')}.slice"
         self._write(f"proc/{pid}/cgroup", f"0::/{group}/cri-containerd-{pid:064x}.scope\n")
@@ -94,7 +95,7 @@ class Machine:
         (self.root / self._device(gpu) / "config").write_bytes(config)
 
     def install(self, folder=LIBRARIES, version=VERSION, lacking=()):
-        """The library, in place of any other in that folder. Gives the folder."""
+        """Install the library in that folder, in place of any other. Return the folder."""
         folder = self.root / folder
         folder.mkdir(parents=True, exist_ok=True)
         for old in folder.glob("libnvidia-ml.so*"):

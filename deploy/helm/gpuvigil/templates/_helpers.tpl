@@ -79,7 +79,7 @@ labels: {{- include "gpuvigil.labels" . | nindent 2 }}
 
 {{/* Takes a list of the root and a component's values. */}}
 {{- define "gpuvigil.pod" -}}
-# The variables for our Services would begin like those for our options.
+# The variables for our Services would start with GPUVIGIL_, like those for our options.
 enableServiceLinks: false
 {{- with (first .).Values.imagePullSecrets }}
 imagePullSecrets:

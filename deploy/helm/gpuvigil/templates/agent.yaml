@@ -121,7 +121,7 @@ spec:
         {{- include "gpuvigil.items" $agent.volumes | indent 8 }}
 {{- end }}
 ---
-# It has no role. It is there to be named, as by an OpenShift SCC.
+# It has no role. It exists so that an OpenShift SCC, for example, can name it.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "gpuvigil.metadata" (list . "agent") | nindent 2 }}

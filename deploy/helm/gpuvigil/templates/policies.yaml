@@ -1,4 +1,4 @@
-{{/* RBAC cannot say which pods, which fields or which rules. These can. */}}
+{{/* These limit which pods, fields and rules we may change. RBAC cannot do that. */}}
 
 {{- define "gpuvigil.policy.pods" }}
 {{- $usual := dict

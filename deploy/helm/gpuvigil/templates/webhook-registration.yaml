@@ -49,7 +49,7 @@ metadata: {{- include "gpuvigil.metadata" $it | nindent 2 }}
 {{- include "gpuvigil.grant" (dict "for" $it "rules" "certificate" "namespace" .Release.Namespace) }}
 {{- include "gpuvigil.grant" (dict "for" $it "rules" "registration") }}
 {{- else }}
-{{- /* Kept, since with a new one pods would slip past until each replica has seen it. */}}
+{{- /* Keep the certificate. With a new one, pods would start unchanged until each replica has it. */}}
 {{- $files := (lookup "v1" "Secret" .Release.Namespace "gpuvigil-webhook").data }}
 {{- if not $files }}
 {{- $ca := genCA "gpuvigil" 3650 }}

@@ -39,7 +39,7 @@ def read_counters(text: str) -> tuple[list[Counter], list[str]]:
             raise UnreadableError(f"line {line} has a quote that is not closed")
         if not _NAME.fullmatch(name):
             if kind in TYPES or re.match(r"dcgm_(fi|exp)_", name, re.IGNORECASE):
-                raise UnreadableError(f'line {line}: "{clipped(name)}" is no name of a field')
+                raise UnreadableError(f'line {line}: "{clipped(name)}" is not a field name')
             warnings.append(f'line {line} names no field: "{clipped(name, 40)}"')
         elif kind not in (*TYPES, *_MISNAMED_TYPES):
             raise UnreadableError(

@@ -2,7 +2,7 @@
 # it had one, and the deadline in seconds.
 #
 # Only built-ins: the exporter's image has little else. A probe fails only on clear evidence, since
-# the kubelet's restarts know no budget. The kubelet reads a doubled dollar sign as a single one.
+# the kubelet's restarts have no budget. The kubelet reads a doubled dollar sign as a single one.
 
 host=$1 port=$2 replaced_path=$3 deadline=$4
 export LC_ALL=C

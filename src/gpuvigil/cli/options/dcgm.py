@@ -7,8 +7,8 @@ import click
 from click.core import ParameterSource
 
 from gpuvigil.cli.command import Command
-from gpuvigil.cli.options import Decorator, several
-from gpuvigil.cli.value_types import Address, Duration
+from gpuvigil.cli.options.shared import Decorator, several
+from gpuvigil.cli.options.value_types import Address, Duration
 
 _NO_DCGM = "the agent uses no DCGM"
 _ONLY_A_LABEL = f"{_NO_DCGM}, and takes only the host label from it, unless -k is given"

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from gpuvigil.cli.value_types import EXISTING_FOLDER, FILE, FOLDER
+from gpuvigil.cli.options.value_types import EXISTING_FOLDER, FILE, FOLDER
 
 Decorator = Callable[[Any], Any]
 

@@ -5,14 +5,14 @@ import os
 import click
 from click import option
 
-from gpuvigil.cli.options import (
+from gpuvigil.cli.options.shared import (
     access_options,
     host_root_option,
     key_file_option,
     several,
     state_dir_option,
 )
-from gpuvigil.cli.value_types import FILE, PORT, Duration
+from gpuvigil.cli.options.value_types import FILE, PORT, Duration
 from gpuvigil.formats.slurm.host_list import expanded
 
 
