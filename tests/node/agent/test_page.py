@@ -121,7 +121,9 @@ def test_every_field_that_nvml_can_give(one, agent):
     one.set(0, clock_events=36)
     running = agent(one, "-f", "all.csv").ready()
     values = running.gpus()[0].values
-    assert values.keys() == {it.field for it in sources if not it.is_text}
+    # The fake is an H100, which lacks the counters of NVLink 5.
+    numbers = {it.field for it in sources if not it.is_text and "NVLINK_COUNT" not in it.field}
+    assert values.keys() == numbers
     assert {name: values[f"DCGM_FI_DEV_{name}"] for name in OTHERS} == OTHERS
     labels, _ = running.rows("DCGM_FI_DEV_COUNT")[0]
     assert [*labels][6:] == sorted(it.field for it in sources if it.is_text)

@@ -12,6 +12,7 @@ STRUCTS = {
     "nvmlMemory_t": pynvml.c_nvmlMemory_t,
     "nvmlMemory_v2_t": pynvml.c_nvmlMemory_v2_t,
     "nvmlBAR1Memory_t": pynvml.c_nvmlBAR1Memory_t,
+    "nvmlRowRemapperHistogramValues_t": pynvml.c_nvmlRowRemapperHistogramValues,
     "nvmlUtilization_t": pynvml.c_nvmlUtilization_t,
     "nvmlProcessInfo_t": pynvml.c_nvmlProcessInfo_v3_t,
     "nvmlProcessUtilizationSample_t": pynvml.c_nvmlProcessUtilizationSample_t,

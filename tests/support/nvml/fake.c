@@ -6,6 +6,7 @@
 #define _GNU_SOURCE
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <fcntl.h>
+#include <limits.h>
 #include <nvml.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -212,6 +213,7 @@ nvmlReturn_t nvmlDeviceGetProcessUtilization(
 CONSTANT(nvmlDeviceGetMinorNumber, number(0, "%d.minor", gpu_of(device)))
 CONSTANT(nvmlDeviceGetPowerUsage, 71500 + gpu_of(device))
 CONSTANT(nvmlDeviceGetPowerManagementLimit, 700500)
+CONSTANT(nvmlDeviceGetPowerManagementDefaultLimit, 690500)
 CONSTANT(nvmlDeviceGetEnforcedPowerLimit, 650500)
 CONSTANT(nvmlDeviceGetPcieReplayCounter, 3)
 CONSTANT(nvmlDeviceGetCurrPcieLinkGeneration, 4)
@@ -239,6 +241,30 @@ nvmlReturn_t nvmlDeviceGetBrand(nvmlDevice_t device, nvmlBrandType_t *brand) {
     return 0;
 }
 
+nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *mode) {
+    ENTER(device);
+    *mode = number(NVML_COMPUTEMODE_DEFAULT, "%d.compute_mode", gpu_of(device));
+    return 0;
+}
+
+nvmlReturn_t nvmlDeviceGetPersistenceMode(nvmlDevice_t device, nvmlEnableState_t *mode) {
+    ENTER(device);
+    *mode = number(NVML_FEATURE_ENABLED, "%d.persistence", gpu_of(device));
+    return 0;
+}
+
+nvmlReturn_t nvmlDeviceGetPowerManagementLimitConstraints(nvmlDevice_t device, unsigned int *min, unsigned int *max) {
+    ENTER(device);
+    *min = 200500, *max = 710500;
+    return 0;
+}
+
+nvmlReturn_t nvmlDeviceGetRowRemapperHistogram(nvmlDevice_t device, nvmlRowRemapperHistogramValues_t *banks) {
+    ENTER(device);
+    *banks = (nvmlRowRemapperHistogramValues_t){.max = 2549, .high = 5, .partial = 3, .low = 2, .none = 1};
+    return 0;
+}
+
 nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t device, nvmlClockType_t type, unsigned int *out) {
     ENTER(device);
     *out = type == NVML_CLOCK_SM ? 1980 : type == NVML_CLOCK_MEM ? 2619 : type == NVML_CLOCK_VIDEO ? 1755 : 1975;
@@ -247,13 +273,13 @@ nvmlReturn_t nvmlDeviceGetClockInfo(nvmlDevice_t device, nvmlClockType_t type, u
 
 nvmlReturn_t nvmlDeviceGetMaxClockInfo(nvmlDevice_t device, nvmlClockType_t type, unsigned int *out) {
     ENTER(device);
-    *out = type == NVML_CLOCK_SM ? 2100 : 2700;
+    *out = type == NVML_CLOCK_SM ? 2100 : type == NVML_CLOCK_MEM ? 2700 : type == NVML_CLOCK_VIDEO ? 1800 : 2095;
     return 0;
 }
 
 nvmlReturn_t nvmlDeviceGetApplicationsClock(nvmlDevice_t device, nvmlClockType_t type, unsigned int *out) {
     ENTER(device);
-    *out = type == NVML_CLOCK_GRAPHICS ? 1900 : 2600;
+    *out = type == NVML_CLOCK_GRAPHICS ? 1900 : type == NVML_CLOCK_MEM ? 2600 : 1895;
     return 0;
 }
 
@@ -329,7 +355,9 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) 
 
 nvmlReturn_t nvmlDeviceGetBAR1MemoryInfo(nvmlDevice_t device, nvmlBAR1Memory_t *memory) {
     ENTER(device);
-    *memory = (nvmlBAR1Memory_t){.bar1Total = 131072 * MIB, .bar1Used = 2 * MIB, .bar1Free = 131070 * MIB};
+    memory->bar1Total = (instance_of(device) ? 16384 : 131072) * MIB;
+    memory->bar1Used = (2 + instance_of(device)) * MIB;
+    memory->bar1Free = memory->bar1Total - memory->bar1Used;
     return 0;
 }
 
@@ -382,11 +410,34 @@ static long long usual_value(unsigned int field) {
     }
 }
 
+/* The counters of NVLink 4 and those of NVLink 5. The scope is a link; only the newer ones have a sum. */
+static long long link_value(int gpu, unsigned int field, unsigned int scope) {
+    unsigned int links = number(18, "%d.links", gpu);
+    int is_newer = field >= NVML_FI_DEV_NVLINK_COUNT_XMIT_PACKETS;
+    if (!links || is_newer != (number(4, "%d.nvlink", gpu) >= 5)) return -NVML_ERROR_NOT_SUPPORTED;
+    if (scope < links) return number(0, "%d.field%d.%u", gpu, field, scope);
+    if (scope != UINT_MAX || !is_newer) return -NVML_ERROR_INVALID_ARGUMENT;
+    long long sum = 0;
+    for (unsigned int link = 0; link < links; link++) sum += MAX(0, link_value(gpu, field, link));
+    return sum;
+}
+
+static long long value_of(int gpu, unsigned int field, unsigned int scope) {
+    switch (field) {
+    case NVML_FI_DEV_NVLINK_LINK_COUNT: return number(18, "%d.links", gpu);
+    case NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY ... NVML_FI_DEV_NVLINK_ERROR_DL_CRC:
+    case NVML_FI_DEV_NVLINK_COUNT_XMIT_PACKETS ... NVML_FI_DEV_NVLINK_COUNT_SYMBOL_BER:
+        return link_value(gpu, field, scope);
+    default: return usual_value(field);
+    }
+}
+
 /* A negative setting is the field's own return code. */
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *fields) {
     ENTER(device);
     for (nvmlFieldValue_t *field = fields; field < fields + count; field++) {
-        long long value = number(usual_value(field->fieldId), "%d.field%d", gpu_of(device), field->fieldId);
+        long long usual = value_of(gpu_of(device), field->fieldId, field->scopeId);
+        long long value = number(usual, "%d.field%d", gpu_of(device), field->fieldId);
         field->nvmlReturn = value < 0 ? -value : 0;
         field->value.ullVal = value < 0 ? 0xBAD : value;
         /* Driver 545 calls the memory's temperature a double, though it is none. */

@@ -56,8 +56,8 @@ class Machine:
         """Set values of the fake.
 
         For the host: count, model, gpm, licensed, fabric_status, wsl. For a GPU: uuid, domain, bus,
-        minor, mig, temperature, clock_events, processes, and field<id>, where a negative value is
-        that field's return code.
+        minor, mig, temperature, clock_events, processes, compute_mode, persistence, links (count),
+        nvlink (its version), and field<id>, where a negative value is that field's return code.
         """
         prefix = "" if gpu is None else f"{gpu}."
         self._settings |= {prefix + key: value for key, value in settings.items()}
@@ -71,8 +71,12 @@ class Machine:
     def set_field(self, gpu, field, value):
         self.set(gpu, **{f"field{field}": value})
 
+    def set_links(self, gpu, field, value_by_link):
+        """Set an NVLink counter. It is 0 on the other links."""
+        self.set(gpu, **{f"field{field}.{link}": it for link, it in value_by_link.items()})
+
     def start_process(self, pid, namespace, pod):
-        """Add a pod's files, as the kubelet and its systemd cgroup driver leave them on the host."""
+        """Add a pod's files, as the kubelet with the systemd cgroup driver leaves them."""
         uid = uuid.uuid5(uuid.NAMESPACE_URL, f"{namespace}/{pod}")
         group = f"kubepods.slice/kubepods-pod{str(uid).replace('-', '_')}.slice"
         self._write(f"proc/{pid}/cgroup", f"0::/{group}/cri-containerd-{pid:064x}.scope\n")

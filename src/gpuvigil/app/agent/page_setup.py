@@ -13,7 +13,7 @@ from gpuvigil.formats.metrics.counters import read_counters
 from gpuvigil.formats.metrics.devices import parse_devices
 from gpuvigil.formats.tables import packaged_text
 from gpuvigil.formats.text import UnreadableError, printable
-from gpuvigil.node.agent.metrics import field_selection
+from gpuvigil.node.agent.metrics import field_selection, missing_fields
 from gpuvigil.node.agent.metrics.gpu_page import PageStyle
 from gpuvigil.node.agent.workloads.mapper import Naming
 
@@ -44,15 +44,11 @@ def read_selection(path: Path) -> field_selection.Selection:
     for warning in warnings:
         log.warning("%s: %s", path, printable(warning))
     selection = field_selection.select(counters)
-    left_out = ", ".join(selection.left_out)
+    for reason in missing_fields.why_left_out(selection.left_out):
+        log.warning("%s: %s", path, reason)
     if all(counter.type == "label" for counter in selection.counters):
+        left_out = ", ".join(counter.name for counter in selection.left_out)
         raise InputError(f"{path} names no metric that NVML can give, only: {left_out}")
-    if left_out:
-        log.warning(
-            "these fields are not served, since they need DCGM, are misspelt or are not numbers: "
-            "%s",
-            left_out,
-        )
     return selection
 
 

@@ -31,6 +31,11 @@ def usual_names() -> list[str]:
     return [*defaults, *map(str.lower, defaults), *aliases]
 
 
+def all_names() -> set[str]:
+    """Return the names of all fields of DCGM and dcgm-exporter. It reads a long file."""
+    return set(packaged_text("dcgm_field_names.txt").split())
+
+
 def field_of(metric: str) -> str | None:
     """Return the default name of a metric's DCGM field, or None if it is not a DCGM field."""
     return _field_of(metric) if len(metric) <= _LONGEST_NAME else None

@@ -15,6 +15,7 @@ from typing import Protocol
 from gpuvigil.core.model.agent_report import DriverState, Health
 from gpuvigil.core.text import span
 from gpuvigil.node import driver
+from gpuvigil.node.agent.metrics.missing_fields import MissingFieldLog
 from gpuvigil.node.agent.nvml_access import NvmlAccess, NvmlPermission
 from gpuvigil.node.agent.sample_cache import SampleCache
 from gpuvigil.node.agent.workers import MOST_STUCK, Worker, WorkerPool
@@ -88,6 +89,7 @@ class Sampler:
         self._sample_wanted = asyncio.Event()
         self._sampled_early_at = self._due = self._retry = 0.0
         self._library: str | None = None
+        self._missing_fields = MissingFieldLog(plan.sources)
 
     def sample_now(self, urgently: bool = False) -> None:
         """Sample now. If that needs a new NVML session, which can block a reset, only if urgent."""
@@ -221,8 +223,10 @@ class Sampler:
                 case Reading():
                     worker.current_gpu = None
                     self._sample_cache.note_reading(answer, self._now())
+                    self._missing_fields.note_reading(answer)
                     self._listener.on_reading(answer)
                 case Done():
+                    self._missing_fields.write()
                     return None
                 case Ended():
                     worker.current_gpu = None

@@ -23,6 +23,11 @@ _BRANDS = {
     pynvml.NVML_BRAND_NVIDIA_RTX: "NVIDIA RTX",
     pynvml.NVML_BRAND_NVIDIA: "NVIDIA",
 }
+# DCGM numbers the modes without NVML's mode 1, which no driver has any more.
+_COMPUTE_MODES = {
+    pynvml.NVML_COMPUTEMODE_PROHIBITED: 1,
+    pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: 2,
+}
 
 
 def _used_share(memory: Any) -> float | None:
@@ -44,6 +49,7 @@ CONVERSIONS: dict[str, Callable[[Any], int | float | str | None]] = {
     "": lambda value: value,
     "text": str,
     "brand": lambda brand: _BRANDS.get(brand, "Unknown"),
+    "compute-mode": lambda mode: _COMPUTE_MODES.get(mode, mode),
     "milli": lambda value: value / 1000,
     "whole-milli": lambda value: float(value // 1000),
     "mib": lambda size: size // _MIB,

@@ -23,6 +23,7 @@ _TRAFFIC_FIELDS = (
     pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX,
     pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX,
 )
+_ALL_LINKS = 0xFFFFFFFF
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 _ABOUT_THE_SYSTEM = ("nvmlSystem", "nvmlDeviceGetCount")
 _FABRIC_FAILED, _FABRIC_UNRECOGNISED = 4, 5
@@ -145,12 +146,16 @@ class GpuReader:
         self, handle: Any, instance: int | None, source: Source, sources: Sequence[Source]
     ) -> dict[tuple[str, int | None], Any]:
         function = source.function
-        batched = function in ("field", "gpm")
+        batched = function in ("field", "all-links", "each-link", "gpm")
         asked = [it for it in sources if it.function == function] if batched else [source]
         arguments = [it.argument or 0 for it in asked]
         try:
             if function == "field":
                 results = _field_values(handle, [(field, 0) for field in arguments])
+            elif function == "all-links":
+                results = _field_values(handle, [(field, _ALL_LINKS) for field in arguments])
+            elif function == "each-link":
+                results = _sums_of_links(handle, arguments)
             elif function == "gpm":
                 results = self._profile(instance, arguments)
             else:
@@ -250,6 +255,27 @@ def _field_value(field: Any) -> Any:
         return field.value.uiVal
     known = field.valueType < len(_VALUE_MEMBERS)
     return getattr(field.value, _VALUE_MEMBERS[field.valueType]) if known else None
+
+
+def _sums_of_links(handle: Any, fields: Sequence[int]) -> list[Any]:
+    """Add up fields that NVML gives only for one link at a time. DCGM reads only link 0."""
+    (links,) = _field_values(handle, [(pynvml.NVML_FI_DEV_NVLINK_LINK_COUNT, 0)])
+    if isinstance(links, pynvml.NVMLError):
+        return [links] * len(fields)
+    if not links:
+        return [None] * len(fields)
+    scopes = range(min(int(links), pynvml.NVML_NVLINK_MAX_LINKS))
+    return [_sum(_field_values(handle, [(field, link) for link in scopes])) for field in fields]
+
+
+def _sum(answers: Sequence[Any]) -> Any:
+    """Add up the links that have the counter. Return None if no link has it."""
+    for answer in answers:
+        # Without this link the sum would fall, and Prometheus would see a counter reset.
+        if isinstance(answer, pynvml.NVMLError) and answer.value not in UNSUPPORTED:
+            return answer
+    counts = [answer for answer in answers if isinstance(answer, int | float)]
+    return sum(counts) if counts else None
 
 
 def _memory(handle: Any) -> Any:

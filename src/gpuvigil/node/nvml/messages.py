@@ -18,6 +18,8 @@ class Source(Struct, frozen=True):
     member: str = ""
     conversion: str = ""
     per_instance: bool = False
+    requested_as: tuple[str, ...] = ()
+    """The names in the counters file that need it. Empty if only the agent itself needs it."""
 
     @property
     def is_text(self) -> bool:

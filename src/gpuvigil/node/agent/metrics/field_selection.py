@@ -1,8 +1,10 @@
 """Selects the requested DCGM fields that NVML can give, and the NVML calls for them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuvigil.core.model.scrape import ENERGY, LAST_XID, RECOVERY_ACTION, ROW_REMAP_FAILURE
 from gpuvigil.formats.metrics.counters import Counter
@@ -21,7 +23,7 @@ _VITAL = (ENERGY, "DCGM_FI_DEV_FB_FREE", RECOVERY_ACTION, ROW_REMAP_FAILURE)
 class Selection(Struct, frozen=True):
     counters: tuple[Counter, ...]
     sources: tuple[Source, ...]
-    left_out: tuple[str, ...]
+    left_out: tuple[Counter, ...]
 
 
 def nvml_sources() -> dict[str, Source]:
@@ -47,9 +49,13 @@ def select(counters: Sequence[Counter]) -> Selection:
         return counter.field in (*FROM_XIDS, *FROM_CLOCK_EVENTS) and counter.type != "label"
 
     served = tuple(filter(can_be_served, counters))
-    fields = [CLOCK_EVENT_MASK if it.field in FROM_CLOCK_EVENTS else it.field for it in served]
-    return Selection(
-        served,
-        tuple(known[field] for field in dict.fromkeys((*fields, *_VITAL)) if field in known),
-        tuple(counter.name for counter in counters if counter not in served),
+    names_by_field = defaultdict[str, list[str]](list)
+    for counter in served:
+        field = CLOCK_EVENT_MASK if counter.field in FROM_CLOCK_EVENTS else counter.field
+        names_by_field[field].append(counter.name)
+    sources = tuple(
+        replace(known[field], requested_as=tuple(names_by_field[field]))
+        for field in dict.fromkeys((*names_by_field, *_VITAL))
+        if field in known
     )
+    return Selection(served, sources, tuple(it for it in counters if it not in served))
