@@ -21,7 +21,7 @@ class FleetKubelet(Kubelet):
         """By UID, the pods that are to start or stop, and from when."""
 
     async def _stop(self):
-        """Also stop what `run` has left: a dead watch's long polls, or after Ctrl-C the whole soak."""
+        """Also stop what `run` has left, such as a dead watch's long polls."""
         await self._cancel_other_tasks()
         await super()._stop()
 

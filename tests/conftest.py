@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.agent import Agent
 from tests.support.nvml.machine import Machine
+from tests.support.on_call import receiver
 from tests.support.servers import raw_server
 from tests.support.watcher import Watcher
 
@@ -70,3 +71,10 @@ def serve():
     """Start a server on loopback that calls `handler(request, socket)`."""
     with ExitStack() as servers:
         yield lambda handler, **options: servers.enter_context(raw_server(handler, **options))
+
+
+@pytest.fixture
+def chat():
+    """A server for --notify."""
+    with receiver() as server:
+        yield server

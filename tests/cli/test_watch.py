@@ -35,7 +35,7 @@ def test_what_it_publishes(serve, watch):
     good, frozen = serve(live("good")), serve(frozen_until_restarted())
     watcher = watch(good.url, frozen.url, "--expect-gpus=8", *FAST)
     raised = watcher.wait_for(event="raised")
-    assert raised.keys() == {"time", "event", "node", "code", "detail"}
+    assert raised.keys() == {"time", "event", "node", "code", "detail", "remedy"}
     assert (raised["node"], raised["code"]) == (frozen.url, "exporter-frozen")
     assert "--restart-command" in watcher.wait_for(event="proposed")["detail"]
 

@@ -8,11 +8,12 @@ import pytest
 from gpuvigil.core.model.injection import TOLERATED_TAINTS
 from tests.support.command import ROOT, gpuvigil
 from tests.support.kubernetes import dra, manifests
-from tests.support.kubernetes.control_plane import SLICES
+from tests.support.kubernetes.control_plane import SLICES, TOOLS
 from tests.support.kubernetes.dra import cordoned, gpu_health, placement, taints
 from tests.support.kubernetes.manifests import DEPLOY, NAMESPACE
 from tests.support.kubernetes.roles import account_with, manual_role
 from tests.support.nvml.machine import GPU_IS_LOST, HANG, REMAP_FAILURE, UNKNOWN, Machine
+from tests.support.on_call import run_printed
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("quarantine")
@@ -59,12 +60,6 @@ def quarantining(plane, watch):
     return start
 
 
-def reboot(running):
-    running.stop()
-    running.machine.reboot()
-    running.start()
-
-
 def set_cordon(plane, node, value):
     plane.kubectl("cordon" if value else "uncordon", node)
 
@@ -100,7 +95,7 @@ def test_work_stays_off_a_broken_gpu_until_it_is_proven_well(plane, gpu_node, qu
     dra.add_workload(plane, "picky", [broken])
     assert eventually(lambda: placement(plane, "picky")) == "refused"
 
-    reboot(running)
+    running.reboot()
     eventually(lambda: placement(plane, "picky") == "gpu-1")
     assert "the node has rebooted" in watcher.wait_for(action="untaint")["detail"]
     eventually(lambda: (gpu_health(plane, "a"), watcher.states()) == ("True", {"a": "ok"}))
@@ -191,9 +186,9 @@ def test_the_fallback_and_its_budget_and_other_peoples_cordons(plane, gpu_node, 
 
     set_cordon(plane, "second", True)
     first.machine.misbehave(None, gpu=1)
-    reboot(first)
+    first.reboot()
     eventually(lambda: watcher.metric("node_quarantined", node="second") == 1)
-    reboot(second)
+    second.reboot()
     watcher.wait_for(node="second", event="cleared", code="xid")
     watcher.sweep(2)
     assert cordoned(plane) == ["second"]
@@ -218,7 +213,7 @@ def test_a_driver_upgrade_is_never_in_our_way_nor_we_in_its(plane, gpu_node, qua
     eventually(lambda: cordoned(plane) == ["a"])
 
     plane.label("a", {UPGRADE: "pod-restart-required"})
-    reboot(running)
+    running.reboot()
     watcher.sweep(10)
     held = gpuvigil("release", "a", "--kubeconfig", plane.kubeconfig)
     assert (held.code, "during maintenance" in held.out, cordoned(plane)) == (1, True, ["a"])
@@ -233,7 +228,7 @@ def test_our_cordon_stays_while_another_tool_empties_the_node(plane, gpu_node, q
     watcher.wait_for(action="cordon")
     kured = "weave.works/kured-reboot-in-progress"
     plane.call("PATCH", path, {"metadata": {"annotations": {kured: "2026-01-01T00:00:00Z"}}})
-    reboot(running)
+    running.reboot()
     assert "kured" in watcher.wait_for(event="refused")["detail"]
     taint = {"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}
     plane.call(
@@ -296,7 +291,7 @@ def test_nothing_but_proof_or_a_person_lifts_a_mark(plane, gpu_node, quarantinin
     status = json.loads(gpuvigil("status", "--format=json", *cluster).out)
     assert [it["code"] for it in status["quarantines"]] == ["xid", "memory-failed"]
 
-    assert "no quarantined GPU of a" in gpuvigil("release", "a", "GPU-9", *cluster).err
+    assert "is not a GPU with a fault on a" in gpuvigil("release", "a", "GPU-9", *cluster).err
     assert gpuvigil("release", "a", machine.uuids[1], *cluster).code == 0
     watcher.sweep(3)
     eventually(lambda: taints(plane) == marks[1:])
@@ -343,3 +338,38 @@ def test_a_rule_gives_way_to_an_operator_pod_that_it_keeps_pending(plane, gpu_no
     quarantining()
     eventually(lambda: placement(plane, "validator").startswith("gpu-"))
     assert (cordoned(plane), taints(plane)) == (["a"], [])
+
+
+def test_an_incident_needs_only_the_printed_commands(plane, gpu_node, quarantining, chat):
+    running = gpu_node("a", PLUGIN, {"pool": "train"})
+    gpu_node("b", PLUGIN, {"pool": "serve"})
+    watcher = quarantining(f"--notify={chat.url}", "--selector=pool=train")
+    eventually(lambda: watcher.states() == {"a": "ok"})
+    running.machine.log_xid(1, 79)
+    message = chat.wait_for("cordon for xid")
+    assert f"GPU 1 ({running.machine.uuids[1]}, PCI 0000:19:00)" in message
+
+    shown = run_printed(message, "gpuvigil status")
+    assert "mark: cordon" in shown
+    drain, reboot, uncordon = re.findall(r"`(kubectl [^`]+)`", shown)[:3]
+    assert "drain a" in drain
+    assert "node/a" in reboot and reboot.endswith("reboot")
+    # No kubelet would end the agent's pod, which a real cluster's DaemonSet owns.
+    plane.kubectl("delete", "pod", "--field-selector=spec.nodeName=a", "--force")
+    run_printed(shown.partition("next:")[2], "kubectl", TOOLS)
+    running.reboot()
+    dra.add_agent_pod(plane, "a", (running.host, running.port))
+
+    chat.wait_for("xid ended")
+    run_printed(f"`{uncordon}`", "kubectl", TOOLS)
+    eventually(lambda: "1 node: 1 ok" in run_printed(message, "gpuvigil status"))
+    assert cordoned(plane) == []
+
+
+def test_release_takes_a_dra_device(plane, gpu_node, quarantining):
+    running = gpu_node("a")
+    watcher = quarantining()
+    running.machine.log_xid(0, 79)
+    assert "DRA device gpu-1)" in watcher.wait_for(action="taint")["detail"]
+    assert gpuvigil("release", "a", "gpu-1", "--kubeconfig", plane.kubeconfig).code == 0
+    assert taints(plane) == []

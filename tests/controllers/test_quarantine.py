@@ -102,7 +102,9 @@ async def test_neither_a_mended_gpu_whose_agent_falls_silent_nor_a_new_machine_i
         for name in ("n0", "n1"):
             fleet.xid(79, name)
             await sleep(1)
-        assert "`gpuvigil release n1`" in fleet.watch.reporter.report().nodes[1].findings[0].remedy
+        assert (
+            "`gpuvigil release n1 GPU-" in fleet.watch.reporter.report().nodes[1].findings[0].remedy
+        )
         fleet.agents["n1"].reboot()
         await sleep(1)
         fleet.silent.add("n1")

@@ -26,6 +26,10 @@ def reasons(fleet):
     return [event.reason for event in fleet.events if event.reason]
 
 
+def refusals(fleet):
+    return {name: it.why for name, it in fleet.repairer.refusals.items()}
+
+
 @pytest.mark.parametrize("phase", range(0, 30, 4))
 @virtual
 async def test_a_freeze_is_acted_on_in_150_seconds_and_fresh_in_5_minutes(phase):
@@ -122,7 +126,7 @@ async def test_an_incurable_fault_stops_at_its_budget_for_a_day():
         async with fleet.watched():
             await sleep(HOUR)
     assert fleet.deleted() == ["exporter", *BOTH]
-    assert fleet.repairer.refusals == {"n0": "node-budget"}
+    assert refusals(fleet) == {"n0": "node-budget"}
     await sleep(DAY)
     async with fleet.watched():
         await sleep(300)
@@ -141,7 +145,7 @@ async def test_a_lost_field_gets_one_restart_only():
             gpu.lost_fields = {GPU_UTIL}
         await sleep(HOUR)
         assert (fleet.deleted("n0"), fleet.codes("n0")) == (["exporter"], [])
-        assert (fleet.deleted("n1"), fleet.repairer.refusals) == (
+        assert (fleet.deleted("n1"), refusals(fleet)) == (
             ["exporter"],
             {"n1": "tried-once"},
         )
@@ -249,7 +253,7 @@ async def test_in_an_outage_a_repair_that_makes_things_worse_is_the_last():
         freeze(host.exporter.gpus)
     async with fleet.watched():
         await sleep(HOUR)
-    assert (fleet.deleted(), set(fleet.repairer.refusals.values())) == (["exporter"], {"outage"})
+    assert (fleet.deleted(), set(refusals(fleet).values())) == (["exporter"], {"outage"})
 
 
 @pytest.mark.parametrize("field", [ENERGY, GPU_UTIL])
@@ -275,7 +279,7 @@ async def test_neither_a_dark_page_nor_a_new_watch_clears_a_gpu(arrange, reason)
         await sleep(600)
     async with fleet.watched():
         await sleep(600)
-    assert (fleet.deleted(), fleet.repairer.refusals) == ([], {"n0": reason})
+    assert (fleet.deleted(), refusals(fleet)) == ([], {"n0": reason})
 
 
 @virtual
@@ -312,7 +316,7 @@ async def test_the_hourly_cap():
         freeze(host.exporter.gpus)
     async with fleet.watched(budget=Budget(max_per_hour=2)):
         await sleep(HOUR)
-        assert (len(fleet.deleted()), [*fleet.repairer.refusals.values()]) == (2, ["hourly-budget"])
+        assert (len(fleet.deleted()), [*refusals(fleet).values()]) == (2, ["hourly-budget"])
         await sleep(600)
     assert outcomes(fleet) == ["cured"] * 3
 

@@ -22,14 +22,6 @@ tests:
         eval_time: 15m
         exp_samples: [{labels: '{alertname="GpuvigilNodeDark", node="a"}', value: 1}]
       - {expr: *firing, eval_time: 40m, exp_samples: []}
-    alert_rule_test:
-      - alertname: GpuvigilNodeDark
-        eval_time: 20m
-        exp_alerts:
-          - exp_labels: {node: a, severity: critical}
-            exp_annotations:
-              summary: GPUs of a are not monitored
-              runbook: docs/alerts.md#gpuvigilnodedark
 
   - name: after a day it pages under another name, though the watch was away for half an hour
     interval: 1m
@@ -71,12 +63,15 @@ tests:
           - {labels: '{alertname="GpuvigilGpuFaulty", node="lost"}', value: 1}
           - {labels: '{alertname="GpuvigilExporterLeaking", node="leaky"}', value: 1}
 
-  - name: a quarantine spares the page, unless its marks cannot be made
+  - name: a GPU in quarantine only warns, though its node is dark, unless its marks cannot be made
     interval: 1m
     input_series:
       - *watch
-      - {series: 'gpuvigil_node_finding{node="a", kind="gpu", code="xid"}', values: 1x10 stale}
-      - {series: 'gpuvigil_node_quarantined{node="a"}', values: 1x10 stale}
+      - {series: 'gpuvigil_node_finding{node="a", kind="gpu", code="xid"}', values: 1x20 stale}
+      - {series: 'gpuvigil_node_quarantined{node="a"}', values: 1x20 stale}
+      - {series: 'gpuvigil_node_finding{node="a", kind="monitoring", code="gpu-missing"}', values: 1x18 stale}
+      - {series: 'gpuvigil_node_refused{node="a", reason="faulty"}', values: 1x20 stale}
+      - {series: gpuvigil_acting, values: 1x20 stale}
       - {series: 'gpuvigil_node_finding{node="b", kind="gpu", code="xid"}', values: 1x10 stale}
       - {series: 'gpuvigil_node_quarantined{node="b"}', values: 1x10 stale}
       - {series: 'gpuvigil_node_refused{node="b", reason="no-access"}', values: 1x10 stale}
@@ -85,9 +80,11 @@ tests:
         eval_time: 10m
         exp_samples:
           - {labels: '{alertname="GpuvigilGpuQuarantined", node="a"}', value: 1}
-          - {labels: '{alertname="GpuvigilGpuQuarantined", node="b"}', value: 1}
           - {labels: '{alertname="GpuvigilGpuFaulty", node="b"}', value: 1}
-      - {expr: *firing, eval_time: 15m, exp_samples: []}
+      - expr: *firing
+        eval_time: 18m
+        exp_samples: [{labels: '{alertname="GpuvigilGpuQuarantined", node="a"}', value: 1}]
+      - {expr: *firing, eval_time: 25m, exp_samples: []}
 
   - name: repairs that fail or are refused, by a watch that may act
     interval: 1m
@@ -146,6 +143,20 @@ tests:
       - expr: *firing
         eval_time: 55m
         exp_samples: [{labels: '{alertname="GpuvigilWatchGone"}', value: 1}]
+
+  - name: a bad policy and a notification URL that fails
+    interval: 1m
+    input_series:
+      - *watch
+      - {series: 'gpuvigil_findings{kind="note", code="policy-invalid"}', values: 1x20 0x9}
+      - {series: gpuvigil_notify_ok, values: 0x20 1x9}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="GpuvigilPolicyInvalid"}', value: 1}
+          - {labels: '{alertname="GpuvigilNotifyFailing"}', value: 1}
+      - {expr: *firing, eval_time: 22m, exp_samples: []}
 
   - name: one replica stands by for 20 minutes, and then nobody leads
     interval: 1m

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+import urllib.request
 
 import pytest
 import yaml
@@ -14,6 +15,7 @@ from tests.support.prometheus import job, prometheus, query
 from tests.support.waiting import eventually
 
 RULES_FILE, CASES_FILE = ROOT / "deploy/alerts.yaml", ROOT / "tests/deploy/alert_cases.yaml"
+TEXTS_FILE = CASES_FILE.with_name("alert_texts.yaml")
 RULES = [it for group in yaml.safe_load(RULES_FILE.read_text())["groups"] for it in group["rules"]]
 ALERTS = [it["alert"] for it in RULES if "alert" in it]
 PROMTOOL = shutil.which("promtool") or ROOT / ".tools/debian/usr/bin/promtool"
@@ -25,8 +27,9 @@ TWINS = {
 }
 
 
-def test_promtool_passes_the_cases():
-    done = subprocess.run([PROMTOOL, "test", "rules", CASES_FILE], capture_output=True, text=True)
+@pytest.mark.parametrize("file", [CASES_FILE, TEXTS_FILE], ids=["firing", "texts"])
+def test_promtool_passes_the_cases(file):
+    done = subprocess.run([PROMTOOL, "test", "rules", file], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -36,6 +39,10 @@ def test_the_cases_have_each_alert_both_firing_and_quiet():
     checks = [str(it["exp_samples"]) for test in tests for it in test["promql_expr_test"]]
     for alert in ALERTS:
         assert {f'"{alert}"' in check for check in checks} == {True, False}, alert
+
+
+def test_the_text_of_each_alert_is_checked():
+    assert sorted(re.findall(r"alertname: (\w+)", TEXTS_FILE.read_text())) == sorted(ALERTS)
 
 
 def test_each_alert_names_its_entry_in_the_runbook():
@@ -72,6 +79,13 @@ def test_every_query_has_data_from_the_demo(demo_scraped):
     eventually(lambda: nodes("GpuvigilNodeDark") == ["gpu-05", "gpu-07", "gpu-09"])
     eventually(lambda: nodes("GpuvigilGpuQuarantined") == ["gpu-12"])
     eventually(lambda: nodes("GpuvigilRepairRefused") == ["gpu-09"])
+
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    alerts = json.load(opener.open(f"{demo_scraped}/api/v1/alerts"))["data"]["alerts"]
+    (text,) = (it["annotations"] for it in alerts if it["labels"].get("node") == "gpu-12")
+    assert re.match(r"GPU \d \(GPU-.*: XID 79. Fix: reboot .* status gpu-12", text["description"])
+    page, anchor = text["runbook_url"].split("#")
+    assert f'id="{anchor}"' in opener.open(page).read().decode()
 
     panels = json.loads((ROOT / "deploy/dashboard.json").read_text())["panels"]
     queries = {it["expr"].replace("$job", "demo") for panel in panels for it in panel["targets"]}

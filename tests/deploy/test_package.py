@@ -24,7 +24,8 @@ def run(*command, cwd=None):
 
 def repository(folder):
     """A copy of the working tree, committed, since git installs only what is."""
-    shutil.copytree(ROOT / "src", folder / "src")
+    shutil.copytree(ROOT / "src", folder / "src", symlinks=True)
+    shutil.copytree(ROOT / "docs", folder / "docs")
     for name in (".gitignore", "LICENSE", "README.md", "pyproject.toml"):
         shutil.copy(ROOT / name, folder)
     git = ("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@localhost")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from gpuvigil.core.monitoring.causes import LogPattern
 from gpuvigil.formats.logs.dcgm_log import hostengine_log_match
-from gpuvigil.platforms.targets import TargetDefaults, target_inventory
+from gpuvigil.platforms.targets import TargetDefaults, TargetList, target_inventory
 from tests.support.command import audit, gpuvigil
 
 FATAL_XIDS = {
@@ -75,7 +75,8 @@ def test_hostengine_logs(cases):
 
 def test_target_lists(cases):
     def listed(name):
-        inventory = target_inventory([f"@{cases}/targets/{name}"], TargetDefaults(), io.BytesIO())
+        source = TargetList(name, (cases / "targets" / name).read_bytes())
+        inventory, _ = target_inventory([], [source], TargetDefaults(), io.BytesIO())
         return {node.name: node.expected for node in inventory.nodes}
 
     assert listed("count-as-decimal.csv") == listed("total-row.csv") == {"gpu-01": 8}

@@ -6,18 +6,19 @@ import pytest
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.inventory import SavedPage
 from gpuvigil.formats.target_list import read_target_list
-from gpuvigil.platforms.targets import MAX_TARGETS, TargetDefaults, target_inventory
+from gpuvigil.platforms.targets import MAX_TARGETS, TargetDefaults, TargetList, target_inventory
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.page import render_page
 
 
-def nodes(*arguments, stdin=b"", **defaults):
-    return target_inventory(arguments, TargetDefaults(**defaults), io.BytesIO(stdin)).nodes
+def nodes(*arguments, lists=(), stdin=b"", **defaults):
+    return target_inventory(arguments, lists, TargetDefaults(**defaults), io.BytesIO(stdin))[
+        0
+    ].nodes
 
 
 def listed(data):
-    Path("list").write_bytes(data)
-    return [(node.name, node.expected) for node in nodes("@list", gpus=4)]
+    return [(node.name, node.expected) for node in nodes(lists=[TargetList("list", data)], gpus=4)]
 
 
 @pytest.mark.parametrize(
@@ -44,8 +45,6 @@ def test_addresses(target, url):
     [
         ("gone.prom", "cannot read gone.prom: No such file"),
         ("pages/gpu-a", "cannot read pages/gpu-a: No such file"),
-        ("@gone", "cannot read gone: No such file"),
-        ("@", "needs the name of a file"),
         (".", "is a folder"),
         ("gpu-a:http", "not a valid address"),
         ("gpu-a:70000", "out of range"),
@@ -94,7 +93,7 @@ def test_lists(data):
         (b"gpu-a 9400\n", "a port follows a colon"),
         (b"gpu-a 8\ngpu-a:9400 4\n", "with 8 GPUs and again with 4"),
         (b"@list\n", "neither another list"),
-        (b"\0\0\1\2" * 99, "binary data"),
+        (b"\x7fELF\2\1\1\0\0\0" * 99, "binary data"),
         (b"".join(b"n%d\n" % n for n in range(MAX_TARGETS + 1)), "limit of 20,000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -113,13 +112,9 @@ def test_pages_come_from_files_and_standard_input():
 
 def test_in_a_list_no_file_stands_in_for_a_host():
     Path("gpu-a").write_bytes(render_page(gpus_of("a"), 0))
-    live, saved = nodes("@-", stdin=b"gpu-a\n./gpu-a\n")
+    live, saved = nodes(lists=[TargetList("list", b"gpu-a\n./gpu-a\n")])
     assert live.source.url == "http://gpu-a:9400/metrics"
     assert isinstance(saved.source, SavedPage)
-
-
-def test_a_list_comes_from_standard_input():
-    assert [node.name for node in nodes("@-", stdin=b"a\nb\n")] == ["a", "b"]
 
 
 @pytest.mark.parametrize(

@@ -48,12 +48,6 @@ def quarantining(watch, port, state):
     return lambda *args: watch(*common, *args)
 
 
-def reboot(agent):
-    agent.stop()
-    agent.machine.reboot()
-    agent.start()
-
-
 def reconcile(name, *faults, author=Author.WATCH, in_between=lambda: None, program="scontrol"):
     async def run():
         isolator = SlurmDrainer(Scontrol(30, program), author)
@@ -87,9 +81,9 @@ def test_a_fatal_xid_drains_and_recovery_returns(slurm, agents_on, quarantining,
     assert marks == {"gpu1": ["drained by the watch for xid 79 at 0000:18:00"]}
 
     for recovered in (third, second):
-        reboot(recovered)
+        recovered.reboot()
         watcher.wait_for(event="cleared", node=recovered.machine.name, code="xid")
-    reboot(first)
+    first.reboot()
     assert "rebooted" in watcher.wait_for(action="undrain", node="gpu1")["detail"]
     assert slurm.next_jobs_node("--nodelist=gpu1") == "gpu1"
     assert slurm.drains() == {"gpu2": "new fans"}

@@ -109,7 +109,7 @@ def test_a_fault_on_all_nodes_keeps_to_the_budget(slurm, slurm_node, tmp_path):
 
     assert [code for code, _ in results] == [1] * 18
     assert len(slurm.drains()) == len(slurm.drains_ever()) - before == 2
-    assert sum("only 2 nodes may be held" in said for _, said in results) == 16
+    assert sum("only 2 nodes may be in quarantine" in said for _, said in results) == 16
     assert LOCK not in slurm.run("scontrol", "show", "reservation")
 
 

@@ -8,6 +8,9 @@ import pytest
 
 from tests.support.command import gpuvigil
 from tests.support.healthcheck import HEALTHCHECK, Node
+from tests.support.nvml.machine import Machine
+from tests.support.on_call import run_printed
+from tests.support.servers import closed_port
 from tests.support.slurm import slurm_cluster
 from tests.support.waiting import eventually
 
@@ -34,7 +37,7 @@ def own_cluster(tmp_path_factory):
         *("SuspendTime=86400", "SuspendTimeout=1", "ResumeTimeout=600"),
         "SlurmctldParameters=power_save_interval=1",
     )
-    with slurm_cluster(12, *settings, gpus=3) as slurm:
+    with slurm_cluster(13, *settings, gpus=3) as slurm:
         yield slurm, folder, iter(slurm.names)
 
 
@@ -203,3 +206,24 @@ def test_a_prolog_fails_for_no_trouble_of_its_own_and_not_past_the_budget(slurm,
     assert [node.check(**it)[0] for it in (PROLOG, EPILOG)] == [1, 1]
     node.configure(drian=True)
     assert [node.check(**it)[0] for it in (PROLOG, EPILOG, {})] == [0, 0, 2]
+
+
+def test_an_incident_needs_only_the_printed_commands(slurm, node, agent, watch, chat, tmp_path):
+    (tmp_path / "key").write_text("0123456789abcdef")
+    name, port = node.name, closed_port()
+    machine = Machine(tmp_path / name, name, 3)
+    running = agent(machine, "--key-file=key", address=f"{slurm.addresses[name]}:{port}").ready()
+    options = ("--quarantine", "--hold=1s", "--key-file=key", "--state-dir=state")
+    watcher = watch(f"--node={name}", f"--exporter-port={port}", f"--notify={chat.url}", *options)
+    eventually(lambda: watcher.states() == {name: "ok"})
+    machine.log_xid(2, 79)
+    message = chat.wait_for("drain for xid")
+
+    shown = run_printed(message, "gpuvigil status")
+    run_printed(shown.partition("next:")[2], "scontrol")
+    eventually(lambda: "REBOOT_ISSUED" in flags(slurm, node))
+    running.reboot()
+    slurm.boot(name)
+
+    chat.wait_for("xid ended")
+    assert slurm.next_jobs_node(f"--nodelist={name}", "--immediate=30") == name

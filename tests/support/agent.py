@@ -55,6 +55,11 @@ class Agent:
         self.host, port = self.target.rsplit(":", 1)
         self.port = int(port)
 
+    def reboot(self):
+        self.stop()
+        self.machine.reboot()
+        self.start()
+
     def stop(self):
         self.process.terminate()
         return self.process.wait(30)

@@ -5,6 +5,7 @@ from asyncio import sleep
 from contextlib import asynccontextmanager, suppress
 
 from gpuvigil.config.fleet import Config
+from gpuvigil.config.policy import PolicyConfig
 from gpuvigil.controllers.quarantine import QuarantineController
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
@@ -63,13 +64,19 @@ class Fleet(SimPlatform):
         await release_at(now() + ahead, self.store, self.isolator, node, gpu)
 
     @asynccontextmanager
-    async def watched(self, acting=True, percent=10):
+    async def watched(self, acting=True, percent=None, policy=None):
         emit, ledger_client = (
             self.events.append,
             LedgerClient(self.store, steady_clock(self.date, now)),
         )
         self.watch = Watch(
-            self, Config(quarantine=QuarantineConfig(HOLD)), emit, ledger_client.clock
+            self,
+            Config(
+                quarantine=QuarantineConfig(HOLD),
+                policy=PolicyConfig(policy, max_quarantine_percent=percent),
+            ),
+            emit,
+            ledger_client.clock,
         )
         with suppress(PlatformError):
             self.watch.ledger_sync.adopt(await ledger_client.read())
@@ -78,7 +85,7 @@ class Fleet(SimPlatform):
             loops = (
                 self.watch.scheduler.run(),
                 QuarantineController(
-                    self.watch, ledger_client, emit, QuarantineConfig(HOLD, percent), acts
+                    self.watch, ledger_client, emit, QuarantineConfig(HOLD), acts
                 ).run(15),
             )
             running = [tasks.create_task(loop) for loop in loops]

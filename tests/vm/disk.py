@@ -111,7 +111,18 @@ class Disk:
         """Install as the manual says, except for the commands that need a running systemd."""
         source, wheels = self.root / "root/gpuvigil", HOME / "wheels"
         source.mkdir()
-        run("cp", "-r", "pyproject.toml", "README.md", "LICENSE", "src", "deploy", source, cwd=ROOT)
+        run(
+            "cp",
+            "-r",
+            "pyproject.toml",
+            "README.md",
+            "LICENSE",
+            "src",
+            "deploy",
+            "docs",
+            source,
+            cwd=ROOT,
+        )
         python = self.shell("python3 --version").split()[1]
         download = (sys.executable, "-m", "pip", "download", "--quiet", "--dest", wheels)
         download += ("--only-binary=:all:", f"--python-version={python}")

@@ -22,11 +22,18 @@ exporterLabels: {}
 # Make the API server refuse actions that gpuvigil must never take. Needs Kubernetes 1.30.
 admissionPolicies: true
 
+# A policy (docs/policy.md): its keys, or its text, as from --set-file policy=policy.yaml.
+# The watch and the agents reload it within about a minute, with no restart.
+policy: null
+
 watch:
   # With more than one, the leader acts and the others are standbys.
   replicas: 1
   # A URL. With it, the watch also proves that Prometheus has each GPU.
   prometheus: ""
+  # Where alerts link to: /runbook of the watch behind your Ingress, or a copy of docs/alerts.md.
+  # Empty means the watch's Service, which opens only from inside the cluster's network.
+  runbookUrl: ""
   extraArgs: []
   env: []
   volumes: []

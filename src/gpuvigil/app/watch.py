@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import socket
 from contextlib import AsyncExitStack, suppress
 
+from gpuvigil.app.notifier import Notifier, destinations
 from gpuvigil.app.output import dropped_lines
 from gpuvigil.config.fleet import Config
 from gpuvigil.controllers.quarantine import QuarantineController
@@ -11,9 +13,11 @@ from gpuvigil.controllers.repair import RepairController
 from gpuvigil.controllers.repair_runner import RepairRunner
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.health.node_condition import NodeConditions
-from gpuvigil.core.model.events import Emit, Event, EventType
+from gpuvigil.core.model.events import Emit, Event, EventType, changes
 from gpuvigil.core.model.inventory import narrowed
+from gpuvigil.core.model.restart_targets import Refusal
 from gpuvigil.fleet.audit import CoverageQuery
+from gpuvigil.fleet.status import StatusWriter
 from gpuvigil.fleet.watch import Watch
 from gpuvigil.formats.address import spelled_address
 from gpuvigil.node import sockets
@@ -23,6 +27,8 @@ from gpuvigil.report.server import watch_server
 from gpuvigil.storage.ledger_client import LedgerClient
 
 log = logging.getLogger(__name__)
+
+_POLL = 0.5
 
 
 class WatchApp:
@@ -47,6 +53,19 @@ class WatchApp:
         self._quarantine = QuarantineController(
             watch, client, self._emit, config.quarantine, acting
         )
+        self._status = StatusWriter(watch, config, client.clock, self._refusals)
+        self._notifiers = [
+            Notifier(it, self._host_of, config.ledger_flags, self._totals.notifications)
+            for it in destinations(config.watch)
+        ]
+        self._runbook_url = config.watch.runbook_url or ""
+
+    def reload(self) -> None:
+        """Read the policy and the list of targets again."""
+        log.info("reading the policy and the list of targets again")
+        self._watch.nodes.policy_source.reload()
+        if self._backend.reload:
+            self._backend.reload()
 
     async def run(self, serve: bool = True) -> None:
         backend, watch, interval = self._backend, self._watch, self._config.watch.interval
@@ -58,15 +77,25 @@ class WatchApp:
                 listener = listening.enter_context(sockets.listen(host, port))
                 server = watch_server(self._metrics, lambda: watch.scheduler.is_alive, interval)
                 tasks.create_task(server.run(listener))
-                log.info("serving on http://%s", spelled_address(host, listener.getsockname()[1]))
+                port = listener.getsockname()[1]
+                log.info("serving on http://%s", spelled_address(host, port))
+                name = socket.gethostname() if host in (None, "0.0.0.0", "::") else host
+                own = f"http://{spelled_address(name, port)}/runbook"
+                self._runbook_url = self._runbook_url or own
             # The repair controller reports a problem with the ledger once it runs.
             with suppress(PlatformError):
                 watch.ledger_sync.adopt(await self._ledger_client.read())
             narrowed(await watch.nodes.take_inventory(), self._config.platform.nodes)
             if self._may_act:
                 tasks.create_task(backend.leader.keep())
+                tasks.create_task(self._announce_on_election())
             if backend.conditions:
                 tasks.create_task(backend.conditions.run(self._conditions, self._is_off, interval))
+            for notifier in self._notifiers:
+                tasks.create_task(notifier.run())
+            if self._config.policy.file:
+                tasks.create_task(self._follow_policy())
+            tasks.create_task(self._status.run(backend.store, self._speaks_for_all))
             tasks.create_task(self._repair.run(interval))
             tasks.create_task(self._quarantine.run(interval))
             await watch.scheduler.run()
@@ -77,22 +106,67 @@ class WatchApp:
             totals=self._totals,
             ledger=self._ledger_client.ledger,
             ledger_works=self._repair.ledger_trouble is None,
-            refusals=self._repair.refusals | self._quarantine.refusals,
+            refusals=self._refusals(),
             acts=self._backend.leader.held,
             sweeps=self._watch.nodes.sweeps,
             last_sweep=self._watch.scheduler.last_sweep,
             may_act=self._may_act,
             now=self._ledger_client.clock(),
             dropped_lines=dropped_lines(),
+            nodes=self._status.status().nodes,
+            runbook_url=self._runbook_url,
+            flags=self._config.ledger_flags,
+            notify_works=not any(it.is_failing for it in self._notifiers),
         )
 
     def _emit(self, event: Event) -> None:
         self._on_event(event)
         self._totals.count(event)
-        # All replicas see the same findings, so only the leader publishes them.
-        is_ours = self._backend.leader.held or not self._may_act or event.event is EventType.ACTED
-        if self._backend.events and is_ours:
+        self._status.changed.set()
+        if self._speaks_for_all() or event.event is EventType.ACTED:
+            self._publish(event)
+
+    def _publish(self, event: Event) -> None:
+        if self._backend.events:
             self._backend.events.add(event)
+        for notifier in self._notifiers:
+            notifier.add(event)
+
+    def _speaks_for_all(self) -> bool:
+        """All replicas see the same findings, so only the leader publishes them."""
+        return self._backend.leader.held or not self._may_act
+
+    async def _announce_on_election(self) -> None:
+        """Notify of the findings that came up while no replica, or another one, was the leader."""
+        was_leader = False
+        while True:
+            if self._backend.leader.held and not was_leader:
+                states = self._watch.nodes.states
+                findings = {None: self._watch.reporter.announced}
+                findings_of = findings | {name: it.findings for name, it in states.items()}
+                for name, current in findings_of.items():
+                    for event in changes(name, (), current):
+                        for notifier in self._notifiers:
+                            notifier.add(event)
+            was_leader = self._backend.leader.held
+            await asyncio.sleep(_POLL)
+
+    async def _follow_policy(self) -> None:
+        nodes, error = self._watch.nodes, None
+        while True:
+            await asyncio.sleep(_POLL)
+            if nodes.refresh_policy():
+                log.info("the policy was reloaded")
+                nodes.faults.news.set()
+            if error != (error := nodes.policy_source.error):
+                self._watch.reporter.announce()
+
+    def _refusals(self) -> dict[str, Refusal]:
+        return self._repair.refusals | self._quarantine.refusals
+
+    def _host_of(self, node: str) -> str:
+        known = self._watch.nodes.states.get(node)
+        return known.host if known else ""
 
     def _conditions(self) -> NodeConditions | None:
         return self._watch.nodes.faults.node_conditions() if self._backend.leader.held else None

@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 import resource
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -17,13 +18,15 @@ from gpuvigil.app.signals import until_interrupted
 from gpuvigil.app.watch import WatchApp
 from gpuvigil.config.fleet import Config
 from gpuvigil.core.model.events import Event
-from gpuvigil.report.status import stamp
+from gpuvigil.report.times import stamp
 
 _SWEEPS_PER_COLLECTION = 40
 _ENOUGH_FILES = 65_536
 
 
 def run_watch(config: Config) -> None:
+    # Until the watch can reload, SIGHUP must not end it.
+    signal.signal(signal.SIGHUP, lambda *_: None)
     never_wait_for_readers()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     # Each agent takes one connection for as long as the watch runs.
@@ -36,7 +39,9 @@ def run_watch(config: Config) -> None:
 async def _run(config: Config) -> None:
     async with open_fleet(config) as (backend, query_coverage), asyncio.TaskGroup() as tasks:
         tasks.create_task(_collect_garbage(config.watch.interval))
-        await WatchApp(backend, config, _print, query_coverage).run()
+        app = WatchApp(backend, config, _print, query_coverage)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, app.reload)
+        await app.run()
 
 
 async def _collect_garbage(interval: float) -> None:

@@ -37,9 +37,13 @@ _EXIT_CODES = {Verdict.OK: 0, Verdict.FAILING: 1, Verdict.UNKNOWN: 3}
 def audit(config: Config, format: str | None, output: Path | None) -> None:
     """Check that every GPU is exported, fresh and scraped, or name what is broken. It only reads.
 
-    A TARGET is a URL, host[:port], a saved page, - for a page on standard input, or @FILE. That
-    file has one target on each line, and may have a count of GPUs after it. With no TARGET, it
-    checks this host's Slurm cluster, or else the cluster of your kubeconfig, or else this host.
+    A TARGET is a URL, host[:port], a saved page, - for a page on standard input, or a list. With
+    no TARGET, it checks this host's Slurm cluster, or else the cluster of your kubeconfig, or else
+    this host.
+
+    A list is @FILE, @URL of a Prometheus http_sd server, or @ansible:INVENTORY. The file has one
+    target on each line, and may have a count of GPUs after it. It can also be a Prometheus file_sd
+    file, or the output of `ansible-inventory --list`.
 
     Exits 0 for ok, 1 for failing, 2 for bad usage, 3 for unknown.
     """

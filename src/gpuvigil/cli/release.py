@@ -1,6 +1,7 @@
 """`gpuvigil release`."""
 
 import asyncio
+import sys
 
 import click
 
@@ -14,16 +15,24 @@ from gpuvigil.config.fleet import Config
 @click.argument("name", metavar="[NODE]", required=False)
 @click.argument("gpu", required=False)
 @click.option("--all", is_flag=True, help="Release every node.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask, even if a GPU has not recovered.")
 @platform_options
 @ledger_options
-def release(config: Config, name: str | None, gpu: str | None, all: bool) -> None:
+def release(config: Config, name: str | None, gpu: str | None, all: bool, yes: bool) -> None:
     """Accept NODE as it is, and remove our taints, cordon or drain from it.
 
     gpuvigil then forgets which GPUs and fields the node had, and resets its repair budget. With a
-    GPU, by UUID or PCI address, it releases only that GPU.
+    GPU, it releases only that GPU. Give its index, UUID, PCI address or DRA device.
 
-    Exits 1 if the node stays out of service.
+    On a terminal, it asks first if a GPU has not recovered. Exits 1 if the node stays out of
+    service.
     """
     if bool(name) == all:
         raise click.UsageError("give a NODE or --all")
-    click.get_current_context().exit(not asyncio.run(run_release(config, name, gpu, say)))
+
+    def confirm() -> bool:
+        if yes or not (sys.stdin and sys.stdin.isatty()):
+            return True
+        return click.confirm("A broken GPU may then get work. Release anyway?", err=True)
+
+    click.get_current_context().exit(not asyncio.run(run_release(config, name, gpu, say, confirm)))

@@ -6,7 +6,8 @@ from click import option
 from gpuvigil.app.watch_process import run_watch
 from gpuvigil.cli.command import Command
 from gpuvigil.cli.options.fleet import fleet_options, ledger_options, restart_options
-from gpuvigil.cli.options.value_types import PERCENT, Address, Duration, Size
+from gpuvigil.cli.options.shared import quarantine_percent_option
+from gpuvigil.cli.options.value_types import FILE, PERCENT, Address, Duration, Size
 from gpuvigil.config.fleet import Config
 
 
@@ -23,10 +24,26 @@ from gpuvigil.config.fleet import Config
     type=Duration(allow_zero=True),
     help="How long a recovered GPU must stay healthy before its quarantine ends.",
 )
+@quarantine_percent_option
 @option(
-    "--max-quarantine-percent",
-    type=PERCENT,
-    help="The share of GPU nodes that may be in quarantine at a time. One node always may be.",
+    "--quarantine-command",
+    metavar="COMMAND",
+    help="For plain hosts: your command that keeps work off a host. It runs with no shell. "
+    "{node}, {host} and {reason} are filled in.",
+)
+@option("--release-command", metavar="COMMAND", help="Your command that undoes that.")
+@option(
+    "--notify",
+    metavar="URL",
+    multiple=True,
+    help="Send findings, actions and refusals to this webhook or Apprise URL. Repeatable. Other "
+    "users can see it in `ps`, so prefer --notify-file or the variable.",
+)
+@option("--notify-file", type=FILE, help="A file with one such URL on each line.")
+@option(
+    "--runbook-url",
+    metavar="URL",
+    help="The address of the runbook that alerts link to.  [default: this watch's /runbook]",
 )
 @option("--interval", type=Duration(), help="The time between sweeps.")
 @option("--listen", type=Address(), help="The address for /, /report, /metrics and /healthz.")

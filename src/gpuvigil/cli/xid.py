@@ -13,7 +13,7 @@ from gpuvigil.app.xid import SavedLog
 from gpuvigil.cli.command import Command
 from gpuvigil.cli.options.shared import xid_options
 from gpuvigil.cli.options.value_types import OUTPUT
-from gpuvigil.config.xids import XidConfig, xid_policy
+from gpuvigil.config.policy import PolicyConfig, load_policy
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.log_record import Record, Topic
 from gpuvigil.formats.text import UnreadableError
@@ -24,7 +24,7 @@ _CODE = re.compile(r"(?:xid\s*)?([0-9]{1,9})", re.IGNORECASE)
 
 @click.command(
     cls=Command,
-    settings=XidConfig,
+    settings=PolicyConfig,
     short_help="Explain an XID, or list the GPU faults in a kernel log.",
 )
 @click.argument("what", metavar="CODE|FILE|-")
@@ -35,14 +35,14 @@ _CODE = re.compile(r"(?:xid\s*)?([0-9]{1,9})", re.IGNORECASE)
 )
 @click.option("--output", "-o", type=OUTPUT, help="Write to this file.")
 @xid_options
-def xid(config: XidConfig, what: str, format: str | None, output: Path | None) -> None:
+def xid(config: PolicyConfig, what: str, format: str | None, output: Path | None) -> None:
     """Explain the XID with this CODE, or the GPU failures in a FILE from dmesg, journalctl, syslog,
     /dev/kmsg or a log store. With -, read standard input. It uses the agent's rules.
 
     Exits 1 if any is fatal, else 3 if the log is empty or a line could not be judged, else 0.
     """
     logging.basicConfig(format="%(message)s")
-    policy, log, fatal = xid_policy(config), SavedLog(), False
+    policy, log, fatal = load_policy(config).xids, SavedLog(), False
     output = None if output == Path("-") else output
     if output and output.resolve() == Path(what).resolve():
         raise InputError(f"--output {output} is also the input, and would be lost")

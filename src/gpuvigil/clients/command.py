@@ -15,18 +15,21 @@ MOST_OUTPUT = 32 << 20
 
 
 async def run_program(
-    words: Sequence[str], timeout: float, variables: Mapping[str, str] = {}
+    words: Sequence[str],
+    timeout: float,
+    variables: Mapping[str, str] = {},
+    only_stdout: bool = False,
 ) -> str:
     """Return the program's output. Raises PlatformError unless it exits 0 in time."""
     # A file, not a pipe: a daemon that the program leaves behind would hold a pipe open.
-    with tempfile.TemporaryFile() as output:
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         try:
             process = await asyncio.create_subprocess_exec(
                 *words,
                 env={**os.environ, **variables},
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=output,
-                stderr=output,
+                stderr=errors if only_stdout else output,
                 start_new_session=True,
             )
         except OSError as error:
@@ -37,8 +40,10 @@ async def run_program(
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             raise PlatformError(f"{words[0]} did not end within {span(timeout)}") from None
-        output.seek(0)
-        text = output.read(MOST_OUTPUT).decode(errors="replace")
+        # The output of a failed program can have secrets, so only its errors are quoted.
+        source = errors if only_stdout and process.returncode else output
+        source.seek(0)
+        text = source.read(MOST_OUTPUT).decode(errors="replace")
     if process.returncode:
         said = clipped(" ".join(text.split()), 200)
         raise PlatformError(

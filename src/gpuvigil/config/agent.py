@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from gpuvigil.config.host import HostConfig
-from gpuvigil.config.xids import XidConfig
+from gpuvigil.config.policy import PolicyConfig
 from gpuvigil.core.monitoring.detection import DEFAULT_COLLECT_INTERVAL
 from gpuvigil.formats.address import EXPORTER_PORT
 
@@ -17,7 +17,7 @@ class FaultConfig(Struct, frozen=True):
     no_faults: bool = False
     kernel_log: Path = Path("/dev/kmsg")
     hung_after: float = 120.0
-    xids: XidConfig = XidConfig()
+    policy: PolicyConfig = PolicyConfig()
 
 
 class PageConfig(Struct, frozen=True):

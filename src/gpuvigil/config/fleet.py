@@ -7,7 +7,9 @@ from msgspec import Struct, field
 
 from gpuvigil.config.access import AccessConfig
 from gpuvigil.config.host import HostConfig
+from gpuvigil.config.policy import PolicyConfig
 from gpuvigil.config.repair import RepairConfig
+from gpuvigil.core.model.labels import Requirement
 from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.monitoring.report import AuditRequirements
 from gpuvigil.core.remediation.quarantine import QuarantineConfig
@@ -41,9 +43,14 @@ class PlatformConfig(Struct, frozen=True):
     targets: tuple[str, ...] = ()
     nodes: tuple[str, ...] = field(name="node", default=())
     """Only these nodes are checked. Empty means all."""
+    selector: tuple[Requirement, ...] = ()
     expect_gpus: int | None = None
     kubernetes: KubernetesConfig = KubernetesConfig()
     slurm: SlurmConfig = SlurmConfig()
+
+    @property
+    def is_narrowed(self) -> bool:
+        return bool(self.nodes or self.selector)
 
 
 class ScrapeConfig(Struct, frozen=True):
@@ -66,9 +73,18 @@ class PrometheusConfig(AccessConfig, frozen=True):
     max_age: float | None = None
 
 
+class ListConfig(AccessConfig, frozen=True):
+    """How to reach an http_sd server."""
+
+    flag_prefix: ClassVar[str] = "list_"
+
+
 class WatchConfig(Struct, frozen=True):
     interval: float = 15.0
     listen: tuple[str | None, int] = ("127.0.0.1", 9401)
+    runbook_url: str | None = None
+    notify: tuple[str, ...] = ()
+    notify_file: Path | None = None
 
 
 class Config(Struct, frozen=True):
@@ -77,8 +93,24 @@ class Config(Struct, frozen=True):
     host: HostConfig = HostConfig()
     scrape: ScrapeConfig = ScrapeConfig()
     prometheus: PrometheusConfig = PrometheusConfig()
+    lists: ListConfig = ListConfig()
     detection: DetectionConfig = DetectionConfig()
     requirements: AuditRequirements = AuditRequirements()
     watch: WatchConfig = WatchConfig()
     repair: RepairConfig = RepairConfig()
     quarantine: QuarantineConfig = QuarantineConfig()
+    policy: PolicyConfig = PolicyConfig()
+
+    @property
+    def ledger_flags(self) -> tuple[str, ...]:
+        """The flags with which `status` and `release` find the same ledger."""
+        platform, cluster = self.platform, self.platform.kubernetes
+        name = "local" if platform.targets else platform.name
+        flags = {
+            "platform": name in ("slurm", "local") and name,
+            "kubeconfig": cluster.kubeconfig and cluster.kubeconfig.absolute(),
+            "context": cluster.context,
+            "namespace": cluster.namespace,
+            "state-dir": self.host.state_dir and self.host.state_dir.absolute(),
+        }
+        return tuple(f"--{flag}={value}" for flag, value in flags.items() if value)

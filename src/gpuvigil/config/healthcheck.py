@@ -12,6 +12,7 @@ from msgspec import Meta, Struct
 from gpuvigil.clients.files import read_text
 from gpuvigil.config.agent import FaultConfig
 from gpuvigil.config.host import HostConfig, default_state_dir
+from gpuvigil.config.policy import PolicyConfig
 from gpuvigil.config.repair import RepairConfig
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.agent_report import Xid
@@ -36,11 +37,12 @@ class HealthcheckConfig(Struct, frozen=True, forbid_unknown_fields=True, kw_only
     drain: bool = False
     require_gpus: bool = False
     repair: bool = False
-    max_quarantine_percent: Annotated[float, Meta(gt=0, le=100)] = QuarantineConfig().max_percent
+    max_quarantine_percent: Annotated[float, Meta(gt=0, le=100)] | None = None
     hold: Seconds = Seconds(QuarantineConfig().hold)
     deadline: Seconds = Seconds(20)
     hung_after: Seconds = Seconds(FaultConfig().hung_after)
 
+    policy: Path | None = None
     fatal_xids: frozenset[Xid] = frozenset()
     harmless_xids: frozenset[Xid] = frozenset()
     strict_xids: bool = False
@@ -66,6 +68,13 @@ class HealthcheckConfig(Struct, frozen=True, forbid_unknown_fields=True, kw_only
             )
         if both := self.fatal_xids & self.harmless_xids:
             raise ValueError(f"XID {min(both)} is in both `fatal_xids` and `harmless_xids`")
+
+    @property
+    def policy_config(self) -> PolicyConfig:
+        fatal, harmless = (tuple(map(str, it)) for it in (self.fatal_xids, self.harmless_xids))
+        return PolicyConfig(
+            self.policy, fatal, harmless, self.strict_xids, self.max_quarantine_percent
+        )
 
     @property
     def repair_config(self) -> RepairConfig:

@@ -20,5 +20,5 @@ class RepairConfig(Struct, frozen=True):
 
     def command(self) -> RestartCommand | None:
         """Return the user's restart command, if there is one. Raises InputError."""
-        text = self.restart_command
-        return RestartCommand.parse(text, self.timeouts.step_timeout) if text else None
+        text, timeout = self.restart_command, self.timeouts.step_timeout
+        return RestartCommand.parse("--restart-command", text, timeout) if text else None

@@ -7,16 +7,19 @@ from msgspec.structs import replace
 from gpuvigil.controllers.restore import restored_isolation
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.health.node_faults import NodeFaults
+from gpuvigil.core.health.xid_policy import XidPolicy
 from gpuvigil.core.interfaces import Isolator
 from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
+from gpuvigil.core.model.inventory import Node
 from gpuvigil.core.model.ledger import Ledger
 from gpuvigil.core.remediation.quarantine import (
     MarkChange,
-    QuarantineConfig,
+    QuarantineRules,
     plan_quarantine,
     to_mark,
     with_orphan_marks,
 )
+from gpuvigil.core.remediation.quarantine_budget import QuarantineBudget
 from gpuvigil.storage.ledger_client import LedgerClient
 
 
@@ -32,7 +35,7 @@ def follow(
         node_faults.acknowledge(stamp)
     held = ledger.quarantines.get(name)
     node_faults.adopt(ledger, held.machine if held else "", now)
-    node_faults.note_agent_answer(agent_answer, now)
+    node_faults.note_agent_answer(agent_answer, Node(name), now)
 
 
 async def reconcile_own_drain(
@@ -57,14 +60,9 @@ async def reconcile_own_drain(
         others = dict.fromkeys(ledger.closed, "")
         others |= {other: held.machine for other, held in ledger.quarantines.items()}
         isolation = replace(own, machines={**others, **own.machines})
-        everyone = len(isolation.machines)
+        rules = QuarantineRules(hold, QuarantineBudget(), XidPolicy({}))
         ledger = plan_quarantine(
-            ledger,
-            {name: node_faults.tracked_faults},
-            isolation,
-            everyone,
-            QuarantineConfig(hold, 100),
-            now,
+            ledger, {name: node_faults.tracked_faults}, isolation, rules, now
         ).ledger
         return None if ledger == stored else ledger
 

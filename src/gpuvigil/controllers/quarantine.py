@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gpuvigil.controllers.restore import restored_isolation
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.health.fault_findings import described, release_command
+from gpuvigil.core.health.fault_names import described, release_command
 from gpuvigil.core.health.fault_tracking import TrackedFaults
 from gpuvigil.core.interfaces import Isolator, LeaderElection
 from gpuvigil.core.model.agent_report import Fault
@@ -20,6 +20,7 @@ from gpuvigil.core.remediation.quarantine import (
     IsolationState,
     MarkChange,
     QuarantineConfig,
+    QuarantineRules,
     plan_quarantine,
     to_mark,
     with_orphan_marks,
@@ -42,7 +43,7 @@ class QuarantineController:
         config: QuarantineConfig,
         acting: tuple[Isolator, LeaderElection] | None,
     ) -> None:
-        self.refusals: dict[str, SkipReason] = {}
+        self.refusals: dict[str, Refusal] = {}
         """The faulty nodes whose marks could not be updated, and why."""
         self._watch, self._faults = watch, watch.nodes.faults
         self._ledger_client = ledger_client
@@ -72,7 +73,8 @@ class QuarantineController:
                 refusals = await self._act(self._acting[0])
             except PlatformError as error:
                 refusals = self._refuse_all(Refusal(SkipReason.NO_ACCESS, str(error)))
-        news = {name: it for name, it in refusals.items() if self.refusals.get(name) != it.why}
+        known = {name: it.why for name, it in self.refusals.items()}
+        news = {name: it for name, it in refusals.items() if known.get(name) != it.why}
         tracked_faults = self._faults.tracked_faults() if news else {}
         for name, refusal in news.items():
             detail = f"its quarantine is not changed: {refusal.detail}"
@@ -80,7 +82,7 @@ class QuarantineController:
                 (tracked.fault.code for tracked in tracked_faults.get(name, {}).values()), Code.XID
             )
             self._emit(Event(EventType.REFUSED, name, code, detail, reason=refusal.why))
-        self.refusals = {name: refusal.why for name, refusal in refusals.items()}
+        self.refusals = dict(refusals)
 
     async def _act(self, isolator: Isolator) -> Mapping[str, Refusal]:
         isolation, ledger = (
@@ -122,11 +124,8 @@ class QuarantineController:
             nonlocal refusals
             now = self._ledger_client.clock()
             self._watch.ledger_sync.adopt(ledger := with_orphan_marks(stored, isolation, now))
-            tracked_faults, nodes = (
-                self._faults.tracked_faults(isolation.machines),
-                self._watch.nodes.counts().nodes,
-            )
-            plan = plan_quarantine(ledger, tracked_faults, isolation, nodes, self._config, now)
+            tracked_faults = self._faults.tracked_faults(isolation.machines)
+            plan = plan_quarantine(ledger, tracked_faults, isolation, self._rules(), now)
             refusals = plan.refusals
             self._note_recoveries(tracked_faults)
             return (
@@ -166,7 +165,7 @@ class QuarantineController:
                 "the node is gone" if gone else self._recoveries.get(name, "it is no longer needed")
             )
         elif change.mark in placed and fault:
-            command = release_command(name, fault)
+            command = release_command(name, fault, self._watch.nodes.remedy_context.flags)
             why = (
                 "it was removed while the fault is still active, so it was restored. To remove "
                 f"it for good, run `{command}`"
@@ -192,10 +191,8 @@ class QuarantineController:
             return {}
         standing = {name: it for name, it in before.items() if name in tracked_faults}
         ledger = replace(self._ledger_client.ledger, quarantines=standing)
-        nodes, now = self._watch.nodes.counts().nodes, self._ledger_client.clock()
-        plan = plan_quarantine(
-            ledger, tracked_faults, self._faults.isolation_state(), nodes, self._config, now
-        )
+        isolation, now = self._faults.isolation_state(), self._ledger_client.clock()
+        plan = plan_quarantine(ledger, tracked_faults, isolation, self._rules(), now)
         self._would_hold = plan.ledger.quarantines
         for name, held in self._would_hold.items():
             for fault in held.faults:
@@ -203,6 +200,10 @@ class QuarantineController:
                     detail = f"--quarantine would keep work off {described(fault)}"
                     self._emit(Event(EventType.PROPOSED, name, fault.code, detail))
         return plan.refusals
+
+    def _rules(self) -> QuarantineRules:
+        nodes = self._watch.nodes
+        return QuarantineRules(self._config.hold, nodes.quarantine_budget(), nodes.policy.xids)
 
     def _refuse_all(self, refusal: Refusal) -> Mapping[str, Refusal]:
         return dict.fromkeys(self._faults.tracked_faults(), refusal)

@@ -1,6 +1,6 @@
 """Carries out `gpuvigil release`: returns a node or a GPU to service. It needs no watch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from gpuvigil.controllers.restore import restored_isolation
 from gpuvigil.core.errors import InputError, PlatformError
@@ -13,7 +13,7 @@ from gpuvigil.core.remediation.quarantine import (
     with_marks_closed,
     with_orphan_marks,
 )
-from gpuvigil.core.text import counted, listed, slot_of
+from gpuvigil.core.text import counted, listed
 from gpuvigil.storage.ledger_client import LedgerClient
 
 
@@ -23,8 +23,14 @@ async def release(
     node: str | None,
     gpu: str | None,
     say: Callable[[str], None],
+    reported: Mapping[str, Sequence[Fault]] = {},
+    may_release: Callable[[list[tuple[str, Fault]]], bool] = lambda _: True,
 ) -> bool:
-    """Release one GPU, one node or all nodes. Return False if a node stays out of service."""
+    """Release one GPU, one node or all nodes. Return False if a node stays out of service.
+
+    `reported` has faults that a watch knows, also those that are not in quarantine. `may_release`
+    gets the faults that would be closed, with their nodes.
+    """
     ledger, isolation = await ledger_client.read(), IsolationState({})
     try:
         isolation = (
@@ -47,20 +53,41 @@ async def release(
             prune=False,
         )
 
+    held = with_marked(ledger)
+    names = [node] if node else sorted({*_known_nodes(held, isolation), *reported})
+    faults = {name: _faults_of(held, reported, name) for name in names}
     if node and gpu:
-        names, faults = [node], _faults_of(with_marked(ledger), node, gpu)
-        await record(lambda ledger: with_acknowledged(ledger, node, faults))
-        say(f"Released {gpu} on {node}")
-    else:
-        names = _names(ledger, isolation, node)
-        await record(lambda ledger: with_release(ledger, names, ledger_client.clock()))
-        say(f"Released {counted(len(names), 'node')}: {listed(names)}")
+        faults[node] = _faults_on(gpu, node, faults[node])
+    if not may_release([(name, fault) for name in names for fault in faults[name]]):
+        say("Nothing was released.")
+        return False
 
+    def edit(ledger: Ledger) -> Ledger:
+        for name in names:
+            ledger = with_acknowledged(ledger, name, faults[name])
+        return ledger if gpu else with_release(ledger, names, ledger_client.clock())
+
+    await record(edit)
+    say(
+        f"Released {gpu} on {node}"
+        if gpu
+        else f"Released {counted(len(names), 'node')}: {listed(names)}"
+    )
+
+    marked = [name for name in names if name in isolation.marked]
+    removed_all = not isolator or await _remove_marks(isolator, ledger_client.ledger, marked, say)
+    others = [name for name in names if node or name in ledger.quarantines]
+    return _name_others_drains(others, ledger, isolation, say) and removed_all
+
+
+async def _remove_marks(
+    isolator: Isolator, ledger: Ledger, names: Sequence[str], say: Callable[[str], None]
+) -> bool:
+    """Return False if a mark stays that the ledger no longer calls for."""
     removed_all = True
-    for name in filter(isolation.marked.__contains__, names):
-        assert isolator
+    for name in names:
         try:
-            async for change in isolator.reconcile(name, ledger_client.ledger.held(name)):
+            async for change in isolator.reconcile(name, ledger.held(name)):
                 say(f"{name}: {change.detail}")
         except PlatformError as error:
             say(
@@ -68,8 +95,7 @@ async def release(
                 f"remove it: {error}"
             )
             removed_all = False
-    others = [name for name in names if node or name in ledger.quarantines]
-    return _name_others_drains(others, ledger, isolation, say) and removed_all
+    return removed_all
 
 
 def _name_others_drains(
@@ -89,19 +115,20 @@ def _name_others_drains(
     return not any(name in ledger.quarantines or name in isolation.overwritten for name in drained)
 
 
-def _names(ledger: Ledger, isolation: IsolationState, node: str | None) -> list[str]:
+def _known_nodes(ledger: Ledger, isolation: IsolationState) -> set[str]:
     known = {*ledger.counts, *ledger.released, *ledger.quarantines, *isolation.marked}
-    known |= {attempt.node for attempt in ledger.attempts}
-    if node and node not in known and node not in isolation.machines:
-        raise InputError(f"the ledger has no node named {node}")
-    return [node] if node else sorted(known)
+    return known | {attempt.node for attempt in ledger.attempts}
 
 
-def _faults_of(ledger: Ledger, node: str, gpu: str) -> Sequence[Fault]:
-    held = ledger.held(node)
-    named = [it for it in held if it.gpu.lower() == gpu.lower() or it.pci == slot_of(gpu) != ""]
-    if not named:
-        others = listed([fault.gpu or fault.pci or "the whole node" for fault in held], 8)
-        hint = f"give the UUID or PCI address of one of: {others}" if held else "it has none"
-        raise InputError(f"{gpu} is not a quarantined GPU of {node}: {hint}")
-    return named
+def _faults_of(ledger: Ledger, reported: Mapping[str, Sequence[Fault]], node: str) -> list[Fault]:
+    return list(
+        {it.device_key: it for it in (*ledger.held(node), *reported.get(node, ()))}.values()
+    )
+
+
+def _faults_on(gpu: str, node: str, faults: Sequence[Fault]) -> list[Fault]:
+    if named := [fault for fault in faults if fault.gpu_name.matches(gpu)]:
+        return named
+    others = listed([str(it.gpu_name) if it.device_key else "the whole node" for it in faults], 8)
+    hint = f"these have one: {others}" if faults else "none of its GPUs has one"
+    raise InputError(f"{gpu} is not a GPU with a fault on {node}; {hint}")

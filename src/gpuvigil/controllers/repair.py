@@ -30,7 +30,7 @@ class RepairController:
     """Without a `leader` it changes nothing, and logs what it would do."""
 
     def __init__(self, runner: RepairRunner, budget: Budget, leader: LeaderElection | None) -> None:
-        self.refusals: dict[str, SkipReason] = {}
+        self.refusals: dict[str, Refusal] = {}
         """The failing nodes that are not repaired now, and why."""
         self.ledger_trouble: str | None = None
         self._runner = replace(
@@ -71,7 +71,7 @@ class RepairController:
         busy = {attempt.node for attempt in self._ledger_client.ledger.open_attempts if not trouble}
         waiting = self._watch.nodes.counts().failing - busy
         self._said = {name: said for name, said in self._said.items() if name in waiting}
-        self.refusals = {name: why for name, why in self.refusals.items() if name in waiting}
+        self.refusals = {name: it for name, it in self.refusals.items() if name in waiting}
         self._queue = queued(self._queue, waiting, self._ledger_client.ledger)
         # Start several at once, because running attempts do not advance in the meantime.
         places = self._budget.at_a_time(self._watch.nodes.counts().nodes)
@@ -150,7 +150,7 @@ class RepairController:
             self.refusals.pop(name, None)
             event = Event(EventType.PROPOSED, name, finding.code, f"--repair would {decision}")
         else:
-            self.refusals[name] = decision.why
+            self.refusals[name] = decision
             kind = EventType.PROPOSED if decision.why in _ONLY_PROPOSED else EventType.REFUSED
             event = Event(kind, name, finding.code, decision.detail, reason=decision.why)
         if self._said.get(name) != (gist := (event.event, event.reason or event.detail)):

@@ -80,12 +80,17 @@ class StoredLedger(Struct, frozen=True):
 
 
 class Store(Protocol):
-    """Stores the ledger. Both methods raise PlatformError."""
+    """Stores the ledger. All methods raise PlatformError."""
 
     async def load(self) -> StoredLedger: ...
 
     async def save(self, text: str, revision: str | None) -> bool:
         """Save the ledger. Return False if another process has written since `revision`."""
+
+    async def read_document(self, name: str) -> bytes | None:
+        """Read a file that is stored beside the ledger. None if there is none."""
+
+    async def write_document(self, name: str, data: bytes) -> None: ...
 
 
 class LeaderElection(Protocol):

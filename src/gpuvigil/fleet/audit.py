@@ -7,7 +7,8 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from gpuvigil.config.fleet import Config
-from gpuvigil.core.health.fault_findings import reported, with_faults
+from gpuvigil.config.policy import load_policy
+from gpuvigil.core.health.fault_findings import RemedyContext, reported, with_faults
 from gpuvigil.core.interfaces import Platform
 from gpuvigil.core.model.agent_report import AgentUnreachable
 from gpuvigil.core.model.findings import Code, Finding
@@ -36,7 +37,8 @@ class Audit:
         self._detection = config.detection
         self._requirements = config.requirements
         self._query_coverage = query_coverage
-        self._only = config.platform.nodes
+        self._only = config.platform.nodes, config.platform.selector
+        self._remedy_context = RemedyContext(load_policy(config.policy).xids)
         self._limiter = RequestLimiter(config.scrape.concurrency)
         self._inventory = Inventory("unknown", "nothing yet", (), (_CUT_SHORT,))
         self._scrapes_by_node: dict[str, ScrapeState] = {}
@@ -51,7 +53,7 @@ class Audit:
         return self._decided, len(self._inventory.nodes)
 
     async def run(self) -> None:
-        self._inventory = narrowed(await self._platform.inventory(), self._only)
+        self._inventory = narrowed(await self._platform.inventory(), *self._only)
         async with asyncio.TaskGroup() as tasks:
             for node in self._inventory.nodes:
                 tasks.create_task(self._follow(node))
@@ -74,7 +76,7 @@ class Audit:
     def _diagnosis(self, node: Node) -> Diagnosis:
         scrapes = self._scrapes(node)
         said = scrapes.received.report if scrapes.received else scrapes.agent_rows
-        findings = reported(said.faults, said.unknowns, node) if said else ()
+        findings = reported(said, scrapes.informed(node), self._remedy_context) if said else ()
         diagnosis = with_faults(diagnose(node, scrapes, self._detection), findings)
         return explain(diagnosis, self._diagnostics.get(node.name))
 

@@ -57,7 +57,8 @@ class FleetFaults:
 
     def note_agent_answer(self, known: NodeState) -> None:
         self._change(
-            known, partial(known.node_faults.note_agent_answer, known.scrapes.agent_answer)
+            known,
+            partial(known.node_faults.note_agent_answer, known.scrapes.agent_answer, known.node),
         )
 
     def note_page(self, known: NodeState) -> None:

@@ -6,17 +6,20 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from gpuvigil.config.fleet import Config
+from gpuvigil.config.policy import open_policy
+from gpuvigil.core.health.fault_findings import RemedyContext
 from gpuvigil.core.interfaces import Platform
 from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
-from gpuvigil.core.model.events import Emit, changes
+from gpuvigil.core.model.events import Emit, Event, EventType, changes
 from gpuvigil.core.model.findings import Code, Finding
-from gpuvigil.core.model.inventory import Inventory, State
+from gpuvigil.core.model.inventory import Inventory, Node, is_chosen
 from gpuvigil.core.model.ledger import Ledger
 from gpuvigil.core.monitoring.causes import NO_METRICS_CODES, Diagnostics
 from gpuvigil.core.monitoring.diagnosis import Diagnosis, diagnose
 from gpuvigil.core.monitoring.node_state import NodeState, TrackingConfig
 from gpuvigil.core.monitoring.prometheus_coverage import PrometheusCoverage
 from gpuvigil.core.remediation.budget import FleetCounts
+from gpuvigil.core.remediation.quarantine_budget import QuarantineBudget, quarantine_budget
 from gpuvigil.core.remediation.repair import RepairContext, repairable_finding
 from gpuvigil.fleet.faults import FleetFaults
 
@@ -39,11 +42,14 @@ class FleetNodes:
         """The last ledger that was read or written."""
         self.coverage: PrometheusCoverage | Finding | None = None
         """What Prometheus last said, or why it did not answer."""
-        self.included = 0
-        """How many nodes are not excluded."""
+        self.included: list[Node] = []
+        """The nodes that are not excluded."""
         self.sweeps = 0
         self._platform = platform
-        self._only = frozenset(config.platform.nodes)
+        self._only, self._selector = frozenset(config.platform.nodes), config.platform.selector
+        self.policy_source = open_policy(config.policy)
+        self.policy = self.policy_source()
+        self.remedy_context = RemedyContext(self.policy.xids, config.ledger_flags)
         self._tracking = TrackingConfig(
             config.detection,
             config.watch.interval,
@@ -58,29 +64,44 @@ class FleetNodes:
     def has_every_node(self) -> bool:
         """Whether a node that is not here has really left the fleet."""
         # The first sweeps may have begun before the platform knew which nodes to remember.
-        return self.sweeps > 1 and not self.inventory.findings and not self._only
+        return (
+            self.sweeps > 1 and not self.inventory.findings and not (self._only or self._selector)
+        )
 
     async def take_inventory(self) -> Inventory:
         """Ask the platform for its nodes. Add the new ones, and drop those that are gone."""
         listed_at = self._now()
         inventory = await self._platform.inventory()
-        nodes = {it.name: it for it in inventory.nodes if not self._only or it.name in self._only}
+        nodes = {it.name: it for it in inventory.nodes if is_chosen(it, self._only, self._selector)}
         self.inventory = replace(inventory, nodes=())
         for name in self.states.keys() - nodes.keys():
             self._failing.discard(name)
             self.emit_changes(name, self.states.pop(name).findings, ())
+            if inventory.is_a_list:
+                detail = "it is no longer in the list of targets, so it is not checked"
+                self._emit(Event(EventType.REMOVED, name, "target-removed", detail))
         for name, node in nodes.items():
             if name not in self.states:
                 self.states[name] = NodeState(node, self._tracking, self.ledger)
             self.states[name].note_listing(node, self.ledger, listed_at)
         self.faults.adopt(self.ledger)
-        reasons = (node.unavailable for node in nodes.values())
-        self.included = sum(not (it and it.state is State.EXCLUDED) for it in reasons)
+        self.included = [node for node in nodes.values() if not node.is_excluded]
         return inventory
+
+    def refresh_policy(self) -> bool:
+        """Reload the policy if its file has changed. Return whether the policy is another one."""
+        before, self.policy = self.policy, self.policy_source()
+        self.remedy_context = replace(self.remedy_context, xids=self.policy.xids)
+        return self.policy != before
+
+    def quarantine_budget(self) -> QuarantineBudget:
+        return quarantine_budget(self.policy, self.included)
 
     def counts(self) -> FleetCounts:
         failed = {it.node for it in self.ledger.attempts if it.failure_stands}
-        return FleetCounts(self.included, self._failing, set(filter(self._has_no_metrics, failed)))
+        return FleetCounts(
+            len(self.included), self._failing, set(filter(self._has_no_metrics, failed))
+        )
 
     def context(self, name: str) -> RepairContext | None:
         """Return what the node's last check found."""
@@ -106,7 +127,7 @@ class FleetNodes:
         """End a check of the node."""
         name, before = state.node.name, state.findings
         coverage = self.coverage if isinstance(self.coverage, PrometheusCoverage) else None
-        shown = state.conclude(diagnosis, diagnostics, coverage, self._now())
+        shown = state.conclude(diagnosis, diagnostics, coverage, self.remedy_context, self._now())
         self.emit_changes(name, before, shown.findings)
         if shown.findings and repairable_finding(shown):
             self._failing.add(name)

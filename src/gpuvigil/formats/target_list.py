@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from gpuvigil.core.model.labels import Labels
 from gpuvigil.formats.text import BLANKS, UnreadableError, decode, looks_binary
 
 _COMMENT = re.compile(r"(?:^|\s)#.*")
@@ -28,9 +29,16 @@ _TOTAL = re.compile(r"(?:(?:grand |sub-?)?totals?|sum|all)(?: gpus)?:?", re.IGNO
 
 
 class Entry(Struct, frozen=True):
+    """One target of a list. Only a list with labels has the fields after `gpus`, and no line."""
+
     line: int
     target: str
     gpus: int | None
+    name: str = ""
+    labels: Labels = ()
+    scheme: str = ""
+    port: int | None = None
+    path: str = ""
 
 
 def read_target_list(data: bytes) -> Iterator[Entry]:

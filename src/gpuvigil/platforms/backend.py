@@ -9,11 +9,14 @@ from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import Http
 from gpuvigil.clients.prometheus import Prometheus
 from gpuvigil.clients.restart_command import RestartCommand
+from gpuvigil.clients.user_command import UserCommand
 from gpuvigil.config.fleet import Config
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.health.node_condition import NodeConditions
 from gpuvigil.core.interfaces import Isolator, LeaderElection, Restarter, Store
 from gpuvigil.core.model.events import Event
+from gpuvigil.core.model.inventory import Node
+from gpuvigil.platforms.command_isolator import CommandIsolator, RecordedMarks
 from gpuvigil.storage.file_store import FileStore
 
 BackgroundTask = Callable[[], Coroutine[Any, Any, None]]
@@ -63,6 +66,8 @@ class Backend:
     conditions: ConditionWriter | None = None
     tasks: Sequence[BackgroundTask] = ()
     """A watch runs these for as long as it runs."""
+    reload: Callable[[], None] | None = None
+    """Reads the list of nodes again, on SIGHUP."""
 
 
 @dataclass(frozen=True)
@@ -88,14 +93,35 @@ class BackendFactory(Protocol):
     def open_saved_state(self, config: Config) -> AbstractAsyncContextManager[SavedState]: ...
 
 
-def backend_without_scheduler(platform: Restarter, config: Config) -> Backend:
-    """Return the backend of a platform that cannot keep work off a node."""
-    if config.quarantine.enabled:
+def backend_without_scheduler(
+    platform: Restarter, config: Config, nodes: Callable[[], Mapping[str, Node]]
+) -> Backend:
+    """Return the backend of a platform that can quarantine only through the user's commands."""
+    store, settings = FileStore(config.host.state_folder), config.quarantine
+    if not settings.enabled:
+        return Backend(platform, store, store)
+    if not (settings.quarantine_command and settings.release_command):
         raise InputError(
-            "--quarantine needs a scheduler to keep work away, such as Kubernetes or Slurm"
+            "without a scheduler such as Kubernetes or Slurm, --quarantine needs both "
+            "--quarantine-command and --release-command"
         )
-    store = FileStore(config.host.state_folder)
-    return Backend(platform, store, store)
+    timeout = config.repair.timeouts.step_timeout
+    quarantine = UserCommand.parse("--quarantine-command", settings.quarantine_command, timeout)
+    release = UserCommand.parse("--release-command", settings.release_command, timeout)
+    return Backend(platform, store, store, CommandIsolator(store, nodes, quarantine, release))
+
+
+def refuse_mark_commands(config: Config, platform: str) -> None:
+    """Raise InputError if commands are given to a platform that has its own marks."""
+    if config.quarantine.quarantine_command or config.quarantine.release_command:
+        raise InputError(
+            f"--quarantine-command and --release-command are for plain hosts, not for {platform}"
+        )
+
+
+def saved_state_without_scheduler(config: Config) -> SavedState:
+    store = existing_file_store(config)
+    return SavedState(store, RecordedMarks(store))
 
 
 def existing_file_store(config: Config) -> FileStore:

@@ -1,25 +1,27 @@
 """Builds an inventory from the exporters and saved pages that the user names."""
 
-import io
 import os
 import re
-import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
+from urllib.parse import urlsplit
 
 from gpuvigil.clients.files import read_file
-from gpuvigil.config.fleet import Config
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.inventory import Exporter, Inventory, Node, SavedPage
+from gpuvigil.core.model.labels import Labels
 from gpuvigil.core.text import clipped, counted
 from gpuvigil.formats.address import agent_beside, exporter_url
 from gpuvigil.formats.metrics.page import MAX_GPUS
 from gpuvigil.formats.metrics.saved_page import read_saved_page
 from gpuvigil.formats.slurm.host_list import expanded
-from gpuvigil.formats.target_list import read_target_list
-from gpuvigil.formats.text import MAX_BYTES, UnreadableError
+from gpuvigil.formats.target_groups import read_target_groups
+from gpuvigil.formats.target_list import Entry, read_target_list
+from gpuvigil.formats.text import MAX_BYTES, UnreadableError, decode
 from gpuvigil.platforms.direct import TargetDefaults
 
 MAX_TARGETS = 20_000
@@ -36,62 +38,72 @@ class _Target:
     """A canonical URL, a resolved path, or standard input. It is equal for duplicates."""
     gpus: int | None = None
     list_name: str | None = None
+    labels: Labels = ()
+    is_named: bool = False
 
 
-def configured_targets(arguments: Sequence[str], config: Config, scheme: str) -> Inventory:
-    """Return the inventory of these targets, with the defaults that the settings give."""
-    scrape = config.scrape
-    defaults = TargetDefaults(
-        scheme, scrape.exporter_port, config.platform.expect_gpus, scrape.agent_port
-    )
-    stdin = sys.stdin.buffer if sys.stdin else io.BytesIO()
-    inventory = target_inventory(arguments, defaults, stdin)
-    saved = [node.name for node in inventory.nodes if isinstance(node.source, SavedPage)]
-    if saved and config.command != "audit":
-        raise InputError(f"{saved[0]} is a saved page, which only `gpuvigil audit` can read")
-    return inventory
+@dataclass(frozen=True)
+class TargetList:
+    title: str
+    data: bytes
+    is_remote: bool = False
+    """It comes from a server or a program, so it must be JSON and may not name our files."""
 
 
 def target_inventory(
-    arguments: Sequence[str], defaults: TargetDefaults, stdin: BinaryIO
-) -> Inventory:
-    if STANDARD_INPUT in arguments and f"@{STANDARD_INPUT}" in arguments:
-        raise InputError("standard input cannot be both a page and a list of targets")
+    arguments: Sequence[str], lists: Sequence[TargetList], defaults: TargetDefaults, stdin: BinaryIO
+) -> tuple[Inventory, set[str]]:
+    """Return the inventory, and the titles of the lists that have a target."""
+    typed = (_Target(it, _locate(it, defaults)) for each in arguments for it in _with_ranges(each))
     targets: dict[str | Path, _Target] = {}
-    for argument in dict.fromkeys(arguments):
-        if argument.startswith("@"):
-            named = _listed(argument[1:], defaults, stdin)
-        else:
-            named = (_Target(it, _locate(it, defaults)) for it in _with_ranges(argument))
-        for target in named:
-            targets[target.place] = _merge(target, targets.get(target.place, target))
-            if len(targets) > MAX_TARGETS:
-                raise InputError(f"there are more targets than the limit of {MAX_TARGETS:,}")
+    filled = set()
+    for target in chain(typed, *(_listed(it, defaults) for it in lists)):
+        targets[target.place] = _merge(target, targets.get(target.place, target))
+        filled.add(target.list_name or "")
+        if len(targets) > MAX_TARGETS:
+            raise InputError(f"there are more targets than the limit of {MAX_TARGETS:,}")
+
+    names = Counter(target.name for target in targets.values())
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise InputError(f"two targets with different addresses are named {twice[0]}")
     nodes = tuple(_node(target, defaults, stdin) for target in targets.values())
     saved = sum(isinstance(node.source, SavedPage) for node in nodes)
     kinds = {"live target": len(nodes) - saved, "saved page": saved}
     given = " and ".join(counted(count, kind) for kind, count in kinds.items() if count)
-    return Inventory("targets", given or "an empty list of targets", nodes)
+    return Inventory("targets", given or "an empty list of targets", nodes, is_a_list=True), filled
 
 
-def _listed(name: str, defaults: TargetDefaults, stdin: BinaryIO) -> Iterator[_Target]:
-    if not name:
-        raise InputError("@ needs the name of a file right after it")
+def _listed(source: TargetList, defaults: TargetDefaults) -> Iterator[_Target]:
     try:
-        for entry in read_target_list(
-            _read(name if name == STANDARD_INPUT else _path(name), stdin)
-        ):
+        groups = read_target_groups(decode(source.data))
+        if groups is None and source.is_remote:
+            raise UnreadableError("it is not JSON in the format of http_sd or Ansible")
+        for entry in read_target_list(source.data) if groups is None else groups:
             try:
-                if entry.target == STANDARD_INPUT or entry.target.startswith("@"):
-                    raise InputError("a list can name neither another list nor standard input")
-                if entry.gpus is not None and not 1 <= entry.gpus <= MAX_GPUS:
-                    raise InputError(f"a count of GPUs is 1 to {MAX_GPUS}; a port follows a colon")
-                for each in _with_ranges(entry.target):
-                    yield _Target(each, _locate(each, defaults, False), entry.gpus, name)
+                yield from _targets_of(entry, source.title, defaults, groups is None)
             except InputError as error:
-                raise InputError(f"{name}, line {entry.line}: {clipped(str(error), 300)}") from None
+                where = f"line {entry.line}" if entry.line else clipped(entry.name or entry.target)
+                raise InputError(f"{source.title}, {where}: {clipped(str(error), 300)}") from None
     except UnreadableError as error:
-        raise InputError(f"{name} is not a list of targets: {error}") from None
+        raise InputError(f"{source.title} is not a list of targets: {error}") from None
+
+
+def _targets_of(
+    entry: Entry, title: str, defaults: TargetDefaults, is_plain: bool
+) -> Iterator[_Target]:
+    if entry.target == STANDARD_INPUT or entry.target.startswith("@"):
+        raise InputError("a list can name neither another list nor standard input")
+    if entry.gpus is not None and not 1 <= entry.gpus <= MAX_GPUS:
+        raise InputError(f"a count of GPUs is 1 to {MAX_GPUS}; a port follows a colon")
+    if is_plain:
+        for each in _with_ranges(entry.target):
+            yield _Target(each, _locate(each, defaults, False), entry.gpus, title)
+        return
+    url = exporter_url(entry.target, entry.scheme or defaults.scheme, entry.port or defaults.port)
+    if entry.path:
+        url = urlsplit(url)._replace(path=entry.path).geturl()
+    name = entry.name or entry.target
+    yield _Target(name, url, entry.gpus, title, entry.labels, is_named=bool(entry.name))
 
 
 def _with_ranges(target: str) -> list[str]:
@@ -102,7 +114,7 @@ def _with_ranges(target: str) -> list[str]:
     return [f"{found[1] or ''}{host}{found[3] or ''}" for host in expanded(found[2])]
 
 
-def _path(name: str) -> Path:
+def user_path(name: str) -> Path:
     # The shell does not expand a tilde after @ or inside a list. Path.expanduser can raise.
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
@@ -112,7 +124,7 @@ def _locate(name: str, defaults: TargetDefaults, prefer_file: bool = True) -> st
     if name == STANDARD_INPUT:
         return name
     if name and "://" not in name and (prefer_file or _looks_like_a_file(name)):
-        path = _path(name)
+        path = user_path(name)
         # Unlike Path's methods, these return False for a name that is too long or has a NUL.
         if os.path.isdir(path):  # noqa: PTH112
             raise InputError(f"{name} is a folder: name the pages in it, or add a port for a host")
@@ -135,7 +147,10 @@ def _looks_like_a_file(name: str) -> bool:
 def _merge(one: _Target, other: _Target) -> _Target:
     if one.gpus and other.gpus and one.gpus != other.gpus:
         raise InputError(f"{one.name} is listed with {other.gpus} GPUs and again with {one.gpus}")
-    return replace(one if one.gpus else other, name=min(one.name, other.name))
+    name = min(one, other, key=lambda it: (not it.is_named, it.name)).name
+    labels = tuple(dict.fromkeys((*other.labels, *one.labels)))
+    is_named = one.is_named or other.is_named
+    return replace(one if one.gpus else other, name=name, labels=labels, is_named=is_named)
 
 
 def _node(target: _Target, defaults: TargetDefaults, stdin: BinaryIO) -> Node:
@@ -148,7 +163,15 @@ def _node(target: _Target, defaults: TargetDefaults, stdin: BinaryIO) -> Node:
         agent = agent_beside(target.place, defaults.agent_port)
     gpus = target.gpus or defaults.gpus
     stated_by = f"@{target.list_name}" if target.gpus else "--expect-gpus" if gpus else None
-    return Node(target.name, source, gpus, stated_by, count_is_stated=bool(gpus), agent=agent)
+    return Node(
+        target.name,
+        source,
+        gpus,
+        stated_by,
+        count_is_stated=bool(gpus),
+        agent=agent,
+        labels=target.labels,
+    )
 
 
 def _read(place: str | Path, stdin: BinaryIO) -> bytes:

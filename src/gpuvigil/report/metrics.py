@@ -1,20 +1,32 @@
-"""The watch's Prometheus metrics. No label contains a UUID, a pod or free text."""
+"""The watch's Prometheus metrics. Only nodes with a problem have series of their own."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import asdict
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from gpuvigil import __version__
+from gpuvigil.core.health.fault_names import status_command
 from gpuvigil.core.model.events import Event, EventType
 from gpuvigil.core.model.findings import Code, Kind
 from gpuvigil.core.model.inventory import State
 from gpuvigil.core.model.ledger import Ledger, Outcome
-from gpuvigil.core.model.restart_targets import SkipReason
+from gpuvigil.core.model.restart_targets import Refusal, SkipReason
+from gpuvigil.core.model.status import NodeStatus
 from gpuvigil.core.monitoring.report import Report
 
-_MARK_ACTIONS = ("taint", "untaint", "cordon", "uncordon", "drain", "undrain")
+_MARK_ACTIONS = (
+    "taint",
+    "untaint",
+    "cordon",
+    "uncordon",
+    "drain",
+    "undrain",
+    "quarantine",
+    "unquarantine",
+)
 
 
 class Totals:
@@ -23,6 +35,7 @@ class Totals:
     def __init__(self) -> None:
         self.actions = Counter[str]()
         self.refusals = Counter[str]()
+        self.notifications = Counter[str]()
 
     def count(self, event: Event) -> None:
         if event.event is EventType.ACTED and event.action:
@@ -39,7 +52,7 @@ class WatchMetrics:
     totals: Totals
     ledger: Ledger
     ledger_works: bool
-    refusals: Mapping[str, SkipReason]
+    refusals: Mapping[str, Refusal]
     acts: bool
     sweeps: int
     last_sweep: float | None
@@ -47,6 +60,11 @@ class WatchMetrics:
     now: float
     """The time on the ledger's clock."""
     dropped_lines: int = 0
+    nodes: Sequence[NodeStatus] = ()
+    runbook_url: str = ""
+    flags: Sequence[str] = ()
+    """Those of `gpuvigil status`."""
+    notify_works: bool = True
 
     def collect(self) -> Iterator[Metric]:
         report, totals = self.report, self.totals
@@ -82,7 +100,7 @@ class WatchMetrics:
             "node_refused",
             "1 for each failing node on which the watch does not act, with the reason.",
             ["node", "reason"],
-            dict.fromkeys(self.refusals.items(), 1),
+            {(name, it.why): 1 for name, it in self.refusals.items()},
         )
         blind = (node.name for node in report.nodes if node.state is State.BLIND)
         yield _gauge(
@@ -107,6 +125,9 @@ class WatchMetrics:
         )
         refusals = {str(why): totals.refusals[why] for why in SkipReason}
         yield _counter("refusals", "Decisions not to act on a node.", "reason", refusals)
+        yield from self._for_alert_texts()
+        sent = {outcome: totals.notifications[outcome] for outcome in ("sent", "failed")}
+        yield _counter("notifications", "Tries to send a notification.", "outcome", sent)
         yield CounterMetricFamily("gpuvigil_sweeps", "Completed sweeps.", self.sweeps)
         yield CounterMetricFamily(
             "gpuvigil_dropped_lines", "Events and log lines that nobody read.", self.dropped_lines
@@ -114,6 +135,7 @@ class WatchMetrics:
         for name, about, value in (
             ("repairs_in_progress", "Open attempts in the ledger.", len(self.ledger.open_attempts)),
             ("ledger_ok", "Whether the ledger can be read and written.", self.ledger_works),
+            ("notify_ok", "0 while a --notify URL does not take messages.", self.notify_works),
             ("may_act", "Whether this replica has --repair or --quarantine.", self.may_act),
             ("acting", "Whether this replica may act and is the leader.", self.acts),
             (
@@ -123,6 +145,40 @@ class WatchMetrics:
             ),
         ):
             yield GaugeMetricFamily(f"gpuvigil_{name}", about, value or 0)
+
+    def _for_alert_texts(self) -> Iterator[Metric]:
+        yield _gauge(
+            "info",
+            "The version, and the address of the runbook.",
+            ["version", "runbook_url"],
+            {(__version__, self.runbook_url): 1},
+        )
+        yield _gauge(
+            "node_info",
+            "For each node with a problem, its host name and the command that shows its status.",
+            ["node", "host", "command"],
+            {
+                (it.name, it.host or it.name, status_command(it.name, self.flags)): 1
+                for it in self.nodes
+            },
+        )
+        faults = ((node, it) for node in self.nodes for it in node.faults if not it.released)
+        yield _gauge(
+            "gpu_fault",
+            "1 for each GPU fault, with its fix.",
+            ["node", "gpu", "UUID", "code", "xid", "fix"],
+            {
+                (
+                    node.name,
+                    str(it.fault.gpu_name) if it.fault.device_key else "all GPUs",
+                    it.fault.gpu,
+                    it.fault.code,
+                    "" if it.fault.xid is None else str(it.fault.xid),
+                    it.fix if it.healthy_since is None else "nothing, since it has recovered",
+                ): 1
+                for node, it in faults
+            },
+        )
 
     def _repair_failed(self, node: str) -> bool:
         attempts = self.ledger.attempts_on(node, self.now)

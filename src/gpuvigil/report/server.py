@@ -9,6 +9,7 @@ from gpuvigil.node.server import Request, Response, Server, refusal
 from gpuvigil.report.html import render_html
 from gpuvigil.report.json import render_json
 from gpuvigil.report.metrics import WatchMetrics
+from gpuvigil.report.runbook import render_runbook
 
 
 def watch_server(
@@ -22,6 +23,8 @@ def watch_server(
                 return _page("text/html", render_html(readings().report, refresh))
             case "/report":
                 return _page("application/json", render_json(readings().report))
+            case "/runbook":
+                return _page("text/html", render_runbook())
             case "/metrics":
                 return _page("text/plain; version=0.0.4", generate_latest(readings()).decode())
             case "/healthz" if is_alive():

@@ -1,154 +1,137 @@
-"""Formats the ledger for `gpuvigil status`, as text or JSON."""
+"""Formats `gpuvigil status` for a terminal."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC, datetime
+from collections import Counter
+from collections.abc import Iterator
 
-from msgspec import Struct
-from msgspec.structs import replace
-
-from gpuvigil.core.health.fault_findings import described, release_command
-from gpuvigil.core.model.ledger import Attempt, Ledger, Quarantine
-from gpuvigil.core.text import counted
+from gpuvigil.core.health.fault_names import described, release_command
+from gpuvigil.core.model.inventory import State
+from gpuvigil.core.model.ledger import Attempt
+from gpuvigil.core.model.status import FindingStatus, NodeStatus, WatchStatus
+from gpuvigil.core.monitoring.remedies import step_lines
+from gpuvigil.core.overview import Overview
+from gpuvigil.core.text import counted, span
 from gpuvigil.formats.text import printable
+from gpuvigil.report.times import Stamps
 from gpuvigil.storage.ledger_json import unpack_evidence
 
 _TAIL = 12
-_LEAST_SHIFT = 10.0
+_MOST_NODES = 50
 
 
-class Marks(Struct, frozen=True):
-    """Descriptions of the marks, by node."""
-
-    ours: Mapping[str, Sequence[str]] = {}
-    left_alone: Mapping[str, str] = {}
-    """Why no mark is changed, such as an administrator's own reason for a drain."""
+def status_table(overview: Overview, stamp: Stamps, node: str | None, whole: bool) -> str:
+    return "".join(f"{printable(line)}\n" for line in _lines(overview, stamp, node, whole))
 
 
-def stamp(time: float) -> str:
-    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
-
-
-def shifted(ledger: Ledger, shift: float) -> Ledger:
-    """Convert the times that are shown from the ledger's clock to the reader's clock."""
-    if abs(shift) < _LEAST_SHIFT:
-        return ledger
-    attempts = (
-        replace(it, started=it.started + shift, ended=it.ended and it.ended + shift)
-        for it in ledger.attempts
-    )
-    held = {name: replace(it, since=it.since + shift) for name, it in ledger.quarantines.items()}
-    return replace(ledger, attempts=tuple(attempts), quarantines=held)
-
-
-def status_table(
-    ledger: Ledger, marks: Marks, switched_off: str | None, node: str | None, whole: bool
-) -> str:
-    return "".join(
-        f"{printable(line)}\n" for line in _lines(ledger, marks, switched_off, node, whole)
-    )
-
-
-def status_json(ledger: Ledger, marks: Marks, switched_off: str | None, node: str | None) -> str:
-    document = {
-        "schema": 1,
-        "switched_off": switched_off,
-        "gpus": {name: it.gpus for name, it in ledger.counts.items() if node in (None, name)},
-        "quarantines": [
-            {
-                "node": name,
-                "since": stamp(held.since),
-                "gpu": fault.gpu or None,
-                "pci": fault.pci or None,
-                "code": fault.code,
-                "xid": fault.xid,
-                "detail": fault.detail,
-                "needs_release": held.is_recurring(fault),
-            }
-            for name, held in _quarantines(ledger, node)
-            for fault in held.faults
-        ],
-        "marks": {name: list(it) for name, it in marks.ours.items() if node in (None, name)},
-        "left_alone": {name: it for name, it in marks.left_alone.items() if node in (None, name)},
-        "attempts": [
-            {
-                "node": attempt.node,
-                "by": attempt.by,
-                "code": attempt.code,
-                "finding": attempt.finding,
-                "started": stamp(attempt.started),
-                "ended": None if attempt.ended is None else stamp(attempt.ended),
-                "steps": [
-                    {"component": unit.role, "name": unit.name, "done": done}
-                    for unit, done in zip(attempt.steps, _done(attempt), strict=True)
-                ],
-                "outcome": attempt.outcome,
-                "result": attempt.result or None,
-                "evidence": unpack_evidence(attempt.evidence),
-            }
-            for attempt in _attempts(ledger, node)
-        ],
-    }
-    return json.dumps(document, indent=2) + "\n"
-
-
-def _quarantines(ledger: Ledger, node: str | None) -> list[tuple[str, Quarantine]]:
-    return [(name, it) for name, it in sorted(ledger.quarantines.items()) if node in (None, name)]
-
-
-def _held_lines(ledger: Ledger, marks: Marks, node: str | None) -> Iterator[str]:
-    for name in sorted({*ledger.quarantines, *marks.ours, *marks.left_alone}):
-        if node not in (None, name):
-            continue
-        held = ledger.quarantines.get(name)
-        yield ""
-        if not held and name not in marks.ours:
-            yield f"{name}  left alone: {marks.left_alone[name]}"
-            continue
-        yield f"{stamp(held.since)}  {name}  quarantined" if held else f"{name}  marked"
-        for fault in ledger.held(name):
-            recurring = held and held.is_recurring(fault)
-            yield f"  {fault.code}: {described(fault)}"
-            way = "only by" if recurring else "on proof, or by"
-            yield f"    given back {way} `{release_command(name, fault)}`"
-        yield from (f"  mark: {mark}" for mark in marks.ours.get(name) or ["none seen"])
-        if name in marks.left_alone:
-            yield f"  left alone: {marks.left_alone[name]}"
-
-
-def _attempts(ledger: Ledger, node: str | None) -> list[Attempt]:
-    return [attempt for attempt in ledger.attempts if node in (None, attempt.node)]
-
-
-def _done(attempt: Attempt) -> list[bool]:
+def steps_done(attempt: Attempt) -> list[bool]:
     return [step < attempt.step + attempt.issued for step in range(len(attempt.steps))]
 
 
-def _lines(
-    ledger: Ledger, marks: Marks, switched_off: str | None, node: str | None, whole: bool
-) -> Iterator[str]:
-    attempts = _attempts(ledger, node)
-    if switched_off:
-        yield f"All repairs are off, and no mark is changed: {switched_off}."
-    counts = [count.gpus for name, count in ledger.counts.items() if node in (None, name)]
-    where = node or counted(len(counts), "node")
-    tried = counted(len(attempts), "repair attempt")
-    yield f"{counted(sum(counts), 'GPU')} remembered on {where}; {tried}."
-    yield from _held_lines(ledger, marks, node)
+def _lines(overview: Overview, stamp: Stamps, only: str | None, whole: bool) -> Iterator[str]:
+    yield from _head(overview)
+    nodes = overview.nodes(only)
+    shown = nodes if whole else nodes[:_MOST_NODES]
+    for node in shown:
+        yield ""
+        yield from _node(overview, stamp, node, with_remedies=bool(only))
+    if len(shown) < len(nodes):
+        yield ""
+        yield f"{counted(len(nodes) - len(shown), 'more node')}: give --full to see them."
+    attempts = [it for it in overview.ledger.attempts if only in (None, it.node)]
     for attempt in attempts:
-        outcome = attempt.outcome or "in progress"
         yield ""
-        yield f"{stamp(attempt.started)}  {attempt.node}  {outcome}  (by {attempt.by})"
-        yield f"  {attempt.code}: {attempt.finding}"
-        for unit, done in zip(attempt.steps, _done(attempt), strict=True):
-            yield f"  [{'x' if done else ' '}] restart the {unit.role} {unit.name}"
-        if attempt.result:
-            yield f"  {attempt.result}"
-        if node:
+        yield from _attempt(attempt, stamp)
+        if only:
             yield from _evidence(attempt, whole)
-    if attempts and not node:
+    if (attempts or nodes) and not only:
         yield ""
-        yield "`gpuvigil status NODE` shows the saved evidence."
+        yield "`gpuvigil status NODE` shows all steps, and the evidence of each repair."
+
+
+def _head(overview: Overview) -> Iterator[str]:
+    watch = overview.watch
+    if overview.switched_off:
+        yield f"All repairs are off, and no mark is changed: {overview.switched_off}."
+    if not watch:
+        counts = [count.gpus for count in overview.ledger.counts.values()]
+        yield f"{counted(sum(counts), 'GPU')} remembered on {counted(len(counts), 'node')}."
+        yield "No watch has stored its findings here. To check the fleet, run `gpuvigil audit`."
+        return
+    age = span(overview.age or 0)
+    if overview.is_stale:
+        yield f"OLD DATA: no watch has written for {age}. Start it, or run `gpuvigil audit`."
+    flags = ["--repair"] * watch.repair + ["--quarantine"] * watch.quarantine
+    source = f"a watch with {' and '.join(flags)}" if flags else "a watch that changes nothing"
+    yield f"{_node_counts(watch)}. From {source}, {age} ago."
+    for budget in watch.budgets if watch.quarantine else ():
+        whose = f"the pool {budget.pool}" if budget.pool else "the fleet"
+        yield f"Quarantine budget of {whose}: {budget.used} of {counted(budget.most, 'node')} used."
+    for finding in watch.findings:
+        yield from _finding(finding, "", with_remedy=True)
+
+
+def _node_counts(watch: WatchStatus) -> str:
+    states = Counter(node.state for node in watch.nodes)
+    states.update({state: len(names) for state, names in watch.others.items()})
+    parts = ", ".join(f"{states[it]:,} {it}" for it in State if states[it])
+    return f"{counted(states.total(), 'node')}: {parts}".removesuffix(": ")
+
+
+def _node(
+    overview: Overview, stamp: Stamps, node: NodeStatus, with_remedies: bool
+) -> Iterator[str]:
+    held, marks = overview.ledger.quarantines.get(node.name), overview.marks.get(node.name, ())
+    state = f"{node.state}: {node.reason}" if node.reason else node.state
+    since = f"quarantined since {stamp(held.since)}" if held else ""
+    facts = (state or "not checked by a watch", since)
+    host = f" ({node.host})" if node.host else ""
+    yield f"{node.name}{host}  {', '.join(filter(None, facts))}"
+
+    findings = {finding.evidence: finding for finding in node.findings}
+    for it in node.faults:
+        evidence = described(it.fault)
+        yield f"  {it.fault.code}: {evidence}"
+        yield f"    recovery: {overview.recovery(node, it)}"
+        same = [findings.pop(key) for key in [*findings] if key.startswith(evidence)]
+        if with_remedies and same:
+            yield from _remedy("    fix: ", same[0].remedy)
+        elif not it.released:
+            command = release_command(node.name, it.fault, overview.flags)
+            yield f"    to use it anyway: `{command}`"
+    for finding in findings.values():
+        yield from _finding(finding, "  ", with_remedies)
+
+    yield from (f"  mark: {mark}" for mark in marks)
+    if not marks and (node.faults or node.state == State.FAULTY):
+        yield f"  no mark: {overview.why_no_mark(node)}"
+    elif node.name in overview.left_alone:
+        yield f"  left alone: {overview.left_alone[node.name]}"
+    elif node.refusal not in ("", "faulty"):
+        yield f"  not changed ({node.refusal}): {node.refusal_detail}"
+    if step := overview.next_step(node)[0]:
+        yield from _remedy("  next: ", step)
+    elif node.state in (State.FAULTY, State.BLIND, State.UNKNOWN):
+        yield f"  next: for its findings, run `gpuvigil audit --node {node.name}`"
+
+
+def _finding(finding: FindingStatus, indent: str, with_remedy: bool) -> Iterator[str]:
+    yield f"{indent}{finding.code}: {finding.evidence}"
+    if with_remedy:
+        yield from _remedy(f"{indent}  fix: ", finding.remedy)
+
+
+def _remedy(label: str, remedy: str) -> Iterator[str]:
+    for number, line in enumerate(step_lines(remedy)):
+        yield (" " * len(label) if number else label) + line
+
+
+def _attempt(attempt: Attempt, stamp: Stamps) -> Iterator[str]:
+    outcome = attempt.outcome or "in progress"
+    yield f"{stamp(attempt.started)}  {attempt.node}  {outcome}  (by {attempt.by})"
+    yield f"  {attempt.code}: {attempt.finding}"
+    for component, done in zip(attempt.steps, steps_done(attempt), strict=True):
+        yield f"  [{'x' if done else ' '}] restart the {component.role} {component.name}"
+    if attempt.result:
+        yield f"  {attempt.result}"
 
 
 def _evidence(attempt: Attempt, whole: bool) -> Iterator[str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from msgspec import Struct
 
+from gpuvigil.core.health.fixes import fix_for_xid
 from gpuvigil.core.health.recovery import OFF_THE_BUS, RECOVERY_CHANGED
 from gpuvigil.core.health.xid_policy import (
     Action,
@@ -23,8 +24,6 @@ _ADVICE = {
     Action.RESTART_APP: "restart the application",
     Action.RESET: "reset the GPU",
     Action.REBOOT: "reboot the node",
-    Action.INVESTIGATE: "keep work off the GPU, and follow NVIDIA's Xid catalogue for this code",
-    Action.SUPPORT: "keep work off the GPU, and ask NVIDIA's support",
     Action.NONE: "NVIDIA gives no action for it",
 }
 _REBOOT = _ADVICE[Action.REBOOT]
@@ -149,10 +148,9 @@ def _advice(code: int, text: str, severity: Severity, policy: XidPolicy) -> str:
         return "it counts as fatal unless `nvidia-smi -q` shows no GPU Recovery Action"
     is_mild = action in (Action.IGNORE, Action.RESTART_APP, Action.NONE)
     if severity is Severity.FATAL:
+        advice = fix_for_xid(code, policy)[1]
         by_choice = is_mild or action is Action.UNLISTED
-        return (
-            "keep work off the GPU: your options make this fatal" if by_choice else _ADVICE[action]
-        )
+        return f"{advice} (your policy makes this XID fatal)" if by_choice else advice
     if has_harmless_subcode(code, text):
         return "nothing: NVIDIA's catalogue says to ignore this subcode"
     if action in (Action.RESET, Action.REBOOT):

@@ -129,6 +129,7 @@ class MemoryStore:
     writes: int = 0
     switched_off: str | None = None
     held: bool = True
+    documents: dict[str, bytes] = field(default_factory=dict)
 
     async def load(self) -> StoredLedger:
         return StoredLedger(self.text, str(self.writes), self.switched_off)
@@ -138,6 +139,12 @@ class MemoryStore:
             return False
         self.text, self.writes = text, self.writes + 1
         return True
+
+    async def read_document(self, name: str) -> bytes | None:
+        return self.documents.get(name)
+
+    async def write_document(self, name: str, data: bytes) -> None:
+        self.documents[name] = data
 
     async def keep(self) -> None:
         await asyncio.Event().wait()

@@ -44,6 +44,13 @@ class FileStore:
             self._files.write(LEDGER, text.encode())
         return True
 
+    async def read_document(self, name: str) -> bytes | None:
+        return self._files.read(name)
+
+    async def write_document(self, name: str, data: bytes) -> None:
+        with self._files.locked("ledger.lock"):
+            self._files.write(name, data)
+
     async def keep(self) -> None:
         """Take the lock when it is free, and keep it. The kernel frees it if we die."""
         said = False

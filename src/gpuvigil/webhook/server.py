@@ -8,9 +8,9 @@ from pathlib import Path
 
 from aiohttp import web
 
+from gpuvigil.clients.reloading_file import ReloadingFile
 from gpuvigil.config.webhook import WebhookConfig
 from gpuvigil.core.errors import InputError
-from gpuvigil.node.reloading_file import ReloadingFile
 from gpuvigil.webhook.review import answer
 
 MAX_REQUEST = 4 << 20

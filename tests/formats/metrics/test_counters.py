@@ -47,7 +47,7 @@ def test_a_comma_in_the_help_text():
         ),
         (CLEAN + "DCGM_FI_DEV_FB_USED gauge x", "line 3: .* is not a field name"),
         (CLEAN + "FI_DEV_FB_USED, gauge, x", "line 3: .* is not a field name"),
-        (CLEAN.replace("Heat", '"Heat'), "line 1 opens a quote"),
+        (CLEAN.replace("Heat", '"Heat'), "line 1 has a quote that is not closed"),
     ],
 )
 def test_what_is_refused(text, cause):

@@ -18,7 +18,7 @@ def confined(pod, container, client=None, namespace="", folders=None, **variable
     """Return the words to put before the container's command.
 
     `pod` is a spec, and `client` is its service account's. `folders` has a local folder for each
-    volume that is neither empty nor the account's.
+    volume that is neither empty, a ConfigMap nor the account's.
     """
     security = container.get("securityContext", {})
     user = str(security.get("runAsUser", _IMAGES_USER))
@@ -33,10 +33,7 @@ def confined(pod, container, client=None, namespace="", folders=None, **variable
         mounts[ACCOUNT] = _account(client, namespace), True
     for mount in container.get("volumeMounts", ()):
         volume, folder = volumes[mount["name"]], (folders or {}).get(mount["name"])
-        if "projected" in volume:
-            folder = _account(client, namespace)
-        elif "emptyDir" in volume:
-            folder = folder or tempfile.mkdtemp(dir=".")
+        folder = folder or _folder_of(volume, client, namespace)
         is_read_only = mount.get("readOnly") or not {"emptyDir", "hostPath"} & volume.keys()
         mounts[mount["mountPath"]] = folder, is_read_only
     for path, (folder, is_read_only) in mounts.items():
@@ -54,6 +51,23 @@ def confined(pod, container, client=None, namespace="", folders=None, **variable
     for name, value in variables.items():
         words += ["--setenv", name, str(value)]
     return words
+
+
+def _folder_of(volume, client, namespace):
+    if "projected" in volume:
+        return _account(client, namespace)
+    if "configMap" in volume:
+        return _config_map(client, namespace, volume["configMap"]["name"])
+    assert "emptyDir" in volume, f"the test must give a folder for {volume}"
+    return tempfile.mkdtemp(dir=".")
+
+
+def _config_map(client, namespace, name):
+    folder = Path(tempfile.mkdtemp(dir="."))
+    path = f"/api/v1/namespaces/{namespace}/configmaps/{name}"
+    for key, text in client.admin.call("GET", path)["data"].items():
+        (folder / key).write_text(text)
+    return folder
 
 
 def _account(client, namespace):

@@ -59,6 +59,7 @@ class Release:
         account = workload["spec"]["template"]["spec"]["serviceAccountName"]
         path = f"/api/v1/namespaces/{HOME}/serviceaccounts/{account}/token"
         client = copy.copy(self.plane)
+        client.admin = self.plane
         client.token = self.plane.call("POST", path, {"spec": {}})["status"]["token"]
         client.kubeconfig = client.kubeconfig_for({"token": client.token}, account)
         return client

@@ -49,7 +49,7 @@ class Machine:
         return f"0000:{0x18 + gpu:02x}:00"
 
     def mig_uuid(self, gpu, instance):
-        """Set the MIG instances. They count from 0, and their GPU instance ids from 7."""
+        """MIG instances count from 0, and their GPU instance ids from 7."""
         return f"MIG-{self.uuids[gpu][4:38]}{instance + 1:02}"
 
     def set(self, gpu=None, **settings):

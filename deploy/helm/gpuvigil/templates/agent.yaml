@@ -78,6 +78,7 @@ spec:
           args:
             - --host-root=/host
             - --state-dir=/var/lib/gpuvigil
+            - --policy=/etc/gpuvigil-policy/policy.yaml
             {{- if $agent.asExporter }}
             - --kubernetes=true
             - --kubernetes-enable-dra=true
@@ -108,6 +109,7 @@ spec:
             # The driver container's root comes and goes beneath it.
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
             - {name: state, mountPath: /var/lib/gpuvigil}
+            - {name: gpuvigil-policy, mountPath: /etc/gpuvigil-policy, readOnly: true}
             {{- if $agent.counters }}
             - {name: counters, mountPath: /etc/gpuvigil, readOnly: true}
             {{- end }}
@@ -115,6 +117,7 @@ spec:
       volumes:
         - {name: host, hostPath: {path: /}}
         - {name: state, hostPath: {path: {{ quote $agent.stateDir }}, type: DirectoryOrCreate}}
+        - {name: gpuvigil-policy, configMap: {name: gpuvigil-policy}}
         {{- if $agent.counters }}
         - {name: counters, configMap: {name: gpuvigil-agent}}
         {{- end }}

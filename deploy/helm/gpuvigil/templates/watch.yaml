@@ -23,6 +23,9 @@ spec:
             - --namespace={{ .Release.Namespace }}
             - --via=direct
             - --listen=:9401
+            - --policy=/etc/gpuvigil-policy/policy.yaml
+            {{- $ownRunbook := printf "http://gpuvigil-watch.%s.svc:9401/runbook" .Release.Namespace }}
+            - {{ printf "--runbook-url=%s" (default $ownRunbook $watch.runbookUrl) | quote }}
             {{- if .Values.repair.enabled }}
             - --repair
             {{- end }}
@@ -53,7 +56,9 @@ spec:
           {{- include "gpuvigil.restricted" . | nindent 10 }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            - {name: gpuvigil-policy, mountPath: /etc/gpuvigil-policy, readOnly: true}
             {{- include "gpuvigil.items" $watch.volumeMounts | indent 12 }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        - {name: gpuvigil-policy, configMap: {name: gpuvigil-policy}}
         {{- include "gpuvigil.items" $watch.volumes | indent 8 }}

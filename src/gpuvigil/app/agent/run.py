@@ -15,8 +15,9 @@ import msgspec
 from gpuvigil.app.agent.page_setup import node_name, page_style, read_selection
 from gpuvigil.app.output import never_wait_for_readers
 from gpuvigil.clients.files import read_key
+from gpuvigil.clients.reloading_file import ReloadingFile
 from gpuvigil.config.agent import AgentConfig
-from gpuvigil.config.xids import xid_policy
+from gpuvigil.config.policy import PolicySource, open_policy
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.address import spelled_address
 from gpuvigil.node import sockets
@@ -27,13 +28,13 @@ from gpuvigil.node.agent.metrics.derived import DerivedFields
 from gpuvigil.node.agent.sampler import SamplingConfig
 from gpuvigil.node.agent.service import AgentService, FaultDetection
 from gpuvigil.node.agent.workloads.jobs import follow_jobs
-from gpuvigil.node.reloading_file import ReloadingFile
 from gpuvigil.node.server import Server
 from gpuvigil.node.state import StateFolder
 
 log = logging.getLogger(__name__)
 
 _SYSTEMD_SOCKET = 3
+_POLICY_POLL = 1.0
 
 
 def run_agent(config: AgentConfig, warnings: Iterable[str]) -> None:
@@ -45,7 +46,11 @@ def run_agent(config: AgentConfig, warnings: Iterable[str]) -> None:
 
 
 async def _run(config: AgentConfig) -> None:
-    selection, policy = read_selection(config.page.collectors), xid_policy(config.faults.xids)
+    selection, policy_source = (
+        read_selection(config.page.collectors),
+        open_policy(config.faults.policy),
+    )
+    policy = policy_source().xids
     style, auth = page_style(config, selection), _auth(config.web.web_config_file)
     key = read_key(config.web.key_file) if config.web.key_file else None
     faults = FaultDetection(policy, config.faults.kernel_log, config.faults.hung_after)
@@ -76,11 +81,13 @@ async def _run(config: AgentConfig) -> None:
         routes = Routes(service, style, auth, key)
         timeouts = config.web.web_read_timeout, config.web.web_write_timeout
         server = Server(routes.answer, lambda: auth().tls, *timeouts)
-        _end_on_signals()
+        _handle_signals(policy_source)
         gc.freeze()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(service.run())
             tasks.create_task(server.run(listener))
+            if config.faults.policy.file:
+                tasks.create_task(_follow_policy(policy_source, service))
             if config.workloads.kubernetes:
                 from gpuvigil.node.agent.workloads.kubelet import follow_pods
 
@@ -92,15 +99,28 @@ async def _run(config: AgentConfig) -> None:
             log.info("serving on %s://%s", "https" if auth().tls else "http", address)
 
 
-def _end_on_signals() -> None:
+async def _follow_policy(source: PolicySource, service: AgentService) -> None:
+    before = source()
+    while True:
+        await asyncio.sleep(_POLICY_POLL)
+        if (policy := source()) != before:
+            log.info("the policy was reloaded")
+        service.note_policy(policy.xids, source.error)
+        before = policy
+
+
+def _handle_signals(policy_source: PolicySource) -> None:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+
+    def reload() -> None:
+        policy_source.reload()
+        log.info("to read the counters file again, restart the agent")
+
     # dcgm-exporter reloads on this, so a unit's ExecReload sends it.
-    loop.add_signal_handler(
-        signal.SIGHUP, log.info, "to read the counters file again, restart the agent"
-    )
+    loop.add_signal_handler(signal.SIGHUP, reload)
 
 
 def _auth(web_config: str | None) -> Callable[[], WebAuth]:

@@ -10,9 +10,11 @@ from msgspec.structs import replace
 from gpuvigil.app.healthcheck import checkpoint as checkpoints
 from gpuvigil.app.healthcheck.lock import Result
 from gpuvigil.config.healthcheck import HealthcheckConfig
+from gpuvigil.config.policy import load_policy
 from gpuvigil.controllers.node_healthcheck import follow, reconcile_own_drain
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.health import gpu_count
+from gpuvigil.core.health.fault_findings import RemedyContext
 from gpuvigil.core.health.gpu_count import GpuCounts
 from gpuvigil.core.health.node_faults import NodeFaults
 from gpuvigil.core.health.xid_policy import XidPolicy
@@ -20,7 +22,6 @@ from gpuvigil.core.model.agent_report import AgentReport, ReceivedReport
 from gpuvigil.core.model.findings import Kind
 from gpuvigil.core.model.inventory import Node
 from gpuvigil.core.text import counted, span
-from gpuvigil.formats.logs.xids import catalogue
 from gpuvigil.formats.slurm.nodes import SlurmNode
 from gpuvigil.node import one_shot
 from gpuvigil.node.agent.service import FaultDetection
@@ -45,10 +46,11 @@ async def check(
         checkpoints.load(state),
         LedgerClient(FileStore(state.folder), state.now),
     )
+    policy = load_policy(settings.policy_config)
     scontrol = Scontrol(_SLURM_CALL, settings.scontrol)
     asks_slurm = _has_slurm(settings) and not (for_a_job and checkpoint.counts.slurms is not None)
     (report, stuck_worker), record = await asyncio.gather(
-        _sample_gpus(name, settings, checkpoint.stuck_worker, state.now),
+        _sample_gpus(name, settings, policy.xids, checkpoint.stuck_worker, state.now),
         _record(scontrol, name) if asks_slurm else asyncio.sleep(0),
     )
     counts, shortage = _compared(report, checkpoint.counts, record, settings, state)
@@ -69,7 +71,7 @@ async def check(
         follow(node_faults, name, agent_answer, await ledger_client.read(), ledger_client.clock())
         is_ours = isinstance(record, SlurmNode) and our_drain(record)
         if settings.drain and (node_faults.tracked_faults or is_ours):
-            isolator = SelfDrainer(scontrol, name, settings.max_quarantine_percent)
+            isolator = SelfDrainer(scontrol, name, policy)
             await _reconcile(node_faults, name, agent_answer, ledger_client, isolator, hold)
             is_drained = isolator.is_out_of_service
     finally:
@@ -90,7 +92,7 @@ async def check(
     ]
     is_recovered = all(tracked.healthy_since is not None for tracked in tracked_faults)
     return Result(
-        tuple(_lines(node_faults, report, doubt)),
+        tuple(_lines(node_faults, report, doubt, RemedyContext(policy.xids, _flags(settings)))),
         bool(tracked_faults),
         is_recovered,
         is_drained,
@@ -113,6 +115,7 @@ async def _record(scontrol: Scontrol, name: str) -> SlurmNode | PlatformError:
 async def _sample_gpus(
     name: str,
     settings: HealthcheckConfig,
+    policy: XidPolicy,
     stuck_worker: one_shot.StuckWorker | None,
     clock: Callable[[], float],
 ) -> tuple[AgentReport, one_shot.StuckWorker | None]:
@@ -121,9 +124,6 @@ async def _sample_gpus(
             stuck_worker, name, settings.host_root, settings.hung_after, clock()
         )
         return report, stuck_worker
-    policy = XidPolicy(
-        catalogue(), settings.fatal_xids, settings.harmless_xids, settings.strict_xids
-    )
     plan = one_shot.one_shot_sampling(settings.deadline, settings.host_root, settings.driver_root)
     faults = FaultDetection(policy, settings.kernel_log, settings.hung_after)
     report, stuck_worker = await one_shot.check_once(name, plan, faults, settings.state_dir, clock)
@@ -176,14 +176,21 @@ async def _reconcile(
 def _doubt(report: AgentReport, counts: GpuCounts, record: SlurmNode | PlatformError | None) -> str:
     if counts.slurms is None and isinstance(record, PlatformError):
         return f"it is not known how many GPUs Slurm expects: {record}"
-    unhealthy = (
-        f"the GPU at {it.pci} needs a reset or repair" for it in report.gpus if not it.is_healthy
-    )
+    unhealthy = (f"{it.name} needs a reset or repair" for it in report.gpus if not it.is_healthy)
     return next(unhealthy, "")
 
 
-def _lines(node_faults: NodeFaults, report: AgentReport, doubt: str) -> Iterator[tuple[int, str]]:
-    findings = list(node_faults.findings(Node(report.node, runbook=slurm_runbook(report.node))))
+def _flags(settings: HealthcheckConfig) -> tuple[str, ...]:
+    is_default = settings.state_dir == HealthcheckConfig().state_dir
+    return () if is_default else (f"--state-dir={settings.state_dir}",)
+
+
+def _lines(
+    node_faults: NodeFaults, report: AgentReport, doubt: str, context: RemedyContext
+) -> Iterator[tuple[int, str]]:
+    node = Node(report.node, runbook=slurm_runbook(report.node))
+    found = list(node_faults.findings(node, context))
+    findings = [it for it in found if it.kind is not Kind.NOTE]
     for it in findings:
         is_fault = it.kind is Kind.GPU
         level, verdict = (logging.ERROR, "faulty") if is_fault else (logging.WARNING, "unknown")
@@ -191,4 +198,5 @@ def _lines(node_faults: NodeFaults, report: AgentReport, doubt: str) -> Iterator
     if doubt and all(it.kind is not Kind.GPU for it in findings):
         yield logging.WARNING, f"unknown: {doubt}"
     elif not findings:
-        yield logging.INFO, f"ok: {counted(len(report.gpus), 'GPU')}"
+        notes = "".join(f"; {it.code}: {it.evidence}" for it in found)
+        yield logging.INFO, f"ok: {counted(len(report.gpus), 'GPU')}{notes}"

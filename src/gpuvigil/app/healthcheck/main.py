@@ -16,7 +16,7 @@ from gpuvigil.config.healthcheck import (
     own_name,
 )
 from gpuvigil.core.errors import InputError, PlatformError
-from gpuvigil.core.health.fault_findings import described
+from gpuvigil.core.health.fault_names import described
 from gpuvigil.formats.address import EXPORTER_PORT, exporter_url
 from gpuvigil.node.state import StateFolder
 

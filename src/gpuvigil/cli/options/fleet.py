@@ -9,10 +9,13 @@ from gpuvigil.cli.options.shared import (
     access_options,
     host_root_option,
     key_file_option,
+    policy_option,
     several,
     state_dir_option,
 )
 from gpuvigil.cli.options.value_types import FILE, PORT, Duration
+from gpuvigil.core.model.labels import Requirement
+from gpuvigil.formats.selector import parse_selector
 from gpuvigil.formats.slurm.host_list import expanded
 
 
@@ -21,6 +24,10 @@ def _node_names(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -
     return tuple(
         name for it in texts for name in ([it] if os.access(it, os.F_OK) else expanded(it))
     )
+
+
+def _selector(_: click.Context, __: click.Parameter, text: str | None) -> tuple[Requirement, ...]:
+    return parse_selector(text) if text is not None else ()
 
 
 def checked_namespace(_: click.Context, __: click.Parameter, name: str | None) -> str | None:
@@ -59,6 +66,7 @@ scrape_options = several(
     option("--exporter-port", type=PORT, help="The port for hosts that are given without one."),
     option("--agent-port", type=PORT, help="The port of an agent that runs beside the exporter."),
     key_file_option,
+    policy_option,
     host_root_option,
     option(
         "--exporter-url",
@@ -94,6 +102,13 @@ fleet_options = several(
         callback=_node_names,
         help="Check only this node, or a list such as gpu[01-04]. Repeatable.",
     ),
+    option(
+        "--selector",
+        "-l",
+        metavar="LABELS",
+        callback=_selector,
+        help="Check only the nodes with these labels, as in pool=a,zone in (x,y),!spot.",
+    ),
     option("--expect-total", type=click.IntRange(1), help="How many GPUs the whole fleet has."),
     scrape_options,
     option("--prometheus", metavar="URL", help="Also check that this Prometheus has each GPU."),
@@ -105,6 +120,7 @@ fleet_options = several(
         help="An older sample is stale.  [default: three scrape intervals]",
     ),
     access_options("Prometheus", "--prometheus-"),
+    access_options("an http_sd server", "--list-"),
 )
 restart_options = several(
     option("--step-timeout", type=Duration(), help="The time limit for each step of a repair."),

@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from gpuvigil.cli.options.value_types import EXISTING_FOLDER, FILE, FOLDER
+from gpuvigil.cli.options.value_types import EXISTING_FOLDER, FILE, FOLDER, PERCENT
+from gpuvigil.core.model.policy import DEFAULT_QUARANTINE
 
 Decorator = Callable[[Any], Any]
 
@@ -50,7 +51,17 @@ state_dir_option = click.option(
     help="The folder for this host's state.  "
     "[default: /var/lib/gpuvigil for root, else ~/.local/state/gpuvigil]",
 )
+policy_option = click.option(
+    "--policy", type=FILE, help="The policy file. An option that is given wins over it."
+)
+quarantine_percent_option = click.option(
+    "--max-quarantine-percent",
+    type=PERCENT,
+    help="The share of GPU nodes that may be in quarantine at a time. One node always may be.  "
+    f"[default: the policy's, else {DEFAULT_QUARANTINE.amount:g}]",
+)
 xid_options = several(
+    policy_option,
     click.option("--fatal-xids", multiple=True, metavar="CODES", help="Treat these as fatal."),
     click.option(
         "--harmless-xids",

@@ -1,23 +1,35 @@
 """Turns a GPU fault into a finding, with the steps that return the GPU to service."""
 
-import shlex
 from collections.abc import Iterable
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuvigil.core.health.fault_names import described, release_command, with_names
+from gpuvigil.core.health.fixes import Fix, fix_for_xid, is_harmless_by
 from gpuvigil.core.health.gpu_count import NO_DRIVER, TOO_FEW
 from gpuvigil.core.health.recovery import OFF_THE_BUS, REBOOTED
-from gpuvigil.core.model.agent_report import Fault, Unknown
+from gpuvigil.core.health.xid_policy import XidPolicy
+from gpuvigil.core.model.agent_report import AgentReport, Fault
 from gpuvigil.core.model.findings import Code, Finding, Kind
 from gpuvigil.core.model.inventory import Node, Runbook
+from gpuvigil.core.model.scrape import AgentRows
 from gpuvigil.core.monitoring import remedies
 from gpuvigil.core.monitoring.agent_findings import finding_of_unknown
 from gpuvigil.core.monitoring.diagnosis import Diagnosis
 
 _HOW_IT_ENDS = (
-    "The quarantine ends by itself when the GPU is healthy after a reboot, a driver reload or "
+    "The fault ends by itself when the GPU is healthy after a reboot, a driver reload or "
     "a replacement."
 )
+
+
+class RemedyContext(Struct, frozen=True):
+    """What a fault's remedy depends on, besides the fault and its node."""
+
+    xids: XidPolicy
+    flags: tuple[str, ...] = ()
+    """The flags that make `gpuvigil release` find the watch's ledger."""
 
 
 def with_faults(diagnosis: Diagnosis, findings: Iterable[Finding]) -> Diagnosis:
@@ -29,16 +41,26 @@ def with_faults(diagnosis: Diagnosis, findings: Iterable[Finding]) -> Diagnosis:
     return replace(diagnosis, findings=(*kept, *added.values()))
 
 
-def reported(faults: Iterable[Fault], unknowns: Iterable[Unknown], node: Node) -> list[Finding]:
+def reported(report: AgentReport | AgentRows, node: Node, context: RemedyContext) -> list[Finding]:
     """Return the findings in an agent's report. An audit has no ledger, so it ignores releases."""
-    found = [finding_of(fault, node) for fault in faults if not fault.recovered]
-    return found + [finding_of_unknown(unknown, node) for unknown in unknowns]
+    found = [
+        finding_of(with_names(fault, report, node), node, context)
+        for fault in report.faults
+        if not fault.recovered
+    ]
+    release = release_command(node.name, None, context.flags)
+    return found + [finding_of_unknown(it, report, node, release) for it in report.unknowns]
 
 
 def finding_of(
-    fault: Fault, node: Node, held: bool = False, recovered: bool = False, recurring: bool = False
+    fault: Fault,
+    node: Node,
+    context: RemedyContext,
+    is_tracked: bool = False,
+    recovered: bool = False,
+    recurring: bool = False,
 ) -> Finding:
-    release = f"`{release_command(node.name, fault if held else None)}`"
+    release = f"`{release_command(node.name, fault if is_tracked else None, context.flags)}`"
     if recurring:
         remedy = (
             "This is the GPU's third fault in a week, so its quarantine does not end by itself. "
@@ -47,7 +69,12 @@ def finding_of(
     elif recovered:
         remedy = (
             f"Nothing to do: {fault.recovery_evidence}. The GPU returns to service when it has "
-            "stayed healthy for the hold time (`--hold`)."
+            "stayed healthy for the hold time."
+        )
+    elif is_harmless_by(context.xids, fault):
+        remedy = (
+            f"The policy lists XID {fault.xid} as harmless, but the agent judged it fatal. Check "
+            f"that the agent has the same policy. To end this fault, run {release}"
         )
     elif fault.id.startswith((NO_DRIVER, TOO_FEW)):
         remedy = (
@@ -56,43 +83,56 @@ def finding_of(
             f"the Gres is too high, correct it. To use the node as it is, run {release}"
         )
     else:
-        remedy = fix_for(fault, node.runbook)
-        if held:
+        remedy = _steps_for(fault, node.runbook, context.xids)
+        if is_tracked:
             remedy += (
-                f" ({remedies.count_steps(remedy) + 1}) {_HOW_IT_ENDS} If it does not end after "
+                f" ({len(remedies.step_lines(remedy))}) {_HOW_IT_ENDS} If it does not end after "
                 f"a reset, or to use the GPU anyway, run {release}"
             )
     return Finding(fault.code, described(fault), remedy, fault.gpu or None)
 
 
-def fix_for(fault: Fault, runbook: Runbook) -> str:
-    """Return the steps that fix the GPU."""
+def released_note(fault: Fault, node: Node, context: RemedyContext) -> Finding:
+    evidence = f"{described(fault)}; a person has released it, so the GPU can get work"
+    return Finding(
+        Code.FAULT_RELEASED,
+        evidence,
+        _steps_for(fault, node.runbook, context.xids),
+        fault.gpu or None,
+    )
+
+
+def short_fix(fault: Fault, policy: XidPolicy) -> str:
+    """Return the fix in a few words, as for an alert."""
+    if fault.code is Code.MEMORY_FAILED:
+        return "have the GPU replaced"
+    if _survived_a_reboot(fault):
+        return "power cycle the node; if that does not help, have the GPU replaced"
+    return Fix.REBOOT.value if _needs_reboot(fault) else fix_for_xid(fault.xid, policy)[1]
+
+
+def _steps_for(fault: Fault, runbook: Runbook, policy: XidPolicy) -> str:
     gpu = fault.gpu or f"{fault.pci}.0"
     if fault.code is Code.MEMORY_FAILED:
         return remedies.replace_gpu(runbook, gpu)
-    if fault.after_reboot or fault.recovery_evidence == REBOOTED:
+    if _survived_a_reboot(fault):
         return remedies.after_failed_reboot(runbook)
     if fault.code is Code.DRIVER_HUNG:
         return remedies.reboot(runbook, "Only a reboot ends a process that is stuck in the driver.")
-    if fault.code is Code.GPU_LOST or fault.xid == OFF_THE_BUS:
-        lead = "Reboot the node. If the GPU is lost again, have its slot and power cables checked."
-        return remedies.reboot(runbook, lead)
-    if not fault.device_key or asks_for_reboot(fault.detail):
+    fix, advice = fix_for_xid(OFF_THE_BUS if fault.code is Code.GPU_LOST else fault.xid, policy)
+    if fix is Fix.RESET and _needs_reboot(fault):
         return remedies.reboot(runbook, "Reboot the node.")
-    return remedies.reset_gpu(runbook, gpu)
+    lead = f"{advice[0].upper()}{advice[1:]}."
+    if fix is Fix.REBOOT:
+        return remedies.reboot(runbook, lead)
+    return remedies.reset_gpu(runbook, gpu, lead)
 
 
-def described(fault: Fault) -> str:
-    others = ", ".join(str(it.xid) for it in fault.other_xids)
-    detail = f"{fault.detail} (also XID {others})" if others else fault.detail
-    return f"the GPU at {fault.pci}: {detail}" if fault.pci else detail
+def _survived_a_reboot(fault: Fault) -> bool:
+    return fault.after_reboot or fault.recovery_evidence == REBOOTED
 
 
-def release_command(node: str, fault: Fault | None) -> str:
-    """Return the `release` command. It can name a GPU only if the ledger has that fault."""
-    gpu = (fault.gpu or fault.pci) if fault else None
-    return shlex.join(filter(None, ("gpuvigil", "release", node, gpu)))
-
-
-def asks_for_reboot(detail: str) -> bool:
-    return "asks for a reboot" in detail
+def _needs_reboot(fault: Fault) -> bool:
+    """Whether a reset cannot be enough, whatever the XID."""
+    is_asked = fault.detail.startswith("the driver asks for a reboot")
+    return is_asked or not fault.device_key or fault.code is not Code.XID

@@ -20,6 +20,7 @@ from gpuvigil.core.health.record_text import (
 )
 from gpuvigil.core.health.recovery import (
     OFF_THE_BUS,
+    REBOOTED,
     HardwareState,
     is_healthy,
     priority,
@@ -85,7 +86,7 @@ class FaultTracker:
         self.gpu_events = GpuEvents()
         self.unknowns = Unknowns(unknowns)
         self.failed_starts: set[str] = set()
-        self._policy = policy
+        self.policy = policy
         self._patience = patience
         self._unsure: dict[str, dict[int, _TimedRecord]] = {}
         self._unconfirmed: dict[str, dict[tuple[Topic, int], Record]] = {}
@@ -107,6 +108,10 @@ class FaultTracker:
         if self.load and load != self.load:
             self._unconfirmed, self.failed_starts = {}, set()
         self.boot, self.load = boot, load
+        # A GPU that has not come back is never polled, so note the reboot here.
+        for device_key, fault in self.faults.items():
+            if boot and fault.boot not in ("", boot) and not fault.recovery_evidence:
+                self.faults[device_key] = replace(fault, recovery_evidence=REBOOTED)
         self.unknowns.note_driver(boot, load)
 
     def forget_replaced_gpus(self, on_bus: Collection[str], had: int) -> None:
@@ -116,7 +121,7 @@ class FaultTracker:
             self.faults = {at: it for at, it in self.faults.items() if not at or at in on_bus}
 
     def note_record(self, record: Record, now: float) -> None:
-        device_key, severity = device_key_of(record), self._policy.judge_record(record)
+        device_key, severity = device_key_of(record), self.policy.judge_record(record)
         if self._note_about_the_log(record, now):
             if record.topic is Topic.LOADED:
                 self._note_recovery_evidence(self.faults, "the driver was reloaded")
@@ -145,7 +150,7 @@ class FaultTracker:
         device_key = device_key_of(record)
         if _ends_a_recovery(record):
             self._drop_unconfirmed(device_key)
-        elif self._policy.judge_record(record) not in _MILD or self._is_failed_start_again(record):
+        elif self.policy.judge_record(record) not in _MILD or self._is_failed_start_again(record):
             records = self._unconfirmed.setdefault(device_key, {})
             if len(records) < _MOST_XIDS and (record.topic, record.code) not in records:
                 records[record.topic, record.code] = record
@@ -268,7 +273,7 @@ class FaultTracker:
 
     def _is_answered(self, old: Record, healthy_gpu: GpuStatus) -> bool:
         """Return whether this poll clears an old record, as it would clear a new one."""
-        is_unsure = self._policy.judge_record(old) is Severity.UNSURE
+        is_unsure = self.policy.judge_record(old) is Severity.UNSURE
         return old.topic is Topic.INIT_FAILED or (is_unsure and healthy_gpu.recovery == 0)
 
     def _describe_unconfirmed(self, device_key: str, now: float) -> None:
@@ -361,7 +366,7 @@ class FaultTracker:
         """Rank a fault. A harmless XID adds nothing: only the driver's reset request counts."""
         if fault.detail.startswith(FAILS_TO_START):
             return -1  # It ends when the GPU answers, so it must not hide another fault.
-        is_mild = fault.xid is not None and self._policy.judge(fault.xid) in _MILD
+        is_mild = fault.xid is not None and self.policy.judge(fault.xid) in _MILD
         return priority(replace(fault, xid=None) if is_mild else fault)
 
     def _may_be_recovered(self, fault: Fault) -> bool:
@@ -396,7 +401,7 @@ class FaultTracker:
         self.gpu_events.add(key, GpuEvent(detail, time, device.uuid, pci, xid, instances), now)
 
     def _describe(self, record: Record) -> str:
-        return described(record, self._policy)
+        return described(record, self.policy)
 
 
 def _states_ruled_out(gpu: GpuStatus) -> set[Code]:

@@ -5,8 +5,10 @@ from collections.abc import Collection, Iterable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuvigil.core.health.fault_names import with_names
 from gpuvigil.core.health.recovery import HardwareState, is_healthy, priority, recovery_evidence_for
 from gpuvigil.core.model.agent_report import Fault, ReceivedReport, Unknown
+from gpuvigil.core.model.inventory import Node
 
 FROM_A_PAGE = "page/"
 
@@ -72,10 +74,11 @@ class FaultObservation(Struct, frozen=True):
         return knows and (self.trusted or not tracked.trusted)
 
 
-def observation_of(received: ReceivedReport) -> FaultObservation:
+def observation_of(received: ReceivedReport, node: Node) -> FaultObservation:
     report = received.report
     hardware = HardwareState(report.gpus, report.boot, report.driver.load)
-    return FaultObservation(report.faults, hardware, received.trusted)
+    faults = tuple(with_names(fault, report, node) for fault in report.faults)
+    return FaultObservation(faults, hardware, received.trusted)
 
 
 def with_observation(
@@ -123,10 +126,11 @@ def _with_fault(
     tracked: TrackedFault | None, fault: Fault, observation: FaultObservation, now: float
 ) -> TrackedFault:
     if tracked and tracked.fault.id == fault.id:
+        index = tracked.fault.index if fault.index is None else fault.index
         # A page has no timestamps, so keep the time when the fault was first seen.
         return replace(
             tracked,
-            fault=replace(fault, time=tracked.fault.time),
+            fault=replace(fault, time=tracked.fault.time, index=index),
             trusted=observation.trusted,
             healthy_since=None,
             healthy_until=0.0,

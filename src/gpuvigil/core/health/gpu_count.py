@@ -46,7 +46,7 @@ def shortage_of(report: AgentReport, counts: GpuCounts, has_mig: bool) -> Shorta
         detail = driver.detail or "NVML has not answered in time"
         return Shortage(detail, False, driver.state is not DriverState.READY)
     failing = (it for it in report.gpus if it.health is not Health.RESPONDING)
-    return next((Shortage(f"the GPU at {it.pci} is {it.health}", False) for it in failing), None)
+    return next((Shortage(f"{it.name} is {it.health}", False) for it in failing), None)
 
 
 def fault_of(

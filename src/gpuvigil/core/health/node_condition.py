@@ -51,7 +51,10 @@ def condition_of(known: NodeState) -> NodeCondition | None:
     untrusted -= {it.fault.gpu or None for it in tracked_faults if it.trusted}
     faults = [it for it in known.findings if it.kind is Kind.GPU and it.gpu not in untrusted]
     if faults:
-        named = sorted({f"{it.code} on {it.gpu}" if it.gpu else it.code for it in faults})
+        names = {it.fault.gpu: it.fault.gpu_name for it in tracked_faults}
+        named = sorted(
+            {f"{it.code} on {names.get(it.gpu, it.gpu)}" if it.gpu else it.code for it in faults}
+        )
         return NodeCondition(False, "GpuFaulty", listed(named, 8), info_taints)
     if not received:
         return NodeCondition(

@@ -5,10 +5,17 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from gpuvigil.core.health import fault_tracking
-from gpuvigil.core.health.fault_findings import finding_of
+from gpuvigil.core.health.fault_findings import RemedyContext, finding_of, released_note
+from gpuvigil.core.health.fault_names import release_command
 from gpuvigil.core.health.page_faults import PageFaults
 from gpuvigil.core.health.recovery import HardwareState
-from gpuvigil.core.model.agent_report import AgentUnreachable, Fault, ReceivedReport, Unknown
+from gpuvigil.core.model.agent_report import (
+    AgentReport,
+    AgentUnreachable,
+    Fault,
+    ReceivedReport,
+    Unknown,
+)
 from gpuvigil.core.model.findings import Finding
 from gpuvigil.core.model.inventory import Node
 from gpuvigil.core.model.ledger import Ledger, Quarantine
@@ -25,6 +32,8 @@ class NodeFaults:
         self.tracked_unknowns: dict[str, fault_tracking.TrackedUnknown] = {}
         self.release: float | None = None
         """The timestamp of the last `release` that was applied."""
+        self._report: AgentReport | None = None
+        self._reported: tuple[Fault, ...] = ()
         self._page = PageFaults()
         self._name = name
         self._hold = hold
@@ -38,14 +47,28 @@ class NodeFaults:
         tracked = self.tracked_faults.get(fault.device_key)
         return fault.id in self._closed or bool(tracked and tracked.acknowledged)
 
-    def findings(self, node: Node) -> Iterator[Finding]:
-        for device_key, tracked in self.tracked_faults.items():
+    @property
+    def agents_name(self) -> str:
+        return self._report.node if self._report else ""
+
+    @property
+    def released(self) -> list[Fault]:
+        """The faults that the agent still reports, although a person has released them."""
+        return [fault for fault in self._reported if self.is_released(fault)]
+
+    def is_recurring(self, fault: Fault) -> bool:
+        return bool(self._held and self._held.is_recurring(fault))
+
+    def findings(self, node: Node, context: RemedyContext) -> Iterator[Finding]:
+        for tracked in self.tracked_faults.values():
             if not tracked.acknowledged:
-                recurring = bool(self._held and self._held.is_recurring(tracked.fault))
-                recovered = tracked.healthy_since is not None
-                yield finding_of(tracked.fault, node, self.holds(device_key), recovered, recurring)
+                fault, recovered = tracked.fault, tracked.healthy_since is not None
+                yield finding_of(fault, node, context, True, recovered, self.is_recurring(fault))
+        for fault in self.released if self._reported else ():
+            yield released_note(fault, node, context)
         for unknown in self.unknowns:
-            yield finding_of_unknown(unknown, node)
+            release = release_command(node.name, None, context.flags)
+            yield finding_of_unknown(unknown, self._report, node, release)
 
     @property
     def unknowns(self) -> list[Unknown]:
@@ -94,14 +117,14 @@ class NodeFaults:
         }
 
     def note_agent_answer(
-        self, agent_answer: ReceivedReport | AgentUnreachable | None, now: float
+        self, agent_answer: ReceivedReport | AgentUnreachable | None, node: Node, now: float
     ) -> None:
-        self._follow(
-            fault_tracking.observation_of(agent_answer)
-            if isinstance(agent_answer, ReceivedReport)
-            else _NO_REPORT,
-            now,
-        )
+        observation = _NO_REPORT
+        if isinstance(agent_answer, ReceivedReport):
+            observation = fault_tracking.observation_of(agent_answer, node)
+            self._report = agent_answer.report
+            self._reported = tuple(it for it in observation.faults if not it.recovered)
+        self._follow(observation, now)
         if not isinstance(agent_answer, AgentUnreachable):
             told = (
                 {it.id or it.cause: it for it in agent_answer.report.unknowns}
@@ -128,7 +151,9 @@ class NodeFaults:
             exporter = node.restart_targets.component(Role.EXPORTER)
             trusted = bool(exporter and exporter.identity)
             self._follow(
-                self._page.observation(scrapes, self.tracked_faults, self._closed, trusted, now),
+                self._page.observation(
+                    node, scrapes, self.tracked_faults, self._closed, trusted, now
+                ),
                 now,
             )
 

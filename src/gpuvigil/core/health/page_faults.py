@@ -1,11 +1,13 @@
 """Finds the faults that dcgm-exporter's page shows: failed memory, and a request for a reset."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from gpuvigil.core.health.fault_tracking import FROM_A_PAGE, FaultObservation, TrackedFaults
 from gpuvigil.core.health.recovery import HardwareState
 from gpuvigil.core.model.agent_report import RECOVERY_ACTIONS, Fault, GpuStatus, Health
 from gpuvigil.core.model.findings import Code
+from gpuvigil.core.model.inventory import Node
 from gpuvigil.core.monitoring.scrape_state import GpuSeries, ScrapeState
 from gpuvigil.core.text import slot_of
 
@@ -25,6 +27,7 @@ class PageFaults:
 
     def observation(
         self,
+        node: Node,
         scrapes: ScrapeState,
         tracked_faults: TrackedFaults,
         closed: Sequence[str],
@@ -39,12 +42,18 @@ class PageFaults:
         faults, gpus = [], []
         for uuid, series in scrapes.gpu_series.items():
             pci, failed = slot_of(series.gpu.pci), series.memory_failed
+            names: dict[str, Any] = {
+                "gpu": uuid,
+                "pci": pci,
+                "index": int(series.gpu.index) if series.gpu.index.isdecimal() else None,
+                "dra_device": node.name_gpu(None, uuid, pci).dra_device,
+            }
             if failed:
                 detail = "row remapping has failed"
-                faults.append(Fault(FROM_A_PAGE + uuid, Code.MEMORY_FAILED, detail, now, uuid, pci))
+                faults.append(Fault(FROM_A_PAGE + uuid, Code.MEMORY_FAILED, detail, now, **names))
             elif identity := self.resets.get(uuid):
                 detail = f"the driver asks for {RECOVERY_ACTIONS[series.recovery or 0]}"
-                faults.append(Fault(identity, Code.XID, detail, now, uuid, pci, reset_asked=True))
+                faults.append(Fault(identity, Code.XID, detail, now, reset_asked=True, **names))
             if (
                 series.has_moved
                 and not scrapes.no_metrics

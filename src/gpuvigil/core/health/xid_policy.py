@@ -13,7 +13,7 @@ from gpuvigil.core.model.log_record import Record, Topic
 APPLICATION_FAULTS = frozenset({13, 31, 43, 45, 68, 109})
 """The only XIDs that NVIDIA's DRA driver and device plugin ignore."""
 _NVLINK_FAULTS = range(144, 151)
-_CONTAINED_ERROR, _NETIR_FAULT = 94, 149
+CONTAINED_ERROR, _NETIR_FAULT = 94, 149
 # NVIDIA's catalogue says to ignore these two causes of a link that went down, though the line
 # says Fatal. It asks for a reset after each other one.
 _HARMLESS_SUBCODES = (0x26, 0x28)
@@ -104,7 +104,7 @@ class XidPolicy(Struct, frozen=True):
 
 def asks_for_reset(code: int, text: str) -> bool:
     """Return whether an XID 94 asks for a reset, as with "RST: No, D-RST: Yes"."""
-    return code == _CONTAINED_ERROR and "Yes" in dict(_RESET_ASKED.findall(text)).values()
+    return code == CONTAINED_ERROR and "Yes" in dict(_RESET_ASKED.findall(text)).values()
 
 
 def has_harmless_subcode(code: int, text: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from gpuvigil.core.model.findings import Code, Kind
+from gpuvigil.core.model.gpu_name import GpuName
 
 SCHEMA: Literal[1] = 1
 LONGEST_DETAIL = 300
@@ -76,6 +77,10 @@ class GpuStatus(Struct, frozen=True):
         return self.pci or self.uuid
 
     @property
+    def name(self) -> GpuName:
+        return GpuName("" if self.index is None else str(self.index), self.uuid, self.pci)
+
+    @property
     def is_healthy(self) -> bool:
         waits = self.recovery in RESET_OR_REBOOT
         return self.health is Health.RESPONDING and not waits and not self.memory_failed
@@ -115,6 +120,9 @@ class Fault(
     """The GPU's other fatal XIDs, oldest first: the first line of each code."""
     after_reboot: bool = False
     """The GPU had a fault before the last reboot, and has not been healthy since."""
+    index: int | None = None
+    dra_device: Name = ""
+    """The receiver of a report fills in these two."""
 
     def __post_init__(self) -> None:
         if self.code.kind is not Kind.GPU:
@@ -123,6 +131,11 @@ class Fault(
     @property
     def device_key(self) -> str:
         return self.pci or self.gpu
+
+    @property
+    def gpu_name(self) -> GpuName:
+        index = "" if self.index is None else str(self.index)
+        return GpuName(index, self.gpu, self.pci, self.dra_device)
 
 
 class GpuEvent(Struct, frozen=True, omit_defaults=True):
@@ -181,6 +194,14 @@ class AgentReport(Struct, frozen=True, rename={"gpu_events": "sightings"}):
     faults: Annotated[tuple[Fault, ...], Meta(max_length=1024)] = ()
     gpu_events: Annotated[tuple[GpuEvent, ...], Meta(max_length=1024)] = ()
     unknowns: Annotated[tuple[Unknown, ...], Meta(max_length=1024)] = ()
+    passed_through: Annotated[int, Meta(ge=0, le=1024)] = 0
+    """GPUs that are bound to vfio for virtual machines. `expected` does not count them."""
+    policy_error: Detail = ""
+    """Why the agent's policy file could not be reloaded."""
+
+    def index_of(self, uuid: str, pci: str) -> int | None:
+        same = (it for it in self.gpus if (it.uuid == uuid if uuid else it.pci == pci != ""))
+        return next((it.index for it in same), None)
 
 
 class ReceivedReport(Struct, frozen=True):

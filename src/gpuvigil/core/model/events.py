@@ -14,6 +14,7 @@ class EventType(StrEnum):
     ACTED = "acted"
     REFUSED = "refused"
     PROPOSED = "proposed"
+    REMOVED = "removed"
 
 
 class Event(Struct, frozen=True, omit_defaults=True):
@@ -26,6 +27,8 @@ class Event(Struct, frozen=True, omit_defaults=True):
     """With `acted`: restart-hostengine, restart-exporter, cured, failed or stopped."""
     reason: str | None = None
     """With `refused` and `proposed`."""
+    remedy: str | None = None
+    """With `raised`."""
 
 
 Emit = Callable[[Event], None]
@@ -40,14 +43,17 @@ def changes(
             yield Event(EventType.CLEARED, node, finding.code, f"ended: {finding.evidence}")
     for subject, finding in new.items():
         if subject not in old:
-            yield Event(EventType.RAISED, node, finding.code, finding.evidence)
+            yield Event(
+                EventType.RAISED, node, finding.code, finding.evidence, remedy=finding.remedy
+            )
 
 
 def _by_subject(findings: tuple[Finding, ...]) -> dict[tuple[Code, str], Finding]:
     """Keep one finding for each code, and one for each broken GPU."""
     first: dict[tuple[Code, str], Finding] = {}
     for finding in sorted(findings, key=Finding.sort_key):
-        if finding.kind is not Kind.NOTE and finding.code is not Code.UNDECIDED:
+        is_news = finding.kind is not Kind.NOTE or finding.code is Code.POLICY_INVALID
+        if is_news and finding.code is not Code.UNDECIDED:
             # The evidence for a GPU with no known UUID starts with its address.
             gpu = finding.gpu or finding.evidence.partition(": ")[0]
             first.setdefault((finding.code, gpu if finding.kind is Kind.GPU else ""), finding)

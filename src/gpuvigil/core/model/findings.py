@@ -52,8 +52,11 @@ class Code(StrEnum):
     AGENT_UNHEARD = "agent-unheard", Kind.SIGHT
     FAULTS_UNKNOWN = "faults-unknown", Kind.SIGHT
     LEDGER_UNUSABLE = "ledger-unusable", Kind.SIGHT
+    LIST_UNUSABLE = "list-unusable", Kind.SIGHT
     UNDECIDED = "undecided", Kind.SIGHT
 
+    FAULT_RELEASED = "fault-released", Kind.NOTE
+    POLICY_INVALID = "policy-invalid", Kind.NOTE
     FRESHNESS_UNKNOWN = "freshness-unknown", Kind.NOTE
     COUNT_UNKNOWN = "count-unknown", Kind.NOTE
     XID_SEEN = "xid-seen", Kind.NOTE

@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.findings import Finding
+from gpuvigil.core.model.gpu_name import GpuName
+from gpuvigil.core.model.labels import Labels, Requirement, selects
 from gpuvigil.core.model.restart_targets import RestartTargets
-from gpuvigil.core.model.scrape import Failure, Page
-from gpuvigil.core.text import listed
+from gpuvigil.core.model.scrape import Failure, Gpu, Page
+from gpuvigil.core.text import counted, listed, slot_of
 
 
 class State(StrEnum):
@@ -40,7 +42,10 @@ class Runbook(Struct, frozen=True):
     """The prefix that runs a command as root on the node."""
     nvidia_smi: str = "sudo nvidia-smi"
     stop_work: str = "Wait until no job uses the GPU."
-    reboot_steps: tuple[str, ...] = ("Wait until its jobs end.", "Reboot it: `sudo reboot`")
+    reboot_steps: tuple[str, ...] = (
+        "Wait until the node's jobs end.",
+        "On the node, run `sudo reboot`",
+    )
     return_to_service: str = ""
     """A step that undoes what `stop_work` and `reboot_steps` did."""
 
@@ -78,6 +83,7 @@ class KnownGpu(Struct, frozen=True):
     uuid: str = ""
     model: str = ""
     pci: str = ""
+    dra_device: str = ""
 
 
 class ReportedCount(Struct, frozen=True):
@@ -95,6 +101,11 @@ class Unavailability(Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"it is {self.state}: {self.reason}"
+
+
+def all_passed_through(gpus: int) -> Unavailability:
+    reason = f"{counted(gpus, 'GPU')} bound to vfio for virtual machines, which the host cannot see"
+    return Unavailability(State.EXCLUDED, reason)
 
 
 class Node(Struct, frozen=True):
@@ -124,6 +135,20 @@ class Node(Struct, frozen=True):
     """The user gave the count, so nothing overrides it."""
     agent: Agent | None = None
     """The node's agent, if the platform knows one. The exporter can also be an agent."""
+    labels: Labels = ()
+    partitions: tuple[str, ...] = ()
+
+    @property
+    def is_excluded(self) -> bool:
+        return self.unavailable is not None and self.unavailable.state is State.EXCLUDED
+
+    def name_gpu(self, index: object, uuid: str, pci: str) -> GpuName:
+        """Return the name of one of its GPUs. `index` is None or empty if it is unknown."""
+        known = (it.dra_device for it in self.known_gpus if uuid and it.uuid == uuid)
+        return GpuName("" if index is None else str(index), uuid, slot_of(pci), next(known, ""))
+
+    def title(self, gpu: Gpu) -> str:
+        return str(self.name_gpu(gpu.index, gpu.uuid, gpu.pci))
 
 
 class Inventory(Struct, frozen=True):
@@ -131,14 +156,22 @@ class Inventory(Struct, frozen=True):
     detected_by: str
     nodes: tuple[Node, ...]
     findings: tuple[Finding, ...] = ()
+    is_a_list: bool = False
+    """The user lists the nodes, so a node that leaves may be a mistake."""
 
 
-def narrowed(inventory: Inventory, names: Collection[str]) -> Inventory:
-    """Return the inventory with only the named nodes. With no names, return all of it."""
-    if not names:
-        return inventory
+def narrowed(
+    inventory: Inventory, names: Collection[str], selector: Collection[Requirement] = ()
+) -> Inventory:
+    """Return the inventory with only the nodes that are named and selected. Raises InputError."""
     unknown = set(names) - {node.name for node in inventory.nodes}
     # An inventory with findings is incomplete, and those findings say why.
     if unknown and not inventory.findings:
         raise InputError(f"--node: there is no GPU node named {listed(sorted(unknown))}")
-    return replace(inventory, nodes=tuple(node for node in inventory.nodes if node.name in names))
+    nodes = tuple(node for node in inventory.nodes if is_chosen(node, names, selector))
+    narrowing = ", narrowed by --selector" if selector else ""
+    return replace(inventory, nodes=nodes, detected_by=inventory.detected_by + narrowing)
+
+
+def is_chosen(node: Node, names: Collection[str], selector: Collection[Requirement]) -> bool:
+    return (not names or node.name in names) and selects(selector, node.labels)

@@ -27,6 +27,7 @@ class SkipReason(StrEnum):
     NODE_BUDGET = "node-budget"
     HOURLY_BUDGET = "hourly-budget"
     QUARANTINE_BUDGET = "quarantine-budget"
+    POLICY = "policy"
     BUSY = "busy"
     OUTAGE = "outage"
     LEDGER = "ledger"

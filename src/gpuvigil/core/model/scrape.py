@@ -44,10 +44,6 @@ class Gpu(Struct, frozen=True):
             return bool(self.values.get(POWER)) or not any(self.values.values())
         return energy is not None
 
-    @property
-    def title(self) -> str:
-        return f"GPU {self.index or self.uuid}"
-
 
 class AgentRows(Struct, frozen=True):
     """The agent's status on its metrics page. The page is not signed, so we never act on it."""
@@ -57,6 +53,11 @@ class AgentRows(Struct, frozen=True):
     expected: int
     faults: tuple[Fault, ...]
     unknowns: tuple[Unknown, ...]
+    indexes: Mapping[str, int] = {}
+    """The index of each GPU, by PCI address."""
+
+    def index_of(self, uuid: str, pci: str) -> int | None:
+        return self.indexes.get(pci or uuid)
 
 
 class Page(Struct, frozen=True):

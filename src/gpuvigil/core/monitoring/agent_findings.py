@@ -1,6 +1,5 @@
 """Adds what an agent reports to the diagnosis of its node."""
 
-import shlex
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
@@ -15,8 +14,16 @@ from gpuvigil.core.model.agent_report import (
     UnknownCause,
 )
 from gpuvigil.core.model.findings import Code, Finding
-from gpuvigil.core.model.inventory import Exporter, Node, State, Unavailability
+from gpuvigil.core.model.inventory import (
+    Exporter,
+    Node,
+    Runbook,
+    State,
+    Unavailability,
+    all_passed_through,
+)
 from gpuvigil.core.model.restart_targets import Refusal, SkipReason
+from gpuvigil.core.model.scrape import AgentRows
 from gpuvigil.core.monitoring import remedies
 from gpuvigil.core.text import span
 
@@ -65,6 +72,8 @@ def informed(node: Node, received: ReceivedReport, is_exporter: bool) -> Node:
     if node.agent and node.agent.only_sign_of_gpus and report.expected == 0 and not report.gpus:
         unavailable = Unavailability(State.EXCLUDED, "its agent finds no NVIDIA GPU on the PCI bus")
         return node if node.expected else replace(node, unavailable=unavailable, source=None)
+    if report.passed_through >= max(node.expected or 0, 1) and not (report.expected or report.gpus):
+        return replace(node, unavailable=all_passed_through(report.passed_through), source=None)
     node = with_count(node, report.expected or 0)
     if is_exporter and isinstance(node.source, Exporter):
         node = replace(node, source=replace(node.source, collect_interval=report.interval))
@@ -109,7 +118,7 @@ def as_agents_symptom(finding: Finding, report: AgentReport, node: Node) -> Find
     if finding.code is Code.EXPORTER_EMPTY and report.driver.state is DriverState.HUNG:
         return Finding(Code.EXPORTER_HUNG, f"the agent says: {report.driver.detail}", remedy)
     said = [
-        f"{gpu.pci or gpu.index} is {gpu.health} ({gpu.detail})"
+        f"{node.name_gpu(gpu.index, gpu.uuid, gpu.pci)} is {gpu.health}: {gpu.detail}"
         for gpu in report.gpus
         if gpu.health is not Health.RESPONDING and gpu.detail and finding.gpu in (None, gpu.uuid)
     ]
@@ -125,28 +134,63 @@ def unheard(reason: str) -> Finding:
     return Finding(Code.AGENT_UNHEARD, reason, remedy)
 
 
-def finding_of_unknown(unknown: Unknown, node: Node) -> Finding:
+def finding_of_unknown(
+    unknown: Unknown, report: AgentReport | AgentRows | None, node: Node, release: str
+) -> Finding:
     accept = remedies.numbered(
         "The agent may have missed an XID. A reboot or a driver reload ends this finding.",
         node.runbook,
         f"Look for fatal XIDs: `{node.runbook.as_root} journalctl -k | gpuvigil xid -`",
-        "If there is none, run this where the watch's ledger is: "
-        f"`{shlex.join(['gpuvigil', 'release', node.name])}`",
+        f"If there is none, run this where the watch's ledger is: `{release}`",
     )
+    evidence = _with_gpu_name(unknown.detail, unknown.gpu, unknown.pci, report, node)
     remedy = _UNKNOWN_REMEDIES.get(unknown.cause, accept)
-    where = f"the GPU at {unknown.pci}: " if unknown.pci else ""
-    return Finding(Code.FAULTS_UNKNOWN, where + unknown.detail, remedy, unknown.gpu or None)
+    return Finding(Code.FAULTS_UNKNOWN, evidence, remedy, unknown.gpu or None)
 
 
-def notes(agent_answer: ReceivedReport | AgentUnreachable) -> Iterator[Finding]:
+def policy_invalid(whose: str, error: str) -> Finding:
+    return Finding(
+        Code.POLICY_INVALID,
+        f"{whose} keeps its last good policy: {error}",
+        "Correct the policy file. It is reloaded when it changes. To check it first, run "
+        "`gpuvigil policy FILE`",
+    )
+
+
+def notes(agent_answer: ReceivedReport | AgentUnreachable, node: Node) -> Iterator[Finding]:
     if isinstance(agent_answer, AgentUnreachable):
         yield unheard(agent_answer.reason)
         return
-    for seen in agent_answer.report.gpu_events:
+    report = agent_answer.report
+    if report.policy_error:
+        yield policy_invalid("the agent", report.policy_error)
+    for seen in report.gpu_events:
         remedy = "Nothing to do, unless it happens often."
         if seen.harmless_xid is not None:
             remedy += f" `gpuvigil xid {seen.harmless_xid}` explains it."
-        yield Finding(Code.XID_SEEN, seen.detail, remedy, seen.gpu or None)
+        detail = seen.detail.removeprefix(f"at {seen.pci}, ")
+        evidence = _with_gpu_name(detail, seen.gpu, seen.pci, report, node)
+        yield Finding(Code.XID_SEEN, evidence, remedy, seen.gpu or None)
+
+
+def _with_gpu_name(
+    text: str, uuid: str, pci: str, report: AgentReport | AgentRows | None, node: Node
+) -> str:
+    index = report.index_of(uuid, pci) if report else None
+    return f"{node.name_gpu(index, uuid, pci)}: {text}" if uuid or pci else text
+
+
+def as_agents_node(node: Node) -> Node:
+    """Return the node with the commands for an exporter that is our agent."""
+    if node.runbook.restart_exporter != Runbook().restart_exporter:
+        return node
+    runbook = replace(
+        node.runbook,
+        exporter_log="journalctl -u gpuvigil-agent -n 50",
+        restart_exporter="sudo systemctl restart gpuvigil-agent",
+        restart_hostengine=None,
+    )
+    return replace(node, runbook=runbook)
 
 
 def with_count(node: Node, on_bus: int) -> Node:

@@ -1,6 +1,7 @@
 """Turns one node's scrapes into findings, and decides when to scrape it again."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -81,7 +82,7 @@ def diagnose(node: Node, scrapes: ScrapeState, detection: DetectionConfig) -> Di
     devices = _devices(node, scrapes, detection, exported, seen)
     watched = not detection.quick and not isinstance(node.source, SavedPage)
     if scrapes.agent_answer:
-        findings += agent_findings.notes(scrapes.agent_answer)
+        findings += agent_findings.notes(scrapes.agent_answer, node)
     may_be_hung = bool(scrapes.xid_only)
     return Diagnosis(node, devices, tuple(findings), seen, watched, may_be_hung=may_be_hung)
 
@@ -215,7 +216,7 @@ def _devices(
 def _faults_on_the_page(node: Node, scrapes: ScrapeState) -> Iterator[Finding]:
     for uuid, series in scrapes.gpu_series.items():
         if series.memory_failed:
-            evidence = f"{series.gpu.title} reports that row remapping has failed"
+            evidence = f"{node.title(series.gpu)} reports that row remapping has failed"
             remedy = remedies.replace_gpu(node.runbook, uuid)
             yield Finding(Code.MEMORY_FAILED, evidence, remedy, uuid)
         # An agent reports this itself, and names the XID.
@@ -226,7 +227,7 @@ def _faults_on_the_page(node: Node, scrapes: ScrapeState) -> Iterator[Finding]:
                 if "reboot" in action
                 else remedies.reset_gpu(node.runbook, uuid)
             )
-            evidence = f"the driver asks for {action} for {series.gpu.title}"
+            evidence = f"the driver asks for {action} for {node.title(series.gpu)}"
             yield Finding(Code.XID, evidence, remedy, uuid)
 
 
@@ -282,8 +283,8 @@ def _frozen(
     for series in frozen:
         yield Finding(
             Code.EXPORTER_FROZEN,
-            f"the energy counter of {series.gpu.title} has not changed for {window}, but those of "
-            "other GPUs have",
+            f"the energy counter of {node.title(series.gpu)} has not changed for {window}, "
+            "but those of other GPUs have",
             remedies.careful_restart(node.runbook),
             series.gpu.uuid,
         )
@@ -337,11 +338,11 @@ def _notes_on_values(
     exported: Mapping[str, GpuSeries], node: Node, scrapes: ScrapeState
 ) -> Iterator[Finding]:
     for uuid, series in exported.items():
-        title = series.gpu.title
+        title = partial(node.title, series.gpu)
         if (xid := series.gpu.values.get(LAST_XID)) and not scrapes.by_agent:
             yield Finding(
                 Code.XID_SEEN,
-                f"the last XID on {title} was {xid:.0f}; this metric is never reset, so the XID "
+                f"the last XID on {title()} was {xid:.0f}; this metric is never reset, so the XID "
                 "may be old",
                 f"To see when it happened, run on the node: `{node.runbook.as_root} dmesg -T | "
                 "grep Xid`",
@@ -353,11 +354,13 @@ def _notes_on_values(
                 "The GPU needs no reset. To see the cause, run on the node: "
                 f"`{node.runbook.list_xids}`"
             )
-            yield Finding(Code.XID_SEEN, f"the driver asks for {action} for {title}", remedy, uuid)
+            yield Finding(
+                Code.XID_SEEN, f"the driver asks for {action} for {title()}", remedy, uuid
+            )
         if uuid in scrapes.impossible:
             yield Finding(
                 Code.VALUE_IMPOSSIBLE,
-                f"{title} gave {scrapes.impossible[uuid][0]}, which no GPU can have",
+                f"{title()} gave {scrapes.impossible[uuid][0]}, which no GPU can have",
                 "Ignore that value in dashboards and alerts. If it stays wrong, restart the "
                 "exporter.",
                 uuid,

@@ -1,11 +1,12 @@
 """The state that a watch keeps for one node, and how each scrape or report updates it."""
 
+import re
 from collections.abc import Callable, Set
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core.health.fault_findings import reported, with_faults
+from gpuvigil.core.health.fault_findings import RemedyContext, reported, with_faults
 from gpuvigil.core.health.fault_tracking import TrackedFaults
 from gpuvigil.core.health.node_faults import NodeFaults
 from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
@@ -63,6 +64,12 @@ class NodeState:
     @property
     def findings(self) -> tuple[Finding, ...]:
         return self.debounced.shown.findings if self.debounced else ()
+
+    @property
+    def host(self) -> str:
+        """What the node's agent calls it, if that says more than its name."""
+        told = self.node_faults.agents_name
+        return "" if told.partition(".")[0] == re.split("[.:]", self.node.name)[0] else told
 
     @property
     def known_issues(self) -> KnownIssues | None:
@@ -173,14 +180,15 @@ class NodeState:
         diagnosis: Diagnosis,
         diagnostics: Diagnostics | None,
         coverage: prometheus_coverage.PrometheusCoverage | None,
+        remedy_context: RemedyContext,
         now: float,
     ) -> Diagnosis:
         """Finish a check, and return the diagnosis that is now shown for the node."""
         node, config = diagnosis.node, self._config
         self.diagnostics = diagnostics
-        found = [*self.node_faults.findings(node)]
+        found = [*self.node_faults.findings(node, remedy_context)]
         if (rows := self.scrapes.agent_rows) and not self.scrapes.received:
-            found = [*reported(rows.faults, rows.unknowns, node), *found]
+            found = [*reported(rows, node, remedy_context), *found]
         has_agent = node.agent or self.scrapes.by_agent or Code.AGENT_UNHEARD in diagnosis.problems
         if config.needs_agent and not (has_agent or node.unavailable):
             found.append(agent_findings.NO_AGENT)

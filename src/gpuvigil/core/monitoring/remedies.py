@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.inventory import Runbook
 
-_STEP = re.compile(r"(?:^| )\(\d\) ")
+_STEP = re.compile(r" (?=\(\d\) )")
+_COMMAND = re.compile(r"`([a-z][^`]* [^`]+)`")
 
 
 def numbered(lead: str, runbook: Runbook, *steps: str) -> str:
@@ -17,8 +18,19 @@ def numbered(lead: str, runbook: Runbook, *steps: str) -> str:
     return " ".join(filter(None, (lead, runbook.where, *lines)))
 
 
-def count_steps(remedy: str) -> int:
-    return len(_STEP.findall(remedy))
+def step_lines(remedy: str) -> list[str]:
+    """Split a remedy into its lead and its numbered steps."""
+    return _STEP.split(remedy)
+
+
+def up_to_a_command(remedy: str) -> tuple[str, str | None]:
+    """Return the remedy up to its first step that has a command, and that command."""
+    lead, *steps = step_lines(remedy)
+    for count, step in enumerate(steps, 1):
+        if command := _COMMAND.search(step):
+            return " ".join((lead, *steps[:count])), command[1]
+    command = _COMMAND.search(remedy)
+    return remedy, command[1] if command else None
 
 
 def restart(runbook: Runbook, lead: str = "") -> str:
@@ -55,14 +67,14 @@ def reboot(runbook: Runbook, lead: str) -> str:
     return _for_gpu(lead, runbook, *runbook.reboot_steps)
 
 
-def reset_gpu(runbook: Runbook, gpu: str) -> str:
+def reset_gpu(runbook: Runbook, gpu: str, lead: str = "Reset the GPU, or reboot the node.") -> str:
     return _for_gpu(
-        "Reset the GPU, or reboot the node.",
+        lead,
         runbook,
         runbook.stop_work,
         "Stop the programs that keep the GPU open: the hostengine, dcgm-exporter, the device "
         "plugin or DRA plugin, and nvidia-persistenced. The gpuvigil agent can keep running.",
-        f"Reset the GPU: `{runbook.nvidia_smi} --gpu-reset -i {shlex.quote(gpu)}`",
+        f"Reset the GPU on the node: `{runbook.nvidia_smi} --gpu-reset -i {shlex.quote(gpu)}`",
         "Start those programs again.",
     )
 
@@ -124,7 +136,10 @@ def for_failure(code: Code, runbook: Runbook) -> str:
     """Return the usual remedy for a scrape that gave no page."""
     match code:
         case Code.EXPORTER_DOWN:
-            return restart(runbook, "If the address and the port are right, restart the exporter.")
+            lead = "If the address and the port are right, restart the exporter."
+            if runbook.restart_exporter == Runbook().restart_exporter:
+                lead += " If that is gpuvigil's agent, its unit is gpuvigil-agent."
+            return restart(runbook, lead)
         case Code.EXPORTER_HUNG:
             return restart(
                 runbook,

@@ -126,7 +126,7 @@ def _node_report(diagnosis: Diagnosis, requirements: AuditRequirements) -> NodeR
         )
     return NodeReport(
         node.name,
-        _state(diagnosis),
+        state_of(diagnosis),
         node.unavailable.reason if node.unavailable else None,
         node.expected_from,
         gpus,
@@ -151,7 +151,7 @@ def _node_counts(diagnosis: Diagnosis) -> Counts:
     )
 
 
-def _state(diagnosis: Diagnosis) -> State:
+def state_of(diagnosis: Diagnosis) -> State:
     by_kind = {Kind.GPU: State.FAULTY, Kind.MONITORING: State.BLIND, Kind.SIGHT: State.UNKNOWN}
     states = {by_kind.get(finding.kind, State.OK) for finding in diagnosis.findings}
     if diagnosis.node.unavailable:

@@ -103,6 +103,8 @@ class ScrapeState(Struct, frozen=True):
         return self.agent_answer if isinstance(self.agent_answer, ReceivedReport) else None
 
     def informed(self, node: Node) -> Node:
+        if self.by_agent:
+            node = agent_findings.as_agents_node(node)
         if self.observed_interval and isinstance(node.source, Exporter):
             source = replace(node.source, observed_interval=self.observed_interval)
             node = replace(node, source=source)

@@ -56,12 +56,18 @@ def no_metrics(node: Node, result: Page | Failure) -> Finding | None:
 
 def missing_gpus(node: Node, page: Page, seen_before: Iterable[Gpu]) -> Iterator[Finding]:
     exported = {uuid: gpu for uuid, gpu in page.gpus.items() if gpu.values}
-    absent = {known.uuid: f"{known.uuid} is not on the page" for known in node.known_gpus}
-    absent.pop("", None)
-    absent |= {gpu.uuid: f"{gpu.title} has left the page" for gpu in seen_before}
-    absent |= {gpu.uuid: f"{gpu.title} has only blank values" for gpu in page.gpus.values()}
+    absent = {
+        known.uuid: f"{node.name_gpu(None, known.uuid, known.pci)} is not on the page"
+        for known in node.known_gpus
+        if known.uuid and known.uuid not in exported
+    }
+    for gpus, words in (
+        (seen_before, "has left the page"),
+        (page.gpus.values(), "has only blank values"),
+    ):
+        absent |= {it.uuid: f"{node.title(it)} {words}" for it in gpus if it.uuid not in exported}
     absent |= {
-        gpu.uuid: f"{gpu.title} has no value but its last XID, {gpu.values[LAST_XID]:.0f}"
+        gpu.uuid: f"{node.title(gpu)} has no value but its last XID, {gpu.values[LAST_XID]:.0f}"
         for gpu in page.xid_only.values()
     }
     named = absent.keys() - exported.keys()
@@ -115,7 +121,7 @@ def _whereabouts(node: Node, exported: Mapping[str, Gpu], expected: int) -> str:
 def missing_fields(node: Node, page: Page, lost: Mapping[str, Set[str]]) -> Iterator[Finding]:
     """Find missing fields. `lost` has the fields that each GPU had before, by UUID."""
     reported = set()
-    for gpu, lacking_memory in _without_mig_memory(page):
+    for gpu, lacking_memory in _without_mig_memory(node, page):
         reported.add(gpu.uuid)
         yield Finding(Code.FIELD_MISSING, lacking_memory, remedies.restart(node.runbook), gpu.uuid)
     for siblings in _like_siblings(page):
@@ -124,26 +130,27 @@ def missing_fields(node: Node, page: Page, lost: Mapping[str, Set[str]]) -> Iter
             if gpu.uuid in reported or (len(gpu.values) == len(shared) and gpu.uuid not in lost):
                 continue
             if lacking := sorted(filter(_is_due, shared - gpu.values.keys())):
-                evidence = (
-                    f"unlike another GPU of the same model, {gpu.title} lacks {listed(lacking)}"
-                )
+                evidence = f"unlike others of its model, {node.title(gpu)} lacks {listed(lacking)}"
             elif lacking := sorted(filter(_is_due, lost.get(gpu.uuid, ()))):
-                evidence = f"{gpu.title} has lost {listed(lacking)}"
+                evidence = f"{node.title(gpu)} has lost {listed(lacking)}"
             else:
                 continue
             yield Finding(Code.FIELD_MISSING, evidence, remedies.restart(node.runbook), gpu.uuid)
 
 
-def _without_mig_memory(page: Page) -> Iterator[tuple[Gpu, str]]:
+def _without_mig_memory(node: Node, page: Page) -> Iterator[tuple[Gpu, str]]:
     """Find MIG instances without memory fields, if the page shows that they are collected."""
     for gpu in (it for it in page.gpus.values() if it.instances):
         has_it = {_has_memory(values) for name, values in gpu.instances.items() if name}
         if len(has_it) == 2:
-            yield gpu, f"some MIG instances of {gpu.title} lack DCGM_FI_DEV_FB_*"
+            yield gpu, f"some MIG instances of {node.title(gpu)} lack DCGM_FI_DEV_FB_*"
         elif not _has_memory(gpu.values) and any(
             _has_memory(it.values) for it in page.gpus.values()
         ):
-            yield gpu, f"unlike other GPUs, the MIG instances of {gpu.title} lack DCGM_FI_DEV_FB_*"
+            yield (
+                gpu,
+                f"unlike other GPUs, the MIG instances of {node.title(gpu)} lack DCGM_FI_DEV_FB_*",
+            )
 
 
 def _has_memory(values: Values) -> bool:
@@ -210,14 +217,16 @@ def wrong_values(node: Node, page: Page, over_time: bool) -> Iterator[Finding]:
     for gpu in page.gpus.values():
         utilisation, lead = gpu.values.get(GPU_UTIL, 0), ""
         if value_ranges.has_only_zeros(gpu.values):
-            evidence = f"every value of {gpu.title} is 0, which is not true even of an idle GPU"
+            evidence = (
+                f"every value of {node.title(gpu)} is 0, which is not true even of an idle GPU"
+            )
             lead = f"If `{node.runbook.ask_driver}` lists the GPU, restart the exporter."
         elif not over_time:
             continue
         elif fields := list(value_ranges.impossible_fields(gpu.values)):
-            evidence = f"{gpu.title} has impossible values of {listed(fields)}"
+            evidence = f"{node.title(gpu)} has impossible values of {listed(fields)}"
         elif utilisation >= HIGH_UTILISATION and gpu.values.get(ENGINE_ACTIVE) == 0:
-            evidence = f"{gpu.title} is {utilisation:.0f}% busy, yet {ENGINE_ACTIVE} reads 0"
+            evidence = f"{node.title(gpu)} is {utilisation:.0f}% busy, yet {ENGINE_ACTIVE} reads 0"
             lead = (
                 "DCGM's profiling has stopped, but the GPU works. If you can run `dcgmi dmon -e "
                 "1001 -c 1` against the hostengine, that may start it again. Otherwise restart "

@@ -1,16 +1,17 @@
 """Decides which faults get a mark, within the budget, and which marks are removed."""
 
-import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from gpuvigil.core.health.fault_tracking import TrackedFault, TrackedFaults
+from gpuvigil.core.health.fixes import is_harmless_by
+from gpuvigil.core.health.xid_policy import XidPolicy
 from gpuvigil.core.model.agent_report import Fault
 from gpuvigil.core.model.ledger import WEEK, Ledger, Quarantine, with_closed, with_closed_ids
 from gpuvigil.core.model.restart_targets import Refusal, SkipReason
-from gpuvigil.core.text import counted
+from gpuvigil.core.remediation.quarantine_budget import QuarantineBudget
 
 NO_ID = "drain"
 """The fault id for a mark that has no room for the real id.
@@ -28,8 +29,17 @@ _UNTRUSTED = Refusal(
 
 class QuarantineConfig(Struct, frozen=True):
     hold: float = 300.0
-    max_percent: float = field(name="max_quarantine_percent", default=10.0)
     enabled: bool = field(name="quarantine", default=False)
+    quarantine_command: str | None = None
+    release_command: str | None = None
+
+
+class QuarantineRules(Struct, frozen=True):
+    """What the settings and the policy say now."""
+
+    hold: float
+    budget: QuarantineBudget
+    xids: XidPolicy
 
 
 class IsolationState(Struct, frozen=True):
@@ -75,11 +85,10 @@ def plan_quarantine(
     ledger: Ledger,
     tracked_faults: Mapping[str, TrackedFaults],
     isolation: IsolationState,
-    nodes: int,
-    config: QuarantineConfig,
+    rules: QuarantineRules,
     now: float,
 ) -> QuarantinePlan:
-    """Return the new ledger, which the marks must then match. `nodes` is the size of the fleet."""
+    """Return the new ledger, which the marks must then match."""
     ledger = before = _with_takeovers(_without_departed(ledger, isolation), isolation)
     present = {
         name: it.values() for name, it in tracked_faults.items() if name in isolation.machines
@@ -87,15 +96,11 @@ def plan_quarantine(
     for name, of_node in present.items():
         for tracked in of_node:
             if tracked.acknowledged or (
-                name not in isolation.blockers and _is_due(ledger, name, tracked, config)
+                name not in isolation.blockers and _is_due(ledger, name, tracked, rules.hold)
             ):
                 ledger = with_closed(ledger, name, [tracked.fault])
     ledger = with_marks_closed(before, ledger, isolation)
 
-    most = max(1, math.floor(nodes * config.max_percent / 100))
-    full = Refusal(
-        SkipReason.QUARANTINE_BUDGET, f"only {counted(most, 'node')} may be in quarantine at a time"
-    )
     # A node uses the budget until its mark is removed, which is after the ledger closes it.
     marked = isolation.held
     refusals = {}
@@ -105,7 +110,10 @@ def plan_quarantine(
             refusals[name] = _UNTRUSTED
         elif blocker and blocker.why is not SkipReason.PAUSED:
             refusals[name] = blocker
-        elif name not in (held := {*ledger.quarantines, *marked}) and len(held) >= most:
+        elif is_harmless_by(rules.xids, tracked.fault):
+            held = {fault.device_key for fault in ledger.held(name)}
+            refusals[name] = _harmless(tracked.fault, tracked.fault.device_key in held)
+        elif full := rules.budget.refusal(name, {*ledger.quarantines, *marked}):
             refusals[name] = full
         else:
             ledger = _with_fault(ledger, name, isolation.machines[name], tracked.fault, now)
@@ -174,6 +182,14 @@ def with_marks_closed(before: Ledger, after: Ledger, isolation: IsolationState) 
     return after
 
 
+def _harmless(fault: Fault, is_held: bool) -> Refusal:
+    """Only a person ends an active fault, so a new policy removes no mark."""
+    detail = f"the policy lists XID {fault.xid} as harmless"
+    if is_held:
+        detail += ", but the mark is older than that; `gpuvigil release` removes it"
+    return Refusal(SkipReason.POLICY, detail)
+
+
 def _may_be_later(marked: Fault, held: Fault | None) -> bool:
     if held is None:
         return True
@@ -212,14 +228,12 @@ def _with_takeovers(ledger: Ledger, isolation: IsolationState) -> Ledger:
     return replace(ledger, quarantines=quarantines)
 
 
-def _is_due(ledger: Ledger, name: str, tracked: TrackedFault, config: QuarantineConfig) -> bool:
+def _is_due(ledger: Ledger, name: str, tracked: TrackedFault, hold: float) -> bool:
     held = ledger.quarantines.get(name)
     if not held or not held.holds(tracked.fault.device_key):
         return False
     return (
-        tracked.trusted
-        and tracked.hold_has_passed(config.hold)
-        and not held.is_recurring(tracked.fault)
+        tracked.trusted and tracked.hold_has_passed(hold) and not held.is_recurring(tracked.fault)
     )
 
 

@@ -13,12 +13,13 @@ from gpuvigil.formats.metrics.rows import Labels
 PREFIX = "gpuvigil_agent_"
 _MOST_GPUS = 1024
 _CODES = {code.value: code for code in Code if code.kind is Kind.GPU}
-_XID = re.compile(r"[0-9]{1,9}")
+_NUMBER = re.compile(r"[0-9]{1,9}")
 
 
 def read_agent_rows(rows: Iterable[tuple[str, Labels, str]]) -> AgentRows:
     """Each row is a metric's name without the prefix, its labels and its value."""
     sampled_at, expected, faults, unknowns = 0.0, 0, [], []
+    indexes = {}
     for name, labels, text in rows:
         value = value_of(text) or 0.0
         gpu, pci = (labels.get(it, "")[:128] for it in ("UUID", "pci"))
@@ -26,13 +27,15 @@ def read_agent_rows(rows: Iterable[tuple[str, Labels, str]]) -> AgentRows:
             sampled_at = value
         elif name == "gpus_expected":
             expected = min(max(int(value), 0), _MOST_GPUS)
+        elif name == "gpu_state" and _NUMBER.fullmatch(labels.get("gpu", "")):
+            indexes[pci or gpu] = int(labels["gpu"])
         elif name == "fault" and value:
             code = _CODES.get(labels.get("code", ""), Code.XID)
-            xid = int(labels["xid"]) if _XID.fullmatch(labels.get("xid", "")) else None
+            xid = int(labels["xid"]) if _NUMBER.fullmatch(labels.get("xid", "")) else None
             detail = f"the agent's page shows a fault, {f'XID {xid}' if xid else code}"
             faults.append(Fault("", code, detail, 0, gpu, pci, xid))
         elif name == "unknown" and value:
             cause = clipped(labels.get("cause", ""))
             detail = clipped(f"the agent's page shows the cause {cause}", LONGEST_DETAIL)
             unknowns.append(Unknown(cause, detail, gpu=gpu, pci=pci))
-    return AgentRows(sampled_at, expected, tuple(faults), tuple(unknowns))
+    return AgentRows(sampled_at, expected, tuple(faults), tuple(unknowns), indexes)

@@ -38,6 +38,7 @@ class SlurmNode(Struct, frozen=True):
     """The Kubernetes node or the cloud instance that it runs on, if Slurm was told."""
     restarted_after_reason: bool = False
     """Its slurmd has started since the reason was set."""
+    partitions: tuple[str, ...] = ()
 
 
 class _SlinkyComment(Struct):
@@ -84,6 +85,7 @@ def _node(fields: dict[str, str]) -> SlurmNode:
         hostname,
         _host(fields),
         all(map(_TIME.fullmatch, times)) and times[0] < times[1],
+        tuple(filter(None, fields.get("Partitions", "").split(","))),
     )
 
 

@@ -2,6 +2,8 @@
 
 import logging
 
+from msgspec.structs import replace
+
 from gpuvigil.core.model.agent_report import AgentReport, DriverState, Health
 from gpuvigil.core.text import counted
 from gpuvigil.formats.text import printable
@@ -19,7 +21,7 @@ def log_changes(old: AgentReport, new: AgentReport) -> None:
             log.warning("no GPU is served (%s): %s", driver.state, driver.detail)
     for gpu in set(new.gpus) - set(old.gpus):
         if gpu.detail:
-            log.warning("the GPU at %s is %s: %s", gpu.pci or gpu.index, gpu.health, gpu.detail)
+            log.warning("%s is %s: %s", gpu.name, gpu.health, gpu.detail)
     _log_faults(old, new)
     for unknown in set(new.unknowns) - set(old.unknowns):
         log.warning(
@@ -34,11 +36,11 @@ def _log_faults(old: AgentReport, new: AgentReport) -> None:
     known_xids = {(it.device_key, it.xid) for it in old.faults}
     known_xids |= {(it.device_key, other.xid) for it in old.faults for other in it.other_xids}
     for fault in new.faults:
+        name = replace(fault, index=new.index_of(fault.gpu, fault.pci)).gpu_name
+        where = name if fault.device_key else "this node"
         if (fault.device_key, fault.detail, fault.recovered) not in known:
             told = f"recovered: {fault.recovery_evidence}" if fault.recovered else fault.detail
-            log.warning(
-                "%s at %s: %s", fault.code, fault.device_key or "this node", printable(told)
-            )
+            log.warning("%s on %s: %s", fault.code, where, printable(told))
         for other in fault.other_xids:
             if (fault.device_key, other.xid) not in known_xids:
-                log.warning("also at %s: %s", fault.device_key, printable(other.detail))
+                log.warning("also on %s: %s", where, printable(other.detail))

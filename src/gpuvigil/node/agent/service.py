@@ -77,6 +77,7 @@ class AgentService:
             checkpoint_file,
         )
         self._counts_gpus = counts_gpus
+        self._passed_through, self._policy_error = 0, ""
         self._sampler = Sampler(
             plan,
             self.sample_cache,
@@ -150,6 +151,10 @@ class AgentService:
         """Whether to reopen NVML. It finds GPUs only at the start of a session."""
         return any(gpu.health in (Health.FAILED, Health.UNSEEN) for gpu in self.report.gpus)
 
+    def note_policy(self, policy: XidPolicy, error: str | None) -> None:
+        """Judge new XIDs by this policy. `error` is why a newer one could not be loaded."""
+        self._tracker.policy, self._policy_error = policy, clipped(error or "", LONGEST_DETAIL)
+
     def on_change(self) -> None:
         self.revision += 1
         self._publish()
@@ -174,7 +179,7 @@ class AgentService:
         self._tracker.devices.setdefault(device_key, PciDevice(uuid))
         record = Record(Topic.XID, device_key, nvml_event.xid, instance=nvml_event.instance)
         self.counts.note_xid(record, "events", self._now())
-        if not (self._sees_log and self._faults.policy.needs_its_text(nvml_event.xid)):
+        if not (self._sees_log and self._tracker.policy.needs_its_text(nvml_event.xid)):
             self._tracker.note_record(record, self._now())
         self._after_news()
 
@@ -265,6 +270,7 @@ class AgentService:
         return found, [slot_of(address) for address in asked if host.is_silent(root, address)]
 
     def _note_bus(self, found: host.HostGpus) -> None:
+        self._passed_through = found.passed_through
         self.sample_cache.on_bus = tuple(map(slot_of, found.addresses)) if found.countable else None
         for pci in self.sample_cache.on_bus or ():
             self._tracker.devices.setdefault(pci, PciDevice())
@@ -330,6 +336,8 @@ class AgentService:
             tuple(self._tracker.faults.values()),
             tuple(self._tracker.gpu_events),
             tuple(self._unknowns()),
+            self._passed_through,
+            self._policy_error,
         )
 
     def _publish(self) -> None:

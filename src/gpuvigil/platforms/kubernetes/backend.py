@@ -10,7 +10,7 @@ from gpuvigil.clients.http import open_http
 from gpuvigil.config.fleet import Config, KubernetesConfig
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.restart_targets import Role
-from gpuvigil.platforms.backend import Backend, Clients, SavedState
+from gpuvigil.platforms.backend import Backend, Clients, SavedState, refuse_mark_commands
 from gpuvigil.platforms.kubernetes.actions.condition_publisher import ConditionPublisher
 from gpuvigil.platforms.kubernetes.actions.conditions import withdraw
 from gpuvigil.platforms.kubernetes.actions.device_snapshot import listed_snapshot
@@ -48,6 +48,7 @@ def detect(config: Config, environ: Mapping[str, str]) -> bool:
 
 @asynccontextmanager
 async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backend]:
+    refuse_mark_commands(config, "Kubernetes")
     async with open_cluster(config, clients) as cluster:
         api, settings = cluster.api, config.platform.kubernetes
         namespace = settings.namespace
@@ -75,7 +76,7 @@ async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backen
         yield replace(
             backend,
             isolator=KubernetesIsolator(api, rules, snapshot),
-            conditions=ConditionPublisher(api, rules, snapshot, not config.platform.nodes),
+            conditions=ConditionPublisher(api, rules, snapshot, not config.platform.is_narrowed),
             tasks=[*tasks, informer.run],
         )
 

@@ -11,10 +11,14 @@ from gpuvigil.clients.hostengine import ask_hostengine
 from gpuvigil.config.repair import RepairConfig
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.model.findings import Code, Finding
-from gpuvigil.core.model.inventory import Inventory, KnownGpu, Node, State, Unavailability
+from gpuvigil.core.model.inventory import (
+    Inventory,
+    KnownGpu,
+    Node,
+    all_passed_through,
+)
 from gpuvigil.core.model.restart_targets import Component, Refusal, RestartTargets, Role, SkipReason
 from gpuvigil.core.monitoring.causes import Diagnostics
-from gpuvigil.core.text import counted
 from gpuvigil.node import systemd
 from gpuvigil.node.host import HostGpus, read_host
 from gpuvigil.platforms.direct import DirectPlatform
@@ -90,16 +94,13 @@ class LocalPlatform(DirectPlatform):
         node = replace(self.target, partly_hidden=bool(host.passed_through))
         if host.addresses and not host.driver_loaded:
             node = replace(node, suspects=(_NO_DRIVER,))
+        if host.passed_through >= (node.expected or 1) and not host.addresses:
+            return Node(node.name, unavailable=all_passed_through(host.passed_through))
         if node.expected is not None:
             return node
         if host.addresses:
             known = tuple(KnownGpu(pci=address) for address in host.addresses)
             return replace(node, expected=len(known), expected_from=_SOURCE, known_gpus=known)
-        if host.passed_through:
-            reason = (
-                f"{counted(host.passed_through, 'GPU')} bound to vfio, which the host cannot see"
-            )
-            return Node(node.name, unavailable=Unavailability(State.EXCLUDED, reason))
         return None if host.countable and not self._had_gpus else node
 
     async def _with_services(self, node: Node, repair: RepairConfig) -> Node:

@@ -13,7 +13,13 @@ from gpuvigil.formats.address import exporter_url
 from gpuvigil.formats.resolv import pod_domain
 from gpuvigil.formats.slurm.drain_reason import Author
 from gpuvigil.node.host import read_host
-from gpuvigil.platforms.backend import Backend, Clients, SavedState, existing_file_store
+from gpuvigil.platforms.backend import (
+    Backend,
+    Clients,
+    SavedState,
+    existing_file_store,
+    refuse_mark_commands,
+)
 from gpuvigil.platforms.direct import NO_COMMAND
 from gpuvigil.platforms.kubernetes.backend import open_cluster
 from gpuvigil.platforms.kubernetes.client.kubeconfig import is_configured
@@ -44,6 +50,7 @@ def detect(config: Config, environ: Mapping[str, str]) -> bool:
 
 @asynccontextmanager
 async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backend]:
+    refuse_mark_commands(config, "Slurm")
     timeout, command = config.detection.timeout, clients.restart_command
     async with AsyncExitStack() as stack:
         http = await stack.enter_async_context(open_http(min(timeout, LONGEST_REQUEST)))

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuvigil.core.model.findings import Code, Finding, Kind
-from gpuvigil.core.model.inventory import Exporter, KnownGpu, Node, Runbook, State
+from gpuvigil.core.model.inventory import Exporter, KnownGpu, Node, Runbook
 from gpuvigil.core.model.restart_targets import Refusal, RestartTargets, SkipReason
 from gpuvigil.core.text import counted
 from gpuvigil.formats.slurm.host_list import folded
@@ -47,7 +47,7 @@ def match_exporters(
     left = [node for node in sought if node.name not in named]
     if own and not left:
         nameless = []
-    unmatched_others = sum(node.name not in named and not _is_excluded(node) for node in others)
+    unmatched_others = sum(node.name not in named and not node.is_excluded for node in others)
     short = min(len(left), max(0, len(left) + unmatched_others - len(nameless)))
     tally = f"{len(own) - short:,} of {counted(len(own), 'node')}"
 
@@ -96,10 +96,6 @@ def _split_by_name(
 
 def _may_name_a_node(label: str) -> bool:
     return bool(label) and not _POD_NAME.search(label)
-
-
-def _is_excluded(node: Node) -> bool:
-    return bool(node.unavailable and node.unavailable.state is State.EXCLUDED)
 
 
 def _unseen_text(

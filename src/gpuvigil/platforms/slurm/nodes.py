@@ -105,7 +105,12 @@ def slurm_runbook(name: str) -> Runbook:
 def node_of(record: SlurmNode, settings: NodeDefaults) -> Node:
     """Return the node, with its exporter at the node's own address."""
     node = _counted(
-        Node(record.name, machine=machine_of(record), runbook=slurm_runbook(record.name)),
+        Node(
+            record.name,
+            machine=machine_of(record),
+            runbook=slurm_runbook(record.name),
+            partitions=record.partitions,
+        ),
         record,
         settings.gpus,
     )
@@ -127,13 +132,18 @@ def node_of(record: SlurmNode, settings: NodeDefaults) -> Node:
 def on_its_host(own: Node, record: SlurmNode, host: Node) -> Node:
     """Return the Kubernetes node that a Slurm node runs on, under the Slurm node's name."""
     if own.unavailable:
-        return own
+        return replace(own, labels=host.labels)
     restart_targets = _with_blocker(host.restart_targets, record)
     # Draining the Kubernetes node would stop slurmd, and so its jobs.
     wait = own.runbook.stop_work
     runbook = replace(host.runbook, stop_work=wait, reboot_steps=(wait, *host.runbook.reboot_steps))
     node = replace(
-        host, name=own.name, machine=own.machine, restart_targets=restart_targets, runbook=runbook
+        host,
+        name=own.name,
+        machine=own.machine,
+        restart_targets=restart_targets,
+        runbook=runbook,
+        partitions=own.partitions,
     )
     if own.expected_may_be_shares or (own.expected or 0) <= (host.expected or 0):
         return node

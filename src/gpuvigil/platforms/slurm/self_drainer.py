@@ -6,16 +6,16 @@ itself if the holder dies.
 """
 
 import asyncio
-import math
 import random
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.model.agent_report import Fault
-from gpuvigil.core.model.inventory import State
+from gpuvigil.core.model.inventory import Node
+from gpuvigil.core.model.policy import Policy
 from gpuvigil.core.remediation.quarantine import MarkChange
-from gpuvigil.core.text import counted
+from gpuvigil.core.remediation.quarantine_budget import quarantine_budget
 from gpuvigil.formats.slurm.drain_reason import PREFIX, Author
 from gpuvigil.formats.slurm.nodes import SlurmNode
 from gpuvigil.platforms.slurm.drainer import SlurmDrainer
@@ -31,10 +31,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 4.0
 class SelfDrainer(SlurmDrainer):
     """It reads the other nodes only when its own node must be drained."""
 
-    def __init__(self, scontrol: Scontrol, name: str, percent: float) -> None:
+    def __init__(self, scontrol: Scontrol, name: str, policy: Policy) -> None:
         super().__init__(scontrol, Author.HEALTHCHECK)
         self._name = name
-        self._percent = percent
+        self._policy = policy
 
     @property
     def is_out_of_service(self) -> bool:
@@ -66,13 +66,16 @@ class SelfDrainer(SlurmDrainer):
         records = await self._scontrol.nodes()
         if self._name in records and (blocker := self._blocker(records[self._name])):
             return blocker.detail
-        unavailable = map(unavailability_of, gpu_nodes(records.values()) or records.values())
-        fleet = sum(not (it and it.state is State.EXCLUDED) for it in unavailable)
-        most = max(1, math.floor(fleet * self._percent / 100))
-        held = sum("DRAIN" in it.state and it.reason.startswith(PREFIX) for it in records.values())
-        return (
-            f"only {counted(most, 'node')} may be in quarantine at a time" if held >= most else None
+        nodes = (
+            Node(it.name, unavailable=unavailability_of(it), partitions=it.partitions)
+            for it in gpu_nodes(records.values()) or records.values()
         )
+        budget = quarantine_budget(self._policy, [it for it in nodes if not it.is_excluded])
+        held = {
+            n for n, it in records.items() if "DRAIN" in it.state and it.reason.startswith(PREFIX)
+        }
+        refusal = budget.refusal(self._name, held - {self._name})
+        return refusal.detail if refusal else None
 
     async def _lock(self) -> bool:
         """Take the lock. The reservation covers only this node, and stops no job."""

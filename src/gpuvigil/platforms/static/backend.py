@@ -2,6 +2,8 @@
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
 
 from gpuvigil.config.fleet import Config
 from gpuvigil.core.errors import InputError
@@ -10,10 +12,10 @@ from gpuvigil.platforms.backend import (
     Clients,
     SavedState,
     backend_without_scheduler,
-    existing_file_store,
+    saved_state_without_scheduler,
 )
 from gpuvigil.platforms.static.platform import StaticPlatform
-from gpuvigil.platforms.targets import configured_targets
+from gpuvigil.platforms.target_source import TargetSource
 
 
 def detect(config: Config, environ: Mapping[str, str]) -> bool:
@@ -22,13 +24,15 @@ def detect(config: Config, environ: Mapping[str, str]) -> bool:
 
 @asynccontextmanager
 async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backend]:
-    inventory = configured_targets(config.platform.targets, config, clients.access.scheme)
+    source = TargetSource(config.platform.targets, config, clients)
+    inventory = await source.read()
     if config.repair.enabled and not clients.restart_command:
         raise InputError("--repair on targets needs --restart-command")
     platform = StaticPlatform(clients.http, clients.access, inventory, clients.restart_command)
-    yield backend_without_scheduler(platform, config)
+    backend = backend_without_scheduler(platform, config, lambda: platform.nodes)
+    yield replace(backend, tasks=[partial(source.follow, platform.update)], reload=source.reload)
 
 
 @asynccontextmanager
 async def open_saved_state(config: Config) -> AsyncIterator[SavedState]:
-    yield SavedState(existing_file_store(config))
+    yield saved_state_without_scheduler(config)

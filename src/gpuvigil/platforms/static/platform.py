@@ -1,4 +1,4 @@
-"""Checks a fixed list of exporters, each at its own address."""
+"""Checks a list of exporters, each at its own address."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,25 +17,29 @@ class StaticPlatform(DirectPlatform):
     command: RestartCommand | None = None
 
     def __post_init__(self) -> None:
+        self.update(self.known)
+
+    def update(self, inventory: Inventory) -> None:
         restart_targets = self.command.restart_targets() if self.command else NO_COMMAND
-        self._nodes = {
-            node.name: replace(node, restart_targets=restart_targets) for node in self.known.nodes
+        self.known = inventory
+        self.nodes = {
+            node.name: replace(node, restart_targets=restart_targets) for node in inventory.nodes
         }
 
     async def inventory(self) -> Inventory:
-        return replace(self.known, nodes=tuple(self._nodes.values()))
+        return replace(self.known, nodes=tuple(self.nodes.values()))
 
     async def collect_diagnostics(self, node: Node) -> None:
         return None
 
     def remember(self, machines: Mapping[str, str]) -> None:
-        """Nothing to do: a target stays in the list."""
+        """Nothing to do: the list says which targets there are."""
 
     async def memory(self) -> Mapping[str, float]:
         return {}
 
     async def recheck(self, node: Node) -> Node | None:
-        return self._nodes.get(node.name)
+        return self.nodes.get(node.name)
 
     async def restart(self, node: Node, component: Component) -> bool:
         assert self.command

@@ -82,6 +82,8 @@ def _steady_families(service: AgentService, now: float) -> Iterator[str]:
     yield _own(
         "samples_total", "counter", "Completed samples of all GPUs.", [((), sample_cache.samples)]
     )
+    is_good = [((), int(not report.policy_error))]
+    yield _own("policy_ok", "gauge", "0 if the changed policy file is not valid.", is_good)
     restarts = (([("cause", cause)], sample_cache.restarts[cause]) for cause in _CAUSES)
     yield _own("worker_restarts_total", "counter", "Workers that had to be replaced.", restarts)
 

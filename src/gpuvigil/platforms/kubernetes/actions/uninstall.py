@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.health.fault_findings import described
+from gpuvigil.core.health.fault_names import described
 from gpuvigil.core.model import injection
 from gpuvigil.core.model.ledger import Ledger
 from gpuvigil.core.remediation.quarantine import with_orphan_marks
@@ -27,6 +27,7 @@ from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
 from gpuvigil.platforms.kubernetes.discovery.nodes import HEALTHY
 from gpuvigil.platforms.kubernetes.state import lease, store
 from gpuvigil.storage.ledger_json import read_ledger
+from gpuvigil.storage.status_json import STATUS
 
 _WATCH_PODS = {
     "labelSelector": "app.kubernetes.io/name=gpuvigil,app.kubernetes.io/component=watch",
@@ -55,8 +56,11 @@ class Uninstall:
             removed_all = await self._reconcile_marks(remove_marks)
             await self._remove_informing_taints()
             await self._remove_conditions()
+            config_maps = f"/api/v1/namespaces/{self._namespace}/configmaps"
+            status = f"{config_maps}/{store.config_map_of(STATUS)}"
+            await self._write_if_there("DELETE", status, "configmaps", {})
             # Delete the ledger last, because it says which marks are still needed.
-            ledger = f"/api/v1/namespaces/{self._namespace}/configmaps/{store.NAME}"
+            ledger = f"{config_maps}/{store.NAME}"
             if await self._write_if_there("DELETE", ledger, "configmaps", {}):
                 self._say("Removed the ledger")
             await self._name_gated_pods()

@@ -142,6 +142,7 @@ def _counted(
         partly_hidden=bool(offer.passed_through or (spec and spec.is_restricted)),
         count_is_stated=bool(settings.expect_gpus) or counts.STATED in operands.node.labels,
         agent=_agent(operands, offer, settings),
+        labels=operands.node.all_labels,
     )
     if settings.expect_gpus:
         return replace(node, expected=settings.expect_gpus, expected_from="--expect-gpus")
@@ -200,7 +201,11 @@ def _with_status(
     if unavailable := _unavailability(operands, offer, overlong is not None):
         if unavailable.state is State.EXCLUDED:
             return Node(
-                node.name, unavailable=unavailable, machine=node.machine, partly_hidden=True
+                node.name,
+                unavailable=unavailable,
+                machine=node.machine,
+                partly_hidden=True,
+                labels=node.labels,
             )
         return replace(
             node, unavailable=unavailable, agent=None if operands.node.not_ready else node.agent

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from gpuvigil.core.model.labels import Labels, packed
 from gpuvigil.formats.kubernetes.meta import KURED, MACHINE_CONFIG, Condition
 from gpuvigil.formats.kubernetes.nodes import NodeObject
 from gpuvigil.formats.quantity import parse_quantity
@@ -73,6 +74,8 @@ class NodeFacts(Struct, frozen=True):
     mark: owner_annotation.OwnerAnnotation | None = None
     cordon_is_ours: bool = False
     gpu_health: Condition | None = None
+    all_labels: Labels = ()
+    """For pools and --selector. `labels` has only those about GPUs."""
     others_hold: str = ""
     """Shows that another tool wants the node cordoned. Its own cordon would change nothing."""
 
@@ -142,6 +145,7 @@ def node_facts(node: NodeObject) -> NodeFacts:
         cordon_is_ours=bool(mark)
         and _cordoned_by(meta.managed_fields) == {owner_annotation.MANAGER},
         gpu_health=next((it for it in status.conditions if it.type == HEALTHY), None),
+        all_labels=packed(meta.labels),
         others_hold=_others_hold(node),
     )
 

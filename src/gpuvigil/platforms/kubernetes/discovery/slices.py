@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from gpuvigil.core.model.findings import Code, Finding
+from gpuvigil.core.model.gpu_name import GpuName
 from gpuvigil.core.model.inventory import KnownGpu
 from gpuvigil.core.text import slot_of
 from gpuvigil.formats.kubernetes.dra import Pool, SliceDevice, SliceObject
@@ -83,7 +84,11 @@ def index_slices(slices: Sequence[SliceFacts]) -> ResourceSliceIndex:
         return ResourceSliceIndex()
     current, devices = _newest(slices), current_devices(slices)
     # One GPU can be listed whole, as MIG devices and for passthrough at the same time.
-    gpus = {_gpu_key(it): KnownGpu(it.uuid, it.model) for it in devices if not it.vfio}
+    gpus = {
+        _gpu_key(it): KnownGpu(it.uuid, it.model, dra_device=_whole_gpu(it))
+        for it in devices
+        if not it.vfio
+    }
     return ResourceSliceIndex(
         tuple(gpus.values()),
         len({_gpu_key(it) for it in devices if it.vfio} - gpus.keys()),
@@ -93,7 +98,11 @@ def index_slices(slices: Sequence[SliceFacts]) -> ResourceSliceIndex:
 
 
 def _gpu_key(device: DeviceFacts) -> str:
-    return device.uuid or device.name.partition("-mig-")[0]
+    return device.uuid or _whole_gpu(device)
+
+
+def _whole_gpu(device: DeviceFacts) -> str:
+    return sys.intern(device.name.partition("-mig-")[0])
 
 
 def _taint_findings(devices: Sequence[DeviceFacts], gpus: int) -> Iterator[Finding]:
@@ -101,7 +110,8 @@ def _taint_findings(devices: Sequence[DeviceFacts], gpus: int) -> Iterator[Findi
         for taint in device.taints:
             kind, uuid = taint.key.removeprefix(f"{DRIVER}/"), device.uuid or None
             what = f"{taint.key}={taint.value}".removesuffix("=")
-            evidence = f"the DRA driver has tainted {device.name} with {what}:{taint.effect}"
+            name = GpuName("", device.uuid, device.pci, device.name)
+            evidence = f"the DRA driver has tainted {name} with {what}:{taint.effect}"
             if taint.effect not in ("NoSchedule", "NoExecute"):
                 if kind == "xid":
                     yield Finding(

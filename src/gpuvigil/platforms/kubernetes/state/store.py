@@ -13,9 +13,10 @@ NAME = "gpuvigil-ledger"
 _KEY = "ledger.json"
 
 
-class _ConfigMap(Struct):
+class _ConfigMap(Struct, rename="camel"):
     metadata: Metadata
     data: dict[str, str] = {}
+    binary_data: dict[str, bytes] = {}
 
 
 class ConfigMapStore:
@@ -51,6 +52,33 @@ class ConfigMapStore:
                 return False
             raise PlatformError(f"cannot write the ledger: {error.with_rule}") from None
         return True
+
+    async def read_document(self, name: str) -> bytes | None:
+        path, permission = f"{self._path}/{config_map_of(name)}", Permission("get", "configmaps")
+        try:
+            found: _ConfigMap = await self._api.get(path, permission, _ConfigMap)
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise PlatformError(f"cannot read {config_map_of(name)}: {error.with_rule}") from None
+        return found.binary_data.get(name)
+
+    async def write_document(self, name: str, data: bytes) -> None:
+        title = config_map_of(name)
+        body = {"metadata": {"name": title, "labels": OURS}, "binaryData": {name: data}}
+        try:
+            try:
+                await self._api.write("PATCH", f"{self._path}/{title}", "configmaps", body)
+            except ApiError as error:
+                if error.status != 404:
+                    raise
+                await self._api.write("POST", self._path, "configmaps", body)
+        except ApiError as error:
+            raise PlatformError(f"cannot write {title}: {error.with_rule}") from None
+
+
+def config_map_of(document: str) -> str:
+    return f"gpuvigil-{document.partition('.')[0]}"
 
 
 async def ledger_namespace(api: Api) -> str | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from gpuvigil.core.errors import InputError
+from gpuvigil.formats.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -23,23 +24,30 @@ class ReloadingFile(Generic[Value]):
         self._load = load
         self._value, self._files = load()
         self._stamps = self._stamps_now()
+        self.error: str | None = None
+        """Why the files as they are now could not be loaded."""
 
     def __call__(self) -> Value:
-        if (stamps := self._stamps_now()) != self._stamps:
-            self._stamps = stamps
-            try:
-                self._value, self._files = self._load()
-            except InputError as error:
-                log.warning("the changed file is not used: %s", error)
+        if self._stamps_now() != self._stamps:
+            self.reload()
         return self._value
 
+    def reload(self) -> None:
+        self._stamps = self._stamps_now()
+        try:
+            self._value, self._files = self._load()
+            self.error = None
+        except InputError as error:
+            self.error = str(error)
+            log.warning("the changed file is not used: %s", printable(self.error))
+
     def _stamps_now(self) -> list[tuple[int, ...]]:
-        return [*map(_stamp, self._files)]
+        return [*map(file_stamp, self._files)]
 
 
-def _stamp(file: Path) -> tuple[int, ...]:
+def file_stamp(file: Path) -> tuple[int, ...]:
     try:
         status = file.stat()
-    except OSError:
+    except (OSError, ValueError):
         return ()
     return status.st_ino, status.st_mtime_ns, status.st_size

@@ -1,0 +1,44 @@
+"""`gpuvigil policy`."""
+
+import json
+from pathlib import Path
+
+import click
+import msgspec
+import yaml
+from msgspec.structs import replace
+
+from gpuvigil.cli.command import Command
+from gpuvigil.cli.options.shared import quarantine_percent_option, xid_options
+from gpuvigil.cli.options.value_types import FILE
+from gpuvigil.config.policy import PolicyConfig, load_policy, read_policy_file
+from gpuvigil.formats.policy_file import VERSION, policy_schema
+
+
+@click.command(cls=Command, settings=PolicyConfig, short_help="Check a policy file, and print it.")
+@click.argument("path", metavar="[FILE]", type=FILE, required=False)
+@click.option("--format", type=click.Choice(["yaml", "json"]), default="yaml")
+@click.option("--schema", is_flag=True, help="Print the JSON Schema of a policy file instead.")
+@xid_options
+@quarantine_percent_option
+def policy(config: PolicyConfig, path: Path | None, format: str, schema: bool) -> None:
+    """Check a policy file, and print the policy in force, with the defaults and these options.
+
+    With no FILE, print the default policy. Exits 2 if the file is not valid.
+    """
+    if schema:
+        click.echo(json.dumps(policy_schema(), indent=2))
+        return
+    path = path or config.file
+    active = load_policy(replace(config, file=path))
+    limit = active.quarantine
+    document = {
+        "version": VERSION,
+        "xids": {"harmless": sorted(active.xids.harmless), "fatal": sorted(active.xids.fatal)},
+        "budgets": {"quarantine": str(limit) if limit.is_percent else int(limit.amount)},
+        "pools": msgspec.to_builtins(list(read_policy_file(path).pools)) if path else [],
+    }
+    if format == "json":
+        click.echo(json.dumps(document, indent=2))
+    else:
+        click.echo(yaml.safe_dump(document, sort_keys=False, default_flow_style=None), nl=False)

@@ -1,0 +1,52 @@
+"""The policy in force: which XIDs are fatal, and the budgets of the fleet and its pools."""
+
+import math
+
+from msgspec import Struct
+
+from gpuvigil.core.health.xid_policy import XidPolicy
+from gpuvigil.core.model.inventory import Node
+from gpuvigil.core.model.labels import Labels
+
+
+class Limit(Struct, frozen=True):
+    """A number of nodes, or a share of them."""
+
+    amount: float
+    is_percent: bool
+
+    def __str__(self) -> str:
+        return f"{self.amount:g}%" if self.is_percent else f"{self.amount:.0f}"
+
+    def of(self, nodes: int) -> int:
+        """Return how many of these nodes it allows. That is at least one."""
+        return max(1, math.floor(nodes * self.amount / 100 if self.is_percent else self.amount))
+
+
+DEFAULT_QUARANTINE = Limit(10, is_percent=True)
+
+
+class Pool(Struct, frozen=True):
+    """A group of nodes. A node must match all of `labels`, `partition` and `nodes` that are set."""
+
+    name: str
+    labels: Labels = ()
+    partition: str = ""
+    nodes: frozenset[str] = frozenset()
+    quarantine: Limit | None = None
+
+    def has(self, node: Node) -> bool:
+        return (
+            (not self.nodes or node.name in self.nodes)
+            and (not self.partition or self.partition in node.partitions)
+            and all(label in node.labels for label in self.labels)
+        )
+
+
+class Policy(Struct, frozen=True):
+    xids: XidPolicy
+    quarantine: Limit = DEFAULT_QUARANTINE
+    pools: tuple[Pool, ...] = ()
+
+    def pool_of(self, node: Node) -> Pool | None:
+        return next((pool for pool in self.pools if pool.has(node)), None)

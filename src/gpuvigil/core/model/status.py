@@ -1,0 +1,65 @@
+"""What a watch knows now, as it stores it for `gpuvigil status`. It is a stored format.
+
+No decision depends on it. Codes are plain strings, so that an older release can show new ones.
+"""
+
+from msgspec import Struct
+
+from gpuvigil.core.model.agent_report import Fault
+
+VERSION = 1
+HEARTBEAT = 30.0
+"""A watch writes at least this often, even if nothing has changed."""
+
+
+class FindingStatus(Struct, frozen=True):
+    code: str
+    kind: str
+    evidence: str
+    remedy: str
+    gpu: str | None = None
+
+
+class FaultStatus(Struct, frozen=True, omit_defaults=True):
+    fault: Fault
+    fix: str = ""
+    released: bool = False
+    healthy_since: float | None = None
+
+
+class NodeStatus(Struct, frozen=True, omit_defaults=True):
+    name: str
+    state: str
+    host: str = ""
+    """What its agent calls the node, if that is not its name."""
+    reason: str = ""
+    findings: tuple[FindingStatus, ...] = ()
+    faults: tuple[FaultStatus, ...] = ()
+    refusal: str = ""
+    refusal_detail: str = ""
+
+
+class BudgetStatus(Struct, frozen=True):
+    pool: str | None
+    used: int
+    most: int
+
+
+class WatchStatus(Struct, frozen=True):
+    version: int
+    time: float
+    """On the ledger's clock."""
+    interval: float
+    hold: float
+    repair: bool
+    quarantine: bool
+    budgets: tuple[BudgetStatus, ...]
+    findings: tuple[FindingStatus, ...]
+    nodes: tuple[NodeStatus, ...]
+    """The nodes that need attention, the worst first."""
+    others: dict[str, tuple[str, ...]]
+    """The names of all other nodes, by state."""
+
+    @property
+    def names(self) -> set[str]:
+        return {it.name for it in self.nodes}.union(*self.others.values())

@@ -1,0 +1,142 @@
+"""Combines the ledger, our marks and a watch's status into what `gpuvigil status` shows."""
+
+import difflib
+from collections.abc import Collection, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuvigil.core.errors import InputError
+from gpuvigil.core.health.fault_names import release_command
+from gpuvigil.core.model.ledger import Ledger
+from gpuvigil.core.model.status import HEARTBEAT, FaultStatus, NodeStatus, WatchStatus
+from gpuvigil.core.monitoring.remedies import up_to_a_command
+from gpuvigil.core.text import counted, natural_order, span
+
+
+class Overview(Struct, frozen=True):
+    """Everything that is stored about a fleet. `now` is on the ledger's clock."""
+
+    ledger: Ledger
+    now: float
+    watch: WatchStatus | None = None
+    marks: Mapping[str, Sequence[str]] = {}
+    left_alone: Mapping[str, str] = {}
+    """Why no mark is changed, such as an administrator's own reason for a drain."""
+    switched_off: str | None = None
+    platform_nodes: Collection[str] = ()
+    flags: tuple[str, ...] = ()
+    """The flags that make another command find this ledger."""
+
+    @property
+    def age(self) -> float | None:
+        return max(0, self.now - self.watch.time) if self.watch else None
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether a running watch would have written its status again by now."""
+        return self.watch is not None and self.now - self.watch.time > 3 * HEARTBEAT
+
+    def resolve(self, name: str) -> str:
+        """Return the node with this name or host name. Raises InputError."""
+        ledger, watch = self.ledger, self.watch
+        names = {*ledger.counts, *ledger.released, *ledger.quarantines, *self.marks}
+        names |= {*self.platform_nodes, *(attempt.node for attempt in ledger.attempts)}
+        if name in (names := names | (watch.names if watch else set())):
+            return name
+        hosts = [it.name for it in watch.nodes if it.host == name] if watch else []
+        if len(hosts) == 1:
+            return hosts[0]
+        nearest = difflib.get_close_matches(name, sorted(names), n=1, cutoff=0.5)
+        hint = f"Did you mean {nearest[0]}?" if nearest else "`gpuvigil audit` lists the nodes."
+        raise InputError(f"there is no node named {name}. {hint}")
+
+    def nodes(self, only: str | None = None) -> list[NodeStatus]:
+        """Return the nodes that need attention, or the one that is asked for."""
+        watched = {it.name: it for it in self.watch.nodes} if self.watch else {}
+        others = self.watch.others.items() if self.watch else ()
+        states = {name: state for state, names in others for name in names}
+        stored = sorted(
+            {*self.ledger.quarantines, *self.marks, *self.left_alone}, key=natural_order
+        )
+        return [
+            self._with_ledger(watched.get(name) or NodeStatus(name, states.get(name, "")))
+            for name in ([only] if only else dict.fromkeys((*watched, *stored)))
+        ]
+
+    def is_held(self, node: NodeStatus, it: FaultStatus) -> bool:
+        held = self.ledger.quarantines.get(node.name)
+        return bool(held and held.holds(it.fault.device_key)) and not it.released
+
+    def is_recurring(self, node: NodeStatus, it: FaultStatus) -> bool:
+        return self.is_held(node, it) and self.ledger.quarantines[node.name].is_recurring(it.fault)
+
+    def hold_left(self, it: FaultStatus) -> float | None:
+        """Return the seconds left of the hold, or None if it has not begun."""
+        if it.healthy_since is None or not self.watch:
+            return None
+        now = self.watch.time if self.is_stale else self.now
+        return max(0, self.watch.hold - (now - it.healthy_since))
+
+    def recovery(self, node: NodeStatus, it: FaultStatus) -> str:
+        """Say how far the GPU is on its way back to service."""
+        evidence, left = it.fault.recovery_evidence, self.hold_left(it)
+        if it.released:
+            return "a person has released it, but it has not recovered"
+        if not evidence:
+            words = "no reboot, driver reload or new GPU has been seen"
+        elif left is None:
+            words = f"{evidence}, but the GPU has not been seen healthy since"
+        else:
+            words = f"{evidence}, and the GPU is healthy"
+        if self.is_recurring(node, it):
+            return f"{words}; it is the third fault in a week, so only a release ends it"
+        return words if left is None else f"{words}; {span(left)} of the hold is left"
+
+    def why_no_mark(self, node: NodeStatus) -> str:
+        if why := self.switched_off or self.left_alone.get(node.name):
+            return why
+        if self.watch and not self.watch.quarantine:
+            return "the watch runs without --quarantine"
+        if node.refusal not in ("", "faulty"):
+            return node.refusal_detail
+        if all(it.released for it in node.faults):
+            return "it was released" if node.faults else "no trusted agent reports this fault"
+        if all(it.healthy_since is not None or it.released for it in node.faults):
+            return "the GPU has recovered"
+        return "no watch has placed one yet"
+
+    def next_step(self, node: NodeStatus) -> tuple[str, str | None]:
+        """Return what to do next, and its command if it has one."""
+        active = [it for it in node.faults if not it.released]
+        if recurring := [it for it in active if self.is_recurring(node, it)]:
+            command = release_command(node.name, recurring[0].fault, self.flags)
+            return f"Have the GPU checked or replaced. Then run `{command}`", command
+        if active and all(it.healthy_since is not None for it in active):
+            left = max(self.hold_left(it) or 0 for it in active)
+            return f"Nothing to do. If it stays healthy, this ends in {span(left)}.", None
+        if any(it.node == node.name for it in self.ledger.open_attempts):
+            return "Nothing to do. A repair is running.", None
+        for finding in node.findings:
+            if not finding.remedy.startswith("Nothing to do"):
+                return up_to_a_command(finding.remedy)
+        if active:
+            command = release_command(node.name, None, self.flags)
+            faults = counted(len(active), "fault")
+            return f"Fix the GPU. If its {faults} should be ignored, run `{command}`", None
+        return "", None
+
+    def _with_ledger(self, node: NodeStatus) -> NodeStatus:
+        """The ledger can be newer than the watch's status, and has faults that it lacks."""
+        closed = self.ledger.closed.get(node.name, ())
+        faults = {
+            it.fault.device_key: it
+            for it in node.faults
+            if not (it.fault.id in closed and it.healthy_since is not None)
+        }
+        faults |= {
+            key: replace(it, released=True) for key, it in faults.items() if it.fault.id in closed
+        }
+        for fault in self.ledger.held(node.name):
+            faults.setdefault(fault.device_key, FaultStatus(fault))
+        return replace(node, faults=tuple(faults.values()))

@@ -1,0 +1,173 @@
+"""Parses the policy file. `docs/policy.schema.json` is generated from these types."""
+
+import re
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
+
+from gpuvigil.core.errors import InputError
+from gpuvigil.core.model.agent_report import Xid
+from gpuvigil.core.model.labels import packed
+from gpuvigil.core.model.policy import Limit, Pool
+from gpuvigil.core.text import clipped
+from gpuvigil.formats.plain_yaml import read_plain_yaml
+from gpuvigil.formats.slurm.host_list import expanded
+from gpuvigil.formats.text import UnreadableError
+
+VERSION = 1
+_MOST_KIB = 128
+_LIMIT = r"^([0-9]{1,6}|[0-9]{1,3}(\.[0-9]{1,6})? ?%)$"
+_HOSTS = re.compile(r"[\w.:-]+")
+_PROBLEM = re.compile(r"(.*?)(?: - at `\$\.?(.*)`)?", re.DOTALL)
+_PLAIN_WORDS = {
+    "Object contains unknown field": "there is no key",
+    "Object missing required field": "it needs the key",
+    "Expected": "expected",
+    "`object | null`": "keys with values",
+    "`object`": "keys with values",
+    "`array`": "a list",
+    "`int | str | null`": "a number or a share",
+    "`int`": "a whole number",
+    "`str`": "text",
+}
+
+Budget = (
+    Annotated[int, Meta(ge=1)] | Annotated[str, Meta(extra_json_schema={"pattern": _LIMIT})] | None
+)
+
+
+def limit_of(budget: Budget) -> Limit | None:
+    """Raises ValueError."""
+    if budget is None:
+        return None
+    text = str(budget)
+    amount = float(text.removesuffix("%")) if re.fullmatch(_LIMIT, text) else 0
+    if not amount or (text.endswith("%") and amount > 100):
+        raise ValueError(
+            f"`quarantine` is {clipped(text, 20)!r}: give a number of nodes from 1, or a share "
+            "up to 100%"
+        )
+    return Limit(amount, text.endswith("%"))
+
+
+class _Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Xids(_Section, frozen=True):
+    """Changes NVIDIA's catalogue. A driver that asks for a reset still makes an XID fatal."""
+
+    harmless: tuple[Xid, ...] = ()
+    fatal: tuple[Xid, ...] = ()
+
+    def __post_init__(self) -> None:
+        if both := set(self.harmless) & set(self.fatal):
+            raise ValueError(f"XID {min(both)} is in both `fatal` and `harmless`")
+
+
+class Budgets(_Section, frozen=True):
+    """Each is a number of nodes, or a share of the GPU nodes such as 10%."""
+
+    quarantine: Budget = None
+
+    def __post_init__(self) -> None:
+        if (limit := limit_of(self.quarantine)) and not limit.is_percent:
+            force_setattr(self, "quarantine", int(limit.amount))
+
+
+class Match(_Section, frozen=True):
+    """A node must match all that is given. `nodes` is a host list such as gpu[01-16]."""
+
+    labels: dict[str, str] = {}
+    partition: str = ""
+    nodes: str = ""
+
+    def __post_init__(self) -> None:
+        if not (self.labels or self.partition or self.nodes):
+            raise ValueError("give `labels`, `partition` or `nodes`")
+        _node_names(self.nodes)
+
+
+class PoolEntry(_Section, frozen=True):
+    """A group of nodes. Its budgets count within those of the fleet."""
+
+    name: Annotated[str, Meta(min_length=1, max_length=63)]
+    match: Match
+    budgets: Budgets = Budgets()
+
+    @property
+    def pool(self) -> Pool:
+        match, limit = self.match, limit_of(self.budgets.quarantine)
+        labels = tuple(sorted(packed(match.labels)))
+        return Pool(self.name, labels, match.partition, _node_names(match.nodes), limit)
+
+
+class PolicyFile(_Section, frozen=True):
+    """The policy of gpuvigil. A node belongs to the first pool that matches it."""
+
+    version: Annotated[int, Meta(ge=1, le=VERSION)]
+    xids: Xids = Xids()
+    budgets: Budgets = Budgets()
+    pools: Annotated[tuple[PoolEntry, ...], Meta(max_length=256)] = ()
+
+
+def read_policy(text: str) -> PolicyFile:
+    """Parse a policy. Raises UnreadableError, which names the key and the line."""
+    document, lines = read_plain_yaml(text, _MOST_KIB)
+
+    def error_at(path: str, problem: str) -> UnreadableError:
+        keys = (f"{path}.{key}".removeprefix(".") for key in re.findall(r"`(.*?)`", problem))
+        line = next(
+            (lines[it] for it in (*keys, path, path.removesuffix("[...]")) if it in lines), 1
+        )
+        where = f"line {line}, `{path}`" if path else f"line {line}"
+        return UnreadableError(clipped(f"{where}: {problem}", 250))
+
+    # A newer file is likely to have new keys, so its version is the cause to name.
+    version = document.get("version") if isinstance(document, dict) else None
+    if isinstance(version, str) and version != str(VERSION):
+        raise error_at("version", f"it is {version}, and this release reads version {VERSION}")
+    try:
+        policy = msgspec.convert(document, PolicyFile, strict=False)
+    except msgspec.ValidationError as error:
+        problem, path = _PROBLEM.fullmatch(str(error)).groups("")  # type: ignore[union-attr]
+        for words, plain in _PLAIN_WORDS.items():
+            problem = problem.replace(words, plain)
+        raise error_at(path, problem) from None
+    pools = [entry.pool for entry in policy.pools]
+    for number, pool in enumerate(pools):
+        for earlier in pools[:number]:
+            if earlier.name == pool.name:
+                raise error_at(f"pools[{number}].name", f"two pools are named {pool.name}")
+            if _covers(earlier, pool):
+                problem = f"no node can reach this pool: {earlier.name} matches all of them first"
+                raise error_at(f"pools[{number}].match", problem)
+    return policy
+
+
+def policy_schema() -> dict[str, Any]:
+    draft = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return draft | msgspec.json.schema(PolicyFile)
+
+
+def _node_names(text: str) -> frozenset[str]:
+    """Raises ValueError."""
+    try:
+        names = expanded(re.sub(r"\s*,\s*|\s+", ",", text.strip())) if text else []
+    except InputError as error:
+        raise ValueError(f"`nodes`: {error}") from None
+    # A target's name can have a port, which a host list cannot.
+    names = [name for it in names for name in it.split(",")]
+    if not all(map(_HOSTS.fullmatch, names)):
+        raise ValueError(f"`nodes` is {clipped(text, 60)!r}: give a host list such as gpu[01-16]")
+    return frozenset(names)
+
+
+def _covers(earlier: Pool, later: Pool) -> bool:
+    return (
+        set(earlier.labels) <= set(later.labels)
+        and earlier.partition in ("", later.partition)
+        and (not earlier.nodes or frozenset() < later.nodes <= earlier.nodes)
+    )
