@@ -1,6 +1,7 @@
 """Settings files. A library parses their syntax, and we make sense of what it gives."""
 
 import os
+import shlex
 import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,6 +10,10 @@ from fuzz.target import target
 from gpuvigil.app.agent.web_config import load_web_config
 from gpuvigil.config.healthcheck import read_settings
 from gpuvigil.core.errors import InputError
+from gpuvigil.formats.policy_file import read_policy
+from gpuvigil.formats.selector import parse_selector
+from gpuvigil.formats.target_groups import read_target_groups
+from gpuvigil.formats.text import UnreadableError, decode
 from gpuvigil.platforms.kubernetes.client.kubeconfig import load_kubeconfig
 
 BCRYPT = "$2b$04$" + "a" * 21 + "e" + "b" * 31
@@ -68,3 +73,40 @@ def healthcheck_settings(data):
         assert settings.state_dir.is_absolute()
         assert "\0" not in str(settings.state_dir)
         return settings
+
+
+@target(
+    "version: 1\nxids: {fatal: [13], harmless: [63]}\nbudgets: &b {quarantine: 2.5%}\npools:\n"
+    "- {name: a, match: {labels: {a: no}, partition: p, nodes: 'g[01-04],h'}, budgets: {<<: *b}}\n"
+)
+def policy_file(data):
+    """No XID is both fatal and harmless, and each budget allows a node."""
+    with suppress(UnreadableError):
+        policy = read_policy(decode(data))
+        assert not set(policy.xids.fatal) & set(policy.xids.harmless)
+        limits = (entry.pool.quarantine for entry in policy.pools)
+        assert all(limit.of(10) >= 1 for limit in limits if limit)
+        return policy
+
+
+@target(
+    '[{"targets": ["a:1"], "labels": {"node": "a", "gpuvigil_expect_gpus": 8}}]',
+    "- targets: [a, '[::1]:2']\n  labels: {__metrics_path__: /m, __scheme__: https}\n",
+    '{"_meta": {"hostvars": {"a": {"ansible_host": "h", "gpuvigil_port": 1}}}, '
+    '"all": {"children": ["g"]}, "g": {"hosts": ["a"]}}',
+)
+def target_groups(data):
+    """A name is safe as one word of a remote shell's command."""
+    with suppress(UnreadableError):
+        entries = read_target_groups(decode(data))
+        assert all(shlex.quote(it.name) == it.name for it in entries or () if it.name)
+        return entries
+
+
+@target("pool=a,tier!=b,zone in (x, y),nvidia.com/gpu,!spot,a notin (b)")
+def selector(data):
+    """No selector is empty, since that would select every node."""
+    with suppress(InputError):
+        requirements = parse_selector(data.decode(errors="replace"))
+        assert requirements
+        return requirements

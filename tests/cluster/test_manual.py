@@ -76,6 +76,10 @@ def test_the_gpuvigil_commands(plane, kubelet, machine, tmp_path):
     files = {
         "kubeconfig": yaml.safe_dump(config).encode(),
         "hosts.txt": f"{first} 8\n{second}\n".encode(),
+        "policy.yaml": (ROOT / "docs/policy.md")
+        .read_bytes()
+        .split(b"```")[3]
+        .removeprefix(b"yaml"),
         "k": b"0123456789abcdef" * 2,
         "kern.log.2.gz": gzip.compress(FATAL_LOG),
     }

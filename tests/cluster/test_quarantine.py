@@ -353,7 +353,7 @@ def test_an_incident_needs_only_the_printed_commands(plane, gpu_node, quarantini
     assert "mark: cordon" in shown
     drain, reboot, uncordon = re.findall(r"`(kubectl [^`]+)`", shown)[:3]
     assert "drain a" in drain
-    assert "node/a" in reboot and reboot.endswith("reboot")
+    assert re.search("node/a .* reboot$", reboot)
     # No kubelet would end the agent's pod, which a real cluster's DaemonSet owns.
     plane.kubectl("delete", "pod", "--field-selector=spec.nodeName=a", "--force")
     run_printed(shown.partition("next:")[2], "kubectl", TOOLS)

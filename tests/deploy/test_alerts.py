@@ -83,7 +83,7 @@ def test_every_query_has_data_from_the_demo(demo_scraped):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     alerts = json.load(opener.open(f"{demo_scraped}/api/v1/alerts"))["data"]["alerts"]
     (text,) = (it["annotations"] for it in alerts if it["labels"].get("node") == "gpu-12")
-    assert re.match(r"GPU \d \(GPU-.*: XID 79. Fix: reboot .* status gpu-12", text["description"])
+    assert re.match(r"GPU \d \(GPU-.*: XID 119. Fix: reset .* status gpu-12", text["description"])
     page, anchor = text["runbook_url"].split("#")
     assert f'id="{anchor}"' in opener.open(page).read().decode()
 
