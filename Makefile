@@ -1,14 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lowest test-new-slurm test-node lint bytecode bench soak fuzz lock clean
+.PHONY: demo test test-quick test-slow test-lowest test-new-slurm test-node lint bytecode bench soak fuzz lock clean
 
 demo: .venv/.runtime
 	$(BIN)/gpuvigil demo
 
 test: lint bytecode .tools/.cluster
 	scripts/install-system.sh
-	$(BIN)/pytest -n 4 --dist loadgroup
+	$(BIN)/pytest -n 4 --dist loadgroup -m 'not slow'
+
+# The short soak, the crash at every write, and more seeds of the simulations.
+test-slow: bytecode .tools/.cluster
+	$(BIN)/pytest -n 3 --dist loadgroup -m slow $(ARGS)
+
+# Decisions, parsers and controllers. Other tests start processes, and take five times as long.
+QUICK := $(addprefix tests/,core formats config storage controllers platforms/kubernetes)
+SLOWER := *simulation.py *test_field_cases.py *test_real_pages.py *test_rejection.py
+test-quick: lint bytecode
+	$(BIN)/pytest -n auto $(QUICK) $(foreach it,$(SLOWER),--ignore-glob='$(it)') $(ARGS)
 
 # The tests that need no cluster, with the lowest version of each dependency that we allow.
 test-lowest: bytecode .tools/.cluster .tools/.lowest

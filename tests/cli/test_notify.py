@@ -21,7 +21,7 @@ def test_bad_servers_delay_neither_a_repair_nor_each_other(serve, watch, chat):
         slow.answers.clear()
         limited.status = 429
         urls = (slow.url, limited.url, f"http://127.0.0.1:{port}/hook?token=hunter2", chat.url)
-        Path("urls").write_text("# on call\r\n" + "\r\n".join(urls))
+        Path("urls").write_text("# on call\r\n" + "  # ops\r\n".join(urls))
         restart = shlex.join([sys.executable, "-c", "open('restarted', 'w')"])
         watcher = watch(
             exporter.target, "--notify-file=urls", "--repair", "--restart-command", restart, *FAST
@@ -54,3 +54,10 @@ def test_a_url_that_is_not_valid_is_refused_and_not_repeated():
     result = gpuvigil("watch", "127.0.0.1:1", "--notify=slak://hunter2/x", "--state-dir=state")
     assert (result.code, "URL 1 is not valid" in result.err) == (2, True)
     assert "hunter2" not in result.err
+
+
+def test_a_strange_answer_does_not_bring_the_url_into_the_log(serve, watch):
+    receiver = serve(always(headers="no colon here\r\n"))
+    watcher = watch(f"127.0.0.1:{closed_port()}", f"--notify={receiver.url}/hunter2", *FAST)
+    eventually(lambda: watcher.metric("notifications_total", outcome="sent"))
+    assert "hunter2" not in watcher.log

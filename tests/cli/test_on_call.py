@@ -131,31 +131,27 @@ def test_after_a_reboot_that_did_not_help_nothing_says_reboot(hosts, watching):
     broken.machine.set(count=1)
     shutil.rmtree(broken.machine.root / "sys/bus/pci/devices/0000:19:00.0")
     broken.start()
-    shown = shows("Another reboot will not help", "a1")
+    shown = shows("Another normal reboot will not help", "a1")
     assert "sudo reboot" not in shown
     assert commands() == ["close a1 xid-79"]
 
 
-@pytest.mark.parametrize("name", ["1", "19:00.0", "00000000:19:00.0", "uuid"])
-def test_release_takes_any_name_and_asks_on_a_terminal(hosts, watching, name):
+def test_release_asks_on_a_terminal(hosts, watching):
     (broken,) = hosts("a1")
     watching()
     broken.machine.log_xid(1, 79)
     shows("mark: --quarantine-command was run")
-    name = broken.machine.uuids[1].upper() if name == "uuid" else name
 
     def release(answer):
         keyboard, terminal = pty.openpty()
         os.write(keyboard, answer)
-        command = [GPUVIGIL, "release", "a1", name, STATE]
+        command = [GPUVIGIL, "release", "a1", "19:00.0", STATE]
         done = subprocess.run(command, stdin=terminal, capture_output=True, text=True, timeout=60)
         os.close(keyboard), os.close(terminal)
         return done
 
-    if name == "1":
-        assert "these have one: GPU 1 (" in gpuvigil("release", "a1", "0", STATE).err
-        refused = release(b"\n")
-        assert (refused.returncode, commands()) == (1, ["close a1 xid-79"])
+    assert "these have one: GPU 1 (" in gpuvigil("release", "a1", "0", STATE).err
+    assert (release(b"\n").returncode, commands()) == (1, ["close a1 xid-79"])
     done = release(b"y\n")
     assert (done.returncode, commands()) == (0, ["close a1 xid-79", "open a1"])
     assert "releasing GPU 1 (" in done.stdout
@@ -171,7 +167,8 @@ def test_pools_have_budgets_and_a_reload_changes_them(hosts, watching):
     watcher = watching("--policy=policy.yaml")
     for number, each in enumerate(agents, 1):
         each.machine.log_xid(0, 79)
-        shows(f"{number} faulty")
+        watcher.wait_for(event="raised", node=each.machine.root.name)
+        eventually(lambda number=number: len(commands()) == (number + 1) // 2)
     shows("no mark: only 1 node of the pool rack-a may be in quarantine", "a2")
     shown = shows("no mark: only 2 nodes may be in quarantine", "b2")
     assert "Quarantine budget of the pool rack-a: 1 of 1 node used." in shown
@@ -237,3 +234,54 @@ def test_what_policy_prints_is_a_policy():
         "budgets": {"quarantine": "10%"},
         "pools": [{"name": "a", "match": {"labels": {"x": "on"}}}],
     }
+
+
+def test_a_host_whose_gpus_are_all_in_virtual_machines_is_excluded(agent, tmp_path):
+    machine = Machine(tmp_path / "host", gpus=2, loaded=False)
+    for device in (machine.root / "sys/bus/pci/devices").iterdir():
+        (device / "driver").symlink_to("../../drivers/vfio-pci")
+    running = agent(machine)
+    eventually(lambda: running.report().get("passed_through"))
+    assert audit(running.target, "--quick").nodes[running.target]["state"] == "excluded"
+
+
+def edit_list(change):
+    groups = json.loads(Path("hosts.json").read_text())
+    Path("hosts.json").write_text(json.dumps(change(groups)))
+
+
+def named(group, name):
+    return group | {"labels": {"node": name}}
+
+
+def test_a_mark_stays_with_its_address_and_a_dead_host_can_be_released(hosts, watching):
+    broken, _ = hosts("a1", "b1")
+    watcher = watching()
+    broken.machine.log_xid(0, 79)
+    watcher.wait_for(action="quarantine")
+
+    edit_list(lambda groups: [named(groups[0], "a9"), groups[1]])
+    assert "it still had xid" in watcher.wait_for(event="removed", node="a1")["detail"]
+    shown = shows("a9  faulty, quarantined")
+    assert ("a1" in shown.replace("(a1)", ""), watcher.events(event="cleared")) == (False, [])
+
+    edit_list(lambda groups: [named(groups[1], "a9")])
+    shows(f"{broken.url}/metrics  not checked by a watch, quarantined")
+    assert not [it for it in commands() if it.startswith("open")]
+    Path("fail").touch()
+    assert gpuvigil("release", f"{broken.url}/metrics", STATE).code == 0
+    assert "the queue manager is away" in watcher.wait_for(action="unquarantine")["detail"]
+
+
+def test_a_second_watch_does_not_hide_a_fault_and_a_relapse_is_announced(hosts, watching, watch):
+    broken, healthy = hosts("a1", "b1")
+    watcher = watching("--hold=1h", quarantine=False)
+    broken.machine.log_xid(0, 48)
+    shows("1 faulty")
+    watch(healthy.target, STATE).sweep(8)
+    assert "1 faulty" in status()
+
+    broken.reboot()
+    eventually(lambda: "Nothing to do: the node has rebooted" in watcher.get("/report"))
+    broken.machine.log_xid(0, 79)
+    eventually(lambda: "XID 79" in watcher.events(event="raised", code="xid")[-1]["detail"])

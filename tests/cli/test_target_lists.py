@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.command import GPUVIGIL, audit, gpuvigil
+from tests.support.command import GPUVIGIL, audit, gpuvigil, problems
 from tests.support.servers import live, response
 from tests.support.waiting import eventually
 
@@ -34,6 +34,22 @@ def test_a_broken_emptied_or_removed_list_keeps_the_fleet(serve, watch):
     eventually(lambda: watcher.states() == {"b": "ok"})
     eventually(lambda: json.loads(watcher.get("/report"))["verdict"] == "ok")
     assert "the list was read again: 1 live target" in watcher.log
+
+
+def test_neither_a_deleted_file_nor_a_restart_shrinks_the_fleet_silently(serve, watch):
+    for name in "ab":
+        Path(f"{name}.json").write_text(json.dumps(groups(**{name: serve(live(name))})))
+    first = watch("@*.json", "--state-dir=state", "--expect-gpus=8")
+    ledger = Path("state/ledger.json")
+    eventually(lambda: ledger.exists() and '"b"' in ledger.read_text())
+    Path("b.json").unlink()
+    assert "b.json is gone" in first.wait_for(code="list-unusable")["detail"]
+    first.kill()
+    watch("@*.json", "--state-dir=state").wait_for(event="removed", node="b")
+
+    Path("b.json").touch()
+    result = audit("@a.json", "@b.json", "--quick")
+    assert (result.code, problems(result.report)) == (3, {"list-unusable": "b.json has no target"})
 
 
 def test_sighup_reads_an_http_sd_server_again(serve, watch):
@@ -64,6 +80,7 @@ def test_ansibles_groups_and_variables_are_labels(serve):
         "[all:vars]\nansible_host=127.0.0.1\ngpuvigil_expect_gpus=8\n"
     )
     env = {"PATH": f"{Path(GPUVIGIL).parent}:{os.environ['PATH']}", "LC_ALL": "C.UTF-8"}
+    env["HOME"] = "/proc/read-only"
     result = audit("@ansible:hosts.ini", "--selector=gpus", "--quick", env=env)
     assert (result.code, [*result.nodes]) == (0, ["gpu-a", "gpu-b"])
     assert [*audit("@ansible:hosts.ini", "-l", "rack=7", "--quick", env=env).nodes] == ["gpu-b"]
@@ -90,6 +107,11 @@ def test_a_list_comes_from_standard_input(serve):
     ("argument", "text", "words"),
     [
         ("@", "", "needs the name of a file"),
+        (
+            "@list",
+            json.dumps([{"targets": ["127.0.0.1:1"], "labels": {"node": it}} for it in "ab"]),
+            "a and b have the same address",
+        ),
         ("@gone", "", "cannot read gone: No such file"),
         ("@list", '[{"target": ["127.0.0.1:1"]}]', "unknown field `target`"),
         ("@list", '[{"targets": ["/etc/passwd"]}]', "must be HOST or HOST:PORT"),

@@ -155,7 +155,7 @@ def test_it_watches_then_repairs_and_quarantines_then_goes(plane, release, watch
     plane.call("PATCH", "/api/v1/nodes/theirs/status", theirs)
     said = release.uninstall().out
     assert f"dra: kept {XID_79} on gpu-1" in said
-    assert "plugin: kept cordon: the GPU at 0000:18:00" in said
+    assert "plugin: kept cordon: GPU 0 (GPU-" in said
     assert said.endswith(f"until they are replaced:\n  {NAMESPACE}/gated\n")
     assert (dra.taints(plane), dra.cordoned(plane)) == marked
     health = {it: dra.gpu_health(plane, it) for it in ("deaf", "dra", "plugin", "theirs")}

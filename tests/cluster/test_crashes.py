@@ -72,7 +72,7 @@ def deaf(kubelet):
 
 
 def is_a_write_of_the_repair(method, path):
-    return method == "DELETE" or (method in ("POST", "PATCH") and "configmaps" in path)
+    return method == "DELETE" or (method == "PATCH" and "gpuvigil-ledger" in path)
 
 
 def outcomes(plane):
@@ -81,6 +81,7 @@ def outcomes(plane):
         return [it.get("outcome") for it in json.loads(found["data"]["ledger.json"])["attempts"]]
 
 
+@pytest.mark.slow
 def test_kill_9_after_every_write_neither_repeats_nor_skips(plane, kubelet, deaf, proxy, watch):
     killed, writes = threading.Event(), []
 

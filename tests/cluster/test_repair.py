@@ -204,7 +204,7 @@ def test_a_vanished_gpu_outlasts_its_labels_a_restart_and_the_api_server(plane, 
     (host,) = install(kubelet, "a")
     args = ("--kubeconfig", plane.kubeconfig, *FAST)
     first = watch(*args)
-    eventually(lambda: "8 GPUs remembered" in gpuvigil("status", *args[:2]).out)
+    eventually(lambda: '"a": 8' in gpuvigil("status", "--format=json", *args[:2]).out)
     first.kill()
     del host.exporter.gpus[7], host.hostengine.gpus[7]
     plane.label("a", {COUNT: "7"})

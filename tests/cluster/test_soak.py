@@ -35,6 +35,7 @@ ONE_OF_EACH = Scale(
 
 
 @pytest.mark.xdist_group("quarantine")
+@pytest.mark.slow
 @pytest.mark.timeout(420)
 def test_every_fault_once_with_a_kill_and_an_api_restart(plane):
     soak = Soak(plane, ONE_OF_EACH, FAULTS, seed=1, log=sys.stdout)

@@ -95,7 +95,9 @@ class World:
             await asyncio.sleep(self.dice.uniform(0, 60))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(it, marks=pytest.mark.slow) for it in range(1, 3))]
+)
 @virtual
 async def test_no_mark_is_lifted_without_proof_or_placed_without_cause(seed):
     world = World(seed)

@@ -90,7 +90,9 @@ CURES = {
 STAYS = {incurable: ["exporter", *BOTH], dead_gpu: [], hands_off: [], worn: [], locked: []}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(it, marks=pytest.mark.slow) for it in range(1, 4))]
+)
 @virtual
 async def test_no_safety_rule_is_broken_and_every_curable_fault_is_cured(seed):
     fleet = Fleet(NODES, seed, error_rate=0.03)

@@ -31,15 +31,22 @@ tests:
         values: 1x600 stale _x30 1x900
       - series: gpuvigil_node_finding{node="twice", kind="monitoring", code="exporter-empty"}
         values: 1x60 stale _x1300 1x200
+      - {series: 'gpuvigil_node_finding{node="one", kind="monitoring", code="gpu-missing"}', values: 1x1500}
+      - {series: 'gpuvigil_node_finding{node="all", kind="monitoring", code="exporter-down"}', values: 1x1500}
+      - {series: 'gpuvigil_node_finding{node="one", kind="gpu"}', values: 1x1500}
+      - {series: 'gpuvigil_node_finding{node="all", kind="gpu"}', values: 1x1500}
+      - {series: 'gpuvigil_node_quarantined{node="one"}', values: 1x1500}
+      - {series: 'gpuvigil_node_quarantined{node="all"}', values: 1x1500}
     promql_expr_test:
-      - expr: *firing
+      - expr: &pages sum by (alertname, node) (ALERTS{alertstate="firing", severity="critical"})
         eval_time: 23h55m
         exp_samples:
           - {labels: '{alertname="GpuvigilNodeDark", node="a"}', value: 1}
           - {labels: '{alertname="GpuvigilNodeDark", node="twice"}', value: 1}
-      - expr: *firing
+      - expr: *pages
         eval_time: 24h5m
         exp_samples:
+          - {labels: '{alertname="GpuvigilNodeDarkForADay", node="all"}', value: 1}
           - {labels: '{alertname="GpuvigilNodeDark", node="a"}', value: 1}
           - {labels: '{alertname="GpuvigilNodeDark", node="twice"}', value: 1}
           - {labels: '{alertname="GpuvigilNodeDarkForADay", node="a"}', value: 1}

@@ -10,6 +10,7 @@ import yaml
 
 from gpuvigil import __version__
 from gpuvigil.cli.main import main
+from gpuvigil.formats.policy_file import read_policy
 from gpuvigil.platforms.kubernetes.discovery.nodes import GPU_LABELS
 from tests.support.command import ROOT
 from tests.support.kubernetes.chart import (
@@ -80,6 +81,19 @@ def test_by_default_it_runs_a_watch_that_does_not_act():
 def test_bad_values_are_refused_by_name(values, words):
     with pytest.raises(HelmError, match=words):
         rendered(values)
+
+
+@pytest.mark.parametrize(
+    "policy", ["version: 1\nxids: {fatal: [13]}", {"version": 1, "xids": {"fatal": [13]}}]
+)
+def test_a_policy_is_text_or_keys_and_restarts_no_pod(policy):
+    before, after = (
+        rendered(switched_on("agent") | it, "--no-hooks") for it in ({}, {"policy": policy})
+    )
+    key = "ConfigMap", "gpuvigil-policy"
+    assert [it for it in after if after[it] != before[it]] == [key]
+    assert read_policy(after[key]["data"]["policy.yaml"]).xids.fatal == (13,)
+    assert read_policy(before[key]["data"]["policy.yaml"]).xids.fatal == ()
 
 
 def test_the_chart_knows_each_flag():

@@ -23,6 +23,7 @@ def test_systemd_accepts_the_unit(tmp_path, unit):
     for folder, file in ((units, UNITS / unit), (programs, GPUVIGIL)):
         folder.mkdir(parents=True)
         shutil.copy(file, folder)
+    shutil.copy("/bin/true", programs / "kill")
     (units / "sysinit.target").write_text("[Unit]\nDefaultDependencies=no\n")
     command = ["systemd-analyze", "verify", f"--root={tmp_path}", unit]
     done = subprocess.run(command, capture_output=True, text=True)

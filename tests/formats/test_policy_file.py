@@ -20,7 +20,7 @@ budgets:
   quarantine: 12.5%
 pools:
   - name: "no"
-    match: {labels: {spot: no, rack: 07}, partition: long}
+    match: {labels: {spot: no, rack: 07, role: }, partition: long}
     budgets: {quarantine: 2}
   - name: rest
     match: {nodes: "gpu[08-10], login"}
@@ -34,7 +34,7 @@ def test_values_are_read_as_they_are_written():
     policy = read_policy(GOOD)
     first, rest = (entry.pool for entry in policy.pools)
     assert (policy.xids.harmless, policy.budgets.quarantine) == ((63, 94), "12.5%")
-    assert (first.name, first.labels) == ("no", ("rack=07", "spot=no"))
+    assert (first.name, first.labels) == ("no", ("rack=07", "role=", "spot=no"))
     assert first.quarantine.of(100) == 2
     assert rest.nodes == {"gpu08", "gpu09", "gpu10", "login"}
 
@@ -59,6 +59,7 @@ def test_values_are_read_as_they_are_written():
         ("version: 1\nbudgets: {quarantine: 0}", "give a number of nodes from 1"),
         ("version: 1\nbudgets: {quarantine: 0.1}", "give a number of nodes from 1"),
         ("version: 1\npools: [{name: a, match: {}}]", "give `labels`, `partition` or `nodes`"),
+        (GOOD.replace("long", ""), "line 9, .*partition`: expected a value"),
         (GOOD.replace("rest", '"no"'), "line 11, .*two pools are named no"),
         (
             GOOD + "  - {name: c, match: {nodes: gpu09}}",

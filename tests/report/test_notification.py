@@ -90,3 +90,9 @@ def test_pagerduty_gets_a_summary_within_its_limit(chat, monkeypatch):
     assert len(sent["payload"]["summary"]) <= 1024
     assert sent["payload"]["summary"].endswith("`gpuvigil status n1`")
     assert sent["payload"]["severity"] == "critical"
+
+
+def test_a_finding_that_has_come_back_is_not_shown_as_ended():
+    a, b = (Event(EventType.CLEARED, node, "xid", "ended: XID 79") for node in "ab")
+    lines = message(a, raised("a"), raised("b"), b).body.splitlines()
+    assert lines[:-1] == ["a: xid: XID 79", "b: xid: XID 79", "b: xid ended: XID 79"]

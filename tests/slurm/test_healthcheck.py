@@ -113,6 +113,20 @@ def test_a_fault_on_all_nodes_keeps_to_the_budget(slurm, slurm_node, tmp_path):
     assert LOCK not in slurm.run("scontrol", "show", "reservation")
 
 
+def test_a_policy_gives_xids_and_a_partitions_budget(slurm, slurm_node, tmp_path):
+    pool = "{name: all, match: {partition: gpu}, budgets: {quarantine: 1}}"
+    policy = tmp_path / "policy.yaml"
+    policy.write_text(
+        f"version: 1\nxids: {{fatal: [13]}}\nbudgets: {{quarantine: 9}}\npools: [{pool}]"
+    )
+    first, second = (slurm_node(name, policy=policy) for name in ("gpu1", "gpu2"))
+    for node in (first, second):
+        node.check()
+        node.log_xid(0, 13)
+    assert "drained the node" in first.check()[1]
+    assert "only 1 node of the pool all may be in quarantine" in second.check()[1]
+
+
 def test_the_hold_a_pause_and_a_release(slurm, slurm_node):
     node = slurm_node("gpu1", hold="1h")
     state = f"--state-dir={node.state}"
@@ -134,7 +148,9 @@ def test_the_hold_a_pause_and_a_release(slurm, slurm_node):
     node.check()
     assert "and 1 more" in slurm.drains()["gpu1"]
     assert gpuvigil("release", "gpu1", state).code == 0
-    assert (node.check(), slurm.drains()) == ((0, "ok: 2 GPUs\n"), {})
+    code, said = node.check()
+    assert (code, slurm.drains()) == (0, {})
+    assert said.startswith("ok: 2 GPUs; fault-released: GPU 1 (")
 
 
 def test_it_ends_when_nvml_hangs_and_drains_nothing(slurm, slurm_node):
@@ -153,7 +169,7 @@ def test_without_leave_it_only_tells_its_caller(node):
     assert node.check()[0] == 0
     node.log_xid(0, 79, "\x1b[2J")
     code, said = node.check()
-    assert (code, said.startswith("faulty: xid: the GPU at 0000:18:00: XID 79")) == (1, True)
+    assert (code, said.startswith("faulty: xid: GPU 0 (GPU-")) == (1, True)
     assert "\x1b" not in said
     node.unload_module()
     assert node.check()[0] == 1, "missing data clears nothing"

@@ -1,4 +1,4 @@
-"""Opens the backend of the platform that the settings call for, and Prometheus."""
+"""Connects to the platform and to the Prometheus that the settings name."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 # A message is sent when no event has come for _QUIET seconds, or the first has waited too long.
 _QUIET, _LONGEST_GATHERING = 3.0, 30.0
 _FIRST_RETRY, _LONGEST_RETRY = 2.0, 300.0
+_COMMENT = re.compile(r"(^|\s)#.*")
 _MOST_WAITING = 50_000
 # After a message, the next waits this long. Each further one in a row waits twice as long.
 _FIRST_GAP, _LONGEST_GAP = 2.0, 60.0
@@ -36,8 +38,8 @@ def destinations(config: WatchConfig) -> list[Destination]:
     """Raises InputError."""
     urls = list(config.notify)
     if config.notify_file:
-        lines = (line.strip(BLANKS) for line in read_text(config.notify_file).splitlines())
-        if not (in_file := [line for line in lines if line and not line.startswith("#")]):
+        text = _COMMENT.sub("", read_text(config.notify_file))
+        if not (in_file := [url for line in text.splitlines() if (url := line.strip(BLANKS))]):
             raise InputError(f"--notify-file: {config.notify_file} has no URL")
         urls += in_file
     return [Destination(url, number) for number, url in enumerate(dict.fromkeys(urls), 1)]

@@ -123,7 +123,7 @@ class WatchApp:
         self._on_event(event)
         self._totals.count(event)
         self._status.changed.set()
-        if self._speaks_for_all() or event.event is EventType.ACTED:
+        if self._speaks_for_all() or event.event in (EventType.ACTED, EventType.REMOVED):
             self._publish(event)
 
     def _publish(self, event: Event) -> None:

@@ -6,12 +6,11 @@ from pathlib import Path
 import click
 import msgspec
 import yaml
-from msgspec.structs import replace
 
 from gpuvigil.cli.command import Command
 from gpuvigil.cli.options.shared import quarantine_percent_option, xid_options
 from gpuvigil.cli.options.value_types import FILE
-from gpuvigil.config.policy import PolicyConfig, load_policy, read_policy_file
+from gpuvigil.config.policy import PolicyConfig, policy_of, read_policy_file
 from gpuvigil.formats.policy_file import VERSION, policy_schema
 
 
@@ -30,13 +29,14 @@ def policy(config: PolicyConfig, path: Path | None, format: str, schema: bool) -
         click.echo(json.dumps(policy_schema(), indent=2))
         return
     path = path or config.file
-    active = load_policy(replace(config, file=path))
+    file = read_policy_file(path) if path else None
+    active = policy_of(config, file)
     limit = active.quarantine
     document = {
         "version": VERSION,
         "xids": {"harmless": sorted(active.xids.harmless), "fatal": sorted(active.xids.fatal)},
         "budgets": {"quarantine": str(limit) if limit.is_percent else int(limit.amount)},
-        "pools": msgspec.to_builtins(list(read_policy_file(path).pools)) if path else [],
+        "pools": msgspec.to_builtins(list(file.pools)) if file else [],
     }
     if format == "json":
         click.echo(json.dumps(document, indent=2))

@@ -26,7 +26,8 @@ class Destination:
             raise InputError(
                 "--notify needs Apprise: run `pip install 'gpuvigil[notify]'`"
             ) from None
-        logging.getLogger("apprise").disabled = True
+        for library in map(logging.getLogger, ("apprise", "urllib3")):
+            library.handlers, library.propagate = [logging.NullHandler()], False
         asset = apprise.AppriseAsset(
             app_id="gpuvigil",
             app_desc="gpuvigil",
@@ -41,7 +42,7 @@ class Destination:
             self.service = apprise.Apprise.instantiate(url, asset) or apprise.Apprise.instantiate(
                 _as_json_webhook(url), asset
             )
-        if not self.service:
+        if not self.service or len(url.split()) > 1:
             raise InputError(
                 f"--notify: URL {number} is not valid. Give a webhook's https:// address, or an "
                 "Apprise URL such as pagerduty://KEY@APIKEY"

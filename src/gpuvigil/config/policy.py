@@ -49,6 +49,11 @@ def open_policy(config: PolicyConfig) -> PolicySource:
 
 def load_policy(config: PolicyConfig) -> Policy:
     """Raises InputError."""
+    return policy_of(config, read_policy_file(config.file) if config.file else None)
+
+
+def policy_of(config: PolicyConfig, file: "PolicyFile | None") -> Policy:
+    """Apply the options to the file. Raises InputError."""
     fatal = _codes(config.fatal_xids, "--fatal-xids")
     harmless = _codes(config.harmless_xids, "--harmless-xids")
     if both := fatal & harmless:
@@ -56,11 +61,10 @@ def load_policy(config: PolicyConfig) -> Policy:
     harmless |= _ignored_by_the_dra_driver() - fatal
     percent = config.max_quarantine_percent
     limit, pools = Limit(percent, is_percent=True) if percent else None, []
-    if config.file:
+    if file:
         # An agent without a policy file saves the memory of its parser.
         from gpuvigil.formats.policy_file import limit_of
 
-        file = read_policy_file(config.file)
         fatal, harmless = (
             fatal | (set(file.xids.fatal) - harmless),
             harmless | (set(file.xids.harmless) - fatal),

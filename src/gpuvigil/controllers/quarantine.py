@@ -1,4 +1,4 @@
-"""Keeps work off broken GPUs: records each fault in the ledger, then makes the marks match."""
+"""Keeps work off broken GPUs: records each fault in the ledger, then adds or removes marks."""
 
 import asyncio
 from collections.abc import Mapping

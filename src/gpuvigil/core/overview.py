@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.health.fault_names import release_command
 from gpuvigil.core.model.ledger import Ledger
-from gpuvigil.core.model.status import HEARTBEAT, FaultStatus, NodeStatus, WatchStatus
+from gpuvigil.core.model.status import FaultStatus, NodeStatus, WatchStatus
 from gpuvigil.core.monitoring.remedies import up_to_a_command
 from gpuvigil.core.text import counted, natural_order, span
 
@@ -34,8 +34,7 @@ class Overview(Struct, frozen=True):
 
     @property
     def is_stale(self) -> bool:
-        """Whether a running watch would have written its status again by now."""
-        return self.watch is not None and self.now - self.watch.time > 3 * HEARTBEAT
+        return self.watch is not None and self.watch.is_stale(self.now)
 
     def resolve(self, name: str) -> str:
         """Return the node with this name or host name. Raises InputError."""

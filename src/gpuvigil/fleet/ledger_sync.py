@@ -17,8 +17,9 @@ from gpuvigil.fleet.nodes import FleetNodes
 
 _CLOCK_SLACK = 15.0
 _REMEDY = (
-    "Fix the cause that this finding names. Until the ledger can be read and written, nothing is "
-    "repaired or quarantined, and faults that an earlier watch saw are not known."
+    "If the ledger is from a newer gpuvigil, upgrade this one, and do not delete the ledger. "
+    "Otherwise fix the cause that this finding names. Until the ledger can be read and written, "
+    "nothing is repaired or quarantined, and faults that an earlier watch saw are not known."
 )
 
 

@@ -10,7 +10,7 @@ from gpuvigil.config.policy import open_policy
 from gpuvigil.core.health.fault_findings import RemedyContext
 from gpuvigil.core.interfaces import Platform
 from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
-from gpuvigil.core.model.events import Emit, Event, EventType, changes
+from gpuvigil.core.model.events import Emit, changes, removal
 from gpuvigil.core.model.findings import Code, Finding
 from gpuvigil.core.model.inventory import Inventory, Node, is_chosen
 from gpuvigil.core.model.ledger import Ledger
@@ -73,13 +73,19 @@ class FleetNodes:
         listed_at = self._now()
         inventory = await self._platform.inventory()
         nodes = {it.name: it for it in inventory.nodes if is_chosen(it, self._only, self._selector)}
+        is_first = _STARTING in self.inventory.findings
         self.inventory = replace(inventory, nodes=())
         for name in self.states.keys() - nodes.keys():
             self._failing.discard(name)
-            self.emit_changes(name, self.states.pop(name).findings, ())
+            findings = self.states.pop(name).findings
             if inventory.is_a_list:
-                detail = "it is no longer in the list of targets, so it is not checked"
-                self._emit(Event(EventType.REMOVED, name, "target-removed", detail))
+                self._emit(removal(name, findings))
+            else:
+                self.emit_changes(name, findings, ())
+        if is_first and inventory.is_a_list and not (self._only or self._selector):
+            # The list may have shrunk while no watch ran.
+            for name in sorted(self.ledger.counts.keys() - nodes.keys()):
+                self._emit(removal(name, ()))
         for name, node in nodes.items():
             if name not in self.states:
                 self.states[name] = NodeState(node, self._tracking, self.ledger)

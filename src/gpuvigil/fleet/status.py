@@ -29,7 +29,7 @@ from gpuvigil.core.monitoring.node_state import NodeState
 from gpuvigil.core.monitoring.report import state_of
 from gpuvigil.core.text import natural_order
 from gpuvigil.fleet.watch import Watch
-from gpuvigil.storage.status_json import STATUS, packed_status
+from gpuvigil.storage.status_json import STATUS, load_status, packed_status
 
 log = logging.getLogger(__name__)
 
@@ -88,8 +88,9 @@ class StatusWriter:
                 and _is_due(written, now := self.status())
             ):
                 try:
-                    await store.write_document(STATUS, packed_status(now))
-                    written, trouble = now, ""
+                    if now.acts or not await _has_a_better_one(store, written, now):
+                        await store.write_document(STATUS, packed_status(now))
+                        written, trouble = now, ""
                 except PlatformError as error:
                     if str(error) != trouble:
                         log.warning("`gpuvigil status` will show old data: %s", error)
@@ -99,6 +100,17 @@ class StatusWriter:
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(self._config.watch.interval, _LONGEST_PAUSE)):
                     await self.changed.wait()
+
+
+async def _has_a_better_one(store: Store, written: WatchStatus | None, now: WatchStatus) -> bool:
+    """Return whether another running watch acts or sees more nodes. Its status must stay."""
+    try:
+        stored = await load_status(store)
+    except PlatformError:
+        return False
+    if not stored or stored.is_stale(now.time) or (written and stored.time == written.time):
+        return False
+    return stored.acts or len(stored.names) > len(now.names)
 
 
 def _is_due(written: WatchStatus | None, now: WatchStatus) -> bool:

@@ -16,8 +16,11 @@ Lines = dict[str, int]
 """The line of each value, by a path such as `pools[0].name`."""
 
 
-def read_plain_yaml(text: str, most_kib: int) -> tuple[object, Lines]:
-    """Return dicts, lists and strings. A key with no value is left out. Raises UnreadableError."""
+def read_plain_yaml(text: str, most_kib: int, keep_empty_in: str = "") -> tuple[object, Lines]:
+    """Return dicts, lists and strings. Raises UnreadableError.
+
+    A key with no value is left out. Under the key `keep_empty_in`, its value is "".
+    """
     if len(text) > most_kib << 10:
         raise UnreadableError(f"it is larger than the limit of {most_kib:,} KiB")
     try:
@@ -28,12 +31,13 @@ def read_plain_yaml(text: str, most_kib: int) -> tuple[object, Lines]:
         raise UnreadableError(f"line {line} is not valid YAML: {error.problem}") from None
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError):
         raise UnreadableError("it is not YAML text, or is nested too deeply") from None
-    reader = _Reader(_VALUES_PER_KIB * most_kib)
+    reader = _Reader(_VALUES_PER_KIB * most_kib, keep_empty_in)
     return ({} if root is None or root.tag == _NULL else reader.value(root, "", 0)), reader.lines
 
 
 class _Reader:
-    def __init__(self, most_values: int) -> None:
+    def __init__(self, most_values: int, keep_empty_in: str) -> None:
+        self._keep_empty_in = keep_empty_in
         self.lines: Lines = {}
         self._values, self._most_values = 0, most_values
 
@@ -70,4 +74,6 @@ class _Reader:
                 merged = dict(self.value(value, path, depth))  # type: ignore[call-overload]
             elif value.tag != _NULL:
                 own[key.value] = self.value(value, where, depth)
+            elif path and self._keep_empty_in in path.split("."):
+                own[key.value] = ""
         return merged | own

@@ -30,6 +30,7 @@ _PLAIN_WORDS = {
     "`array`": "a list",
     "`int | str | null`": "a number or a share",
     "`int`": "a whole number",
+    "`str` of length >= 1": "a value",
     "`str`": "text",
 }
 
@@ -81,8 +82,8 @@ class Match(_Section, frozen=True):
     """A node must match all that is given. `nodes` is a host list such as gpu[01-16]."""
 
     labels: dict[str, str] = {}
-    partition: str = ""
-    nodes: str = ""
+    partition: Annotated[str, Meta(min_length=1)] = ""
+    nodes: Annotated[str, Meta(min_length=1)] = ""
 
     def __post_init__(self) -> None:
         if not (self.labels or self.partition or self.nodes):
@@ -115,7 +116,7 @@ class PolicyFile(_Section, frozen=True):
 
 def read_policy(text: str) -> PolicyFile:
     """Parse a policy. Raises UnreadableError, which names the key and the line."""
-    document, lines = read_plain_yaml(text, _MOST_KIB)
+    document, lines = read_plain_yaml(text, _MOST_KIB, keep_empty_in="match")
 
     def error_at(path: str, problem: str) -> UnreadableError:
         keys = (f"{path}.{key}".removeprefix(".") for key in re.findall(r"`(.*?)`", problem))

@@ -1,4 +1,4 @@
-"""Checks the driver once, in a new process with a deadline. It never loads the module."""
+"""Checks the driver once, in a new process with a deadline. It never loads the driver."""
 
 import os
 import selectors

@@ -1,4 +1,4 @@
-"""What a platform gives to the commands. A capability that it lacks is None."""
+"""What a platform gives to the commands. A part that it does not have is None."""
 
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager

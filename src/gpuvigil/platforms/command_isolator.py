@@ -18,7 +18,7 @@ from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.health.recovery import priority
 from gpuvigil.core.interfaces import Isolator, Store
 from gpuvigil.core.model.agent_report import Fault
-from gpuvigil.core.model.inventory import Node
+from gpuvigil.core.model.inventory import Exporter, Node
 from gpuvigil.core.remediation.quarantine import IsolationState, MarkChange
 
 VERSION = 1
@@ -38,6 +38,8 @@ class Step(StrEnum):
 class _Mark(Struct, frozen=True):
     step: Step
     host: str
+    address: str
+    """The exporter's URL. It identifies the host when the list gives it another name."""
     faults: tuple[Fault, ...]
 
 
@@ -69,6 +71,9 @@ class RecordedMarks(Isolator):
 
     async def isolation_state(self) -> IsolationState:
         await self._load()
+        return self._recorded()
+
+    def _recorded(self) -> IsolationState:
         marked = {name: mark.faults for name, mark in self._marks.items()}
         return IsolationState(dict.fromkeys(marked, ""), marked=marked)
 
@@ -84,8 +89,8 @@ class RecordedMarks(Isolator):
                     await asyncio.sleep(0.2)
                     await self._load()
         except TimeoutError:
-            raise PlatformError("no watch has run --release-command yet") from None
-        yield MarkChange("unquarantine", "command", "the watch has run --release-command", None)
+            raise PlatformError("no watch is running, or --release-command fails") from None
+        yield MarkChange("unquarantine", "command", "the watch has removed the mark", None)
 
     async def _load(self) -> None:
         data = await self._store.read_document(MARKS)
@@ -116,8 +121,11 @@ class CommandIsolator(RecordedMarks):
         self._now = asyncio.get_running_loop().time
 
     async def isolation_state(self) -> IsolationState:
+        await self._load()
+        if (moved := self._under_current_names()) != self._marks and not self._running:
+            await self._store_marks(moved)
         # A host that has left the list keeps its mark: that does not show that it has recovered.
-        recorded = await super().isolation_state()
+        recorded = self._recorded()
         return replace(recorded, machines=dict.fromkeys((*self._nodes(), *self._marks), ""))
 
     async def reconcile(self, name: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
@@ -128,6 +136,15 @@ class CommandIsolator(RecordedMarks):
             yield await self._finish(name)
         elif failure := self._failures.get(name):
             raise PlatformError(failure.text)
+
+    def _under_current_names(self) -> dict[str, _Mark]:
+        """A mark stays with its address. If another host has its name, the address names it."""
+        nodes = self._nodes()
+        names = {_address_of(node): name for name, node in nodes.items()} if self._marks else {}
+        return {
+            names.get(mark.address) or (mark.address if name in nodes else name): mark
+            for name, mark in self._marks.items()
+        }
 
     async def _start(self, name: str, faults: Sequence[Fault]) -> bool:
         """Start the command that the faults call for. Return False if none is needed."""
@@ -141,10 +158,13 @@ class CommandIsolator(RecordedMarks):
         step, failure = Step.QUARANTINING if faults else Step.RELEASING, self._failures.get(name)
         if failure and failure.step is step and self._now() < failure.retry_at:
             raise PlatformError(failure.text)
-        host = host_of(node) if node else mark.host if mark else name
-        mark = _Mark(step, host, tuple(faults) or (mark.faults if mark else ()))
+        if mark:
+            mark = replace(mark, step=step, faults=tuple(faults) or mark.faults)
+        else:
+            host, address = (host_of(node), _address_of(node)) if node else (name, name)
+            mark = _Mark(step, host, address, tuple(faults))
         await self._record(name, mark)
-        values = {"node": name, "host": host, "reason": _reason(mark.faults)}
+        values = {"node": name, "host": mark.host, "reason": _reason(mark.faults)}
         self._running[name] = asyncio.create_task(self._commands[step].run(values))
         return True
 
@@ -156,6 +176,11 @@ class CommandIsolator(RecordedMarks):
         try:
             task.result()
         except PlatformError as error:
+            if mark.step is Step.RELEASING and name not in self._nodes():
+                # The host may be gone for ever, and its mark would use the budget for as long.
+                await self._record(name, None)
+                detail = f"dropped the mark of this unlisted host, though {option} failed ({error})"
+                return MarkChange("unquarantine", "command", detail, max(mark.faults, key=priority))
             text = f"{option} failed, and is tried again: {error}"
             self._failures[name] = _Failure(mark.step, text, self._now() + _RETRY_AFTER)
             raise PlatformError(text) from None
@@ -167,8 +192,15 @@ class CommandIsolator(RecordedMarks):
 
     async def _record(self, name: str, mark: _Mark | None) -> None:
         others = {other: it for other, it in self._marks.items() if other != name}
-        self._marks = others | ({name: mark} if mark else {})
+        await self._store_marks(others | ({name: mark} if mark else {}))
+
+    async def _store_marks(self, marks: dict[str, _Mark]) -> None:
+        self._marks = marks
         await self._store.write_document(MARKS, msgspec.json.encode(_Marks(VERSION, self._marks)))
+
+
+def _address_of(node: Node) -> str:
+    return node.source.url if isinstance(node.source, Exporter) else node.name
 
 
 def _reason(faults: Sequence[Fault]) -> str:

@@ -6,6 +6,7 @@ import io
 import logging
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -32,8 +33,9 @@ log = logging.getLogger(__name__)
 _ANSIBLE, _URL = "ansible:", ("http://", "https://")
 _POLL, _REFRESH, _ANSIBLE_TIMEOUT = 0.5, 60.0, 120.0
 _REMEDY = (
-    "Correct the list. The watch reads it again when it changes, and on SIGHUP. If the list "
-    "should be empty, restart the watch."
+    "Correct the list of targets that this finding names. A watch reads it again when it changes, "
+    "and on SIGHUP. If the list is no longer needed, remove it from the command, or delete the "
+    "file that matches your pattern, and restart the watch."
 )
 
 
@@ -69,8 +71,15 @@ class TargetSource:
         inventory, filled = await asyncio.to_thread(
             target_inventory, self._targets, lists, self._defaults, self._stdin
         )
-        if emptied := [it.title for it in lists if it.title in self._had_targets - filled]:
-            raise InputError(f"{emptied[0]} has become empty")
+        if lost := sorted(self._had_targets - filled):
+            is_there = any(it.title == lost[0] for it in lists)
+            raise InputError(f"{lost[0]} {'has become empty' if is_there else 'is gone'}")
+        # A file that only matches a pattern may be empty, as it may for Prometheus.
+        by_pattern = {name for it in self._lists for name in _expanded(it) if name != it}
+        empty = (it.title for it in lists if it.title not in filled | by_pattern)
+        findings = (Finding(Code.LIST_UNUSABLE, f"{it} has no target", _REMEDY) for it in empty)
+        if inventory.nodes:
+            inventory = replace(inventory, findings=tuple(findings))
         saved = [node.name for node in inventory.nodes if isinstance(node.source, SavedPage)]
         if saved and not self._takes_pages:
             raise InputError(f"{saved[0]} is a saved page, which only `gpuvigil audit` can read")
@@ -143,14 +152,16 @@ class TargetSource:
 
 async def _ask_ansible(source: str) -> bytes:
     # Without this, Ansible leaves out a source that it cannot parse, and exits 0.
-    strict = {"ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED": "1"}
+    variables = {"ANSIBLE_INVENTORY_ANY_UNPARSED_IS_FAILED": "1"}
+    # The systemd unit makes the home folder read-only.
+    variables["ANSIBLE_LOCAL_TEMP"] = tempfile.gettempdir()
     words = [
         "ansible-inventory",
         "--list",
         *([f"--inventory={user_path(source)}"] if source else []),
     ]
     try:
-        return (await run_program(words, _ANSIBLE_TIMEOUT, strict, only_stdout=True)).encode()
+        return (await run_program(words, _ANSIBLE_TIMEOUT, variables, only_stdout=True)).encode()
     except PlatformError as error:
         raise TemporaryError(str(error)) from None
 

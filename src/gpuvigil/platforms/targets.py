@@ -147,6 +147,8 @@ def _looks_like_a_file(name: str) -> bool:
 def _merge(one: _Target, other: _Target) -> _Target:
     if one.gpus and other.gpus and one.gpus != other.gpus:
         raise InputError(f"{one.name} is listed with {other.gpus} GPUs and again with {one.gpus}")
+    if one.is_named and other.is_named and one.name != other.name:
+        raise InputError(f"{other.name} and {one.name} have the same address, {one.place}")
     name = min(one, other, key=lambda it: (not it.is_named, it.name)).name
     labels = tuple(dict.fromkeys((*other.labels, *one.labels)))
     is_named = one.is_named or other.is_named

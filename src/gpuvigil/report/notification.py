@@ -59,9 +59,9 @@ def notification(
         if len(group) > _LISTED_ONE_BY_ONE:
             names = {event.node or "the fleet": None for event in group}
             lines.append(f"{_what(group[0])} on {counted(len(names), 'node')}: {folded(names)}")
-            lines.append(f"  For example, {name(group[0])}: {group[0].detail}")
+            lines.append(f"  For example, {name(group[0])}: {_detail(group[0])}")
         else:
-            lines += [f"{name(it)}: {_what(it)}: {it.detail}" for it in group]
+            lines += [f"{name(it)}: {_what(it)}: {_detail(it)}" for it in group]
     if worst.remedy:
         lead, *steps = step_lines(worst.remedy)
         lines += [f"To fix {worst.code} on {name(worst)}: {lead}", *steps]
@@ -76,8 +76,18 @@ def notification(
 
 
 def _without_repeats(events: Sequence[Event]) -> list[Event]:
-    """Keep only the last of equal events. A new leader repeats findings that may be waiting."""
-    return list(dict.fromkeys(reversed(events)))[::-1]
+    """Keep only the last of equal events, and drop the end of a finding that has come back."""
+    kept, raised = [], set[tuple[str | None, str]]()
+    for event in dict.fromkeys(reversed(events)):
+        if event.event is EventType.RAISED:
+            raised.add((event.node, event.code))
+        if event.event is not EventType.CLEARED or (event.node, event.code) not in raised:
+            kept.append(event)
+    return kept[::-1]
+
+
+def _detail(event: Event) -> str:
+    return event.detail.removeprefix("ended: ")
 
 
 def _what(event: Event) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from gpuvigil.core.health.fault_names import described, release_command
+from gpuvigil.core.health.fault_names import described, release_command, status_command
 from gpuvigil.core.model.inventory import State
 from gpuvigil.core.model.ledger import Attempt
 from gpuvigil.core.model.status import FindingStatus, NodeStatus, WatchStatus
@@ -44,7 +44,8 @@ def _lines(overview: Overview, stamp: Stamps, only: str | None, whole: bool) -> 
             yield from _evidence(attempt, whole)
     if (attempts or nodes) and not only:
         yield ""
-        yield "`gpuvigil status NODE` shows all steps, and the evidence of each repair."
+        command = status_command("NODE", overview.flags)
+        yield f"`{command}` shows all steps, and the evidence of each repair."
 
 
 def _head(overview: Overview) -> Iterator[str]:
@@ -54,11 +55,11 @@ def _head(overview: Overview) -> Iterator[str]:
     if not watch:
         counts = [count.gpus for count in overview.ledger.counts.values()]
         yield f"{counted(sum(counts), 'GPU')} remembered on {counted(len(counts), 'node')}."
-        yield "No watch has stored its findings here. To check the fleet, run `gpuvigil audit`."
+        yield "No watch has stored its findings here. Check the fleet with `gpuvigil audit`."
         return
     age = span(overview.age or 0)
     if overview.is_stale:
-        yield f"OLD DATA: no watch has written for {age}. Start it, or run `gpuvigil audit`."
+        yield f"OLD DATA: no watch has written for {age}. Start it again."
     flags = ["--repair"] * watch.repair + ["--quarantine"] * watch.quarantine
     source = f"a watch with {' and '.join(flags)}" if flags else "a watch that changes nothing"
     yield f"{_node_counts(watch)}. From {source}, {age} ago."
@@ -110,7 +111,7 @@ def _node(
     if step := overview.next_step(node)[0]:
         yield from _remedy("  next: ", step)
     elif node.state in (State.FAULTY, State.BLIND, State.UNKNOWN):
-        yield f"  next: for its findings, run `gpuvigil audit --node {node.name}`"
+        yield "  next: see its findings in the watch's report, or audit this node"
 
 
 def _finding(finding: FindingStatus, indent: str, with_remedy: bool) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Stores the ledger in a file, and elects the leader with a file lock. For all but Kubernetes."""
+"""Stores the ledger in a file, and elects the leader with a file lock. Not used on Kubernetes."""
 
 import asyncio
 import fcntl

@@ -87,11 +87,14 @@ groups:
       - alert: GpuvigilNodeDarkForADay
         # Its own name makes it fire even if the first alert is silenced. Each gap would reset
         # `for: 1d`, so the node must be dark now, a day ago, and in 260 of the 288 steps between.
+        # A GPU in quarantine explains its own missing metrics, but not those of the other GPUs.
         expr: >-
           gpuvigil:node_dark
           and max_over_time(gpuvigil:node_dark[1h] offset 1d)
           and count_over_time(gpuvigil:node_dark[1d:5m]) >= 260
-          unless on (node) gpuvigil:node_faulty
+          unless on (node) ALERTS{alertname="GpuvigilGpuFaulty", alertstate="firing"}
+          unless on (node) (gpuvigil:node_faulty unless on (node) gpuvigil_node_finding{
+          kind="monitoring", code!~"gpu-missing|field-missing|value-wrong|exporter-(frozen|leaking)"})
         labels: {severity: critical}
         annotations:
           summary: >-

@@ -18,11 +18,6 @@ from gpuvigil.core.monitoring import remedies
 from gpuvigil.core.monitoring.agent_findings import finding_of_unknown
 from gpuvigil.core.monitoring.diagnosis import Diagnosis
 
-_HOW_IT_ENDS = (
-    "The fault ends by itself when the GPU is healthy after a reboot, a driver reload or "
-    "a replacement."
-)
-
 
 class RemedyContext(Struct, frozen=True):
     """What a fault's remedy depends on, besides the fault and its node."""
@@ -68,8 +63,8 @@ def finding_of(
         )
     elif recovered:
         remedy = (
-            f"Nothing to do: {fault.recovery_evidence}. The GPU returns to service when it has "
-            "stayed healthy for the hold time."
+            f"Nothing to do: {fault.recovery_evidence}. The fault ends when the GPU has stayed "
+            "healthy for the hold time. `gpuvigil status` shows how long that is."
         )
     elif is_harmless_by(context.xids, fault):
         remedy = (
@@ -79,16 +74,15 @@ def finding_of(
     elif fault.id.startswith((NO_DRIVER, TOO_FEW)):
         remedy = (
             "On the node, compare `nvidia-smi -L` and `lspci -d 10de:` with its Gres. If only "
-            "lspci lists all GPUs, load the driver. If lspci lacks one, power cycle the node. If "
-            f"the Gres is too high, correct it. To use the node as it is, run {release}"
+            "lspci lists all GPUs, load the driver. If lspci lacks one, power cycle the node. "
+            "Lower the Gres only if the node was built with fewer GPUs. To use the node as it "
+            f"is, run {release}"
         )
     else:
         remedy = _steps_for(fault, node.runbook, context.xids)
         if is_tracked:
-            remedy += (
-                f" ({len(remedies.step_lines(remedy))}) {_HOW_IT_ENDS} If it does not end after "
-                f"a reset, or to use the GPU anyway, run {release}"
-            )
+            step = len(remedies.step_lines(remedy))
+            remedy += f" ({step}) {_how_it_ends(fault, context.xids, release)}"
     return Finding(fault.code, described(fault), remedy, fault.gpu or None)
 
 
@@ -118,7 +112,9 @@ def _steps_for(fault: Fault, runbook: Runbook, policy: XidPolicy) -> str:
     if _survived_a_reboot(fault):
         return remedies.after_failed_reboot(runbook)
     if fault.code is Code.DRIVER_HUNG:
-        return remedies.reboot(runbook, "Only a reboot ends a process that is stuck in the driver.")
+        return remedies.reboot(
+            runbook, "Reboot the node. Nothing else ends a process that is stuck in the driver."
+        )
     fix, advice = fix_for_xid(OFF_THE_BUS if fault.code is Code.GPU_LOST else fault.xid, policy)
     if fix is Fix.RESET and _needs_reboot(fault):
         return remedies.reboot(runbook, "Reboot the node.")
@@ -126,6 +122,21 @@ def _steps_for(fault: Fault, runbook: Runbook, policy: XidPolicy) -> str:
     if fix is Fix.REBOOT:
         return remedies.reboot(runbook, lead)
     return remedies.reset_gpu(runbook, gpu, lead)
+
+
+def _how_it_ends(fault: Fault, policy: XidPolicy, release: str) -> str:
+    if fault.code is Code.MEMORY_FAILED:
+        when = "the GPU has been replaced"
+    elif _survived_a_reboot(fault):
+        when = "the GPU is healthy again"
+    elif _needs_reboot(fault) or fix_for_xid(fault.xid, policy)[0] is Fix.REBOOT:
+        when = "the GPU is healthy after the reboot"
+    else:
+        return (
+            "After a reboot, the fault ends by itself. After a reset, run `gpuvigil status`. If it "
+            f"shows no recovery, but the GPU works, run {release}"
+        )
+    return f"The fault ends by itself when {when}. To let jobs use the broken GPU, run {release}"
 
 
 def _survived_a_reboot(fault: Fault) -> bool:

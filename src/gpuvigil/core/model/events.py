@@ -42,10 +42,19 @@ def changes(
         if subject not in new:
             yield Event(EventType.CLEARED, node, finding.code, f"ended: {finding.evidence}")
     for subject, finding in new.items():
-        if subject not in old:
+        # A GPU that fails again during its hold keeps its finding, but needs a person again.
+        if subject not in old or (finding.needs_action and not old[subject].needs_action):
             yield Event(
                 EventType.RAISED, node, finding.code, finding.evidence, remedy=finding.remedy
             )
+
+
+def removal(node: str, findings: tuple[Finding, ...]) -> Event:
+    """Return the event for a node that has left its list. That does not end its findings."""
+    detail = "it is no longer in the list of targets, so it is not checked"
+    if codes := dict.fromkeys(code for code, _ in _by_subject(findings)):
+        detail += f"; it still had {', '.join(codes)}"
+    return Event(EventType.REMOVED, node, "target-removed", detail)
 
 
 def _by_subject(findings: tuple[Finding, ...]) -> dict[tuple[Code, str], Finding]:

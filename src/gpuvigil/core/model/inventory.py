@@ -41,9 +41,9 @@ class Runbook(Struct, frozen=True):
     as_root: str = "sudo"
     """The prefix that runs a command as root on the node."""
     nvidia_smi: str = "sudo nvidia-smi"
-    stop_work: str = "Wait until no job uses the GPU."
+    stop_work: str = "Stop new jobs on the node, and wait until no job uses the GPU."
     reboot_steps: tuple[str, ...] = (
-        "Wait until the node's jobs end.",
+        "Stop new jobs on the node, and wait until its jobs end.",
         "On the node, run `sudo reboot`",
     )
     return_to_service: str = ""

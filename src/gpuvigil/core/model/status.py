@@ -1,6 +1,7 @@
-"""What a watch knows now, as it stores it for `gpuvigil status`. It is a stored format.
+"""What a watch knows now, as it stores it for `gpuvigil status`.
 
-No decision depends on it. Codes are plain strings, so that an older release can show new ones.
+Later releases must be able to read it, but no decision depends on it. Codes are plain strings, so
+that an older release can show new ones.
 """
 
 from msgspec import Struct
@@ -63,3 +64,11 @@ class WatchStatus(Struct, frozen=True):
     @property
     def names(self) -> set[str]:
         return {it.name for it in self.nodes}.union(*self.others.values())
+
+    @property
+    def acts(self) -> bool:
+        return self.repair or self.quarantine
+
+    def is_stale(self, now: float) -> bool:
+        """Return whether a running watch would have written it again by now."""
+        return now - self.time > 3 * HEARTBEAT

@@ -58,9 +58,9 @@ _UNKNOWN_REMEDIES: dict[str, str] = {
 NO_AGENT = Finding(
     Code.AGENT_UNHEARD,
     "no agent runs on this node, so --quarantine cannot see its XIDs",
-    "Run `gpuvigil agent` on the node. On Kubernetes, the node needs one of the labels in the "
-    "chart's value `agent.nodes`. Elsewhere, if the agent runs beside another exporter, give the "
-    "watch its port with `--agent-port`.",
+    "Start the agent on the node. On Kubernetes, set the chart's value `agent.enabled`, and give "
+    "the node one of the labels in `agent.nodes`. On other hosts, start the unit gpuvigil-agent; "
+    "if the agent runs beside another exporter, give the watch its port with `--agent-port`.",
 )
 
 
@@ -129,7 +129,8 @@ def as_agents_symptom(finding: Finding, report: AgentReport, node: Node) -> Find
 def unheard(reason: str) -> Finding:
     remedy = (
         "GPU faults on this node are not seen until its agent answers. Read the agent's log. "
-        "Check that its port is reachable, and that both sides have the same `--key-file`."
+        "Check that its port is reachable, and that the agent and the watch have the same "
+        "`--key-file`."
     )
     return Finding(Code.AGENT_UNHEARD, reason, remedy)
 
@@ -141,7 +142,8 @@ def finding_of_unknown(
         "The agent may have missed an XID. A reboot or a driver reload ends this finding.",
         node.runbook,
         f"Look for fatal XIDs: `{node.runbook.as_root} journalctl -k | gpuvigil xid -`",
-        f"If there is none, run this where the watch's ledger is: `{release}`",
+        "If there is one, follow that command's advice. If there is none, run this where you run "
+        f"`gpuvigil status`: `{release}`",
     )
     evidence = _with_gpu_name(unknown.detail, unknown.gpu, unknown.pci, report, node)
     remedy = _UNKNOWN_REMEDIES.get(unknown.cause, accept)
@@ -165,7 +167,8 @@ def notes(agent_answer: ReceivedReport | AgentUnreachable, node: Node) -> Iterat
     if report.policy_error:
         yield policy_invalid("the agent", report.policy_error)
     for seen in report.gpu_events:
-        remedy = "Nothing to do, unless it happens often."
+        remedy = "Nothing to do: the agent sees no active fault from it. "
+        remedy += "If it happens often, have the GPU checked."
         if seen.harmless_xid is not None:
             remedy += f" `gpuvigil xid {seen.harmless_xid}` explains it."
         detail = seen.detail.removeprefix(f"at {seen.pci}, ")

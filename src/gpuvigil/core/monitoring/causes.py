@@ -76,7 +76,7 @@ def explain(diagnosis: Diagnosis, diagnostics: Diagnostics | None = None) -> Dia
         Code.VALUE_WRONG,
         *(causes if first.kind is Kind.GPU else ()),
     }
-    defer = f"Fix {first.code} on this node first. Until then, do not restart the exporter."
+    defer = f"First fix this node's finding {first.code}. Until then, do not restart the exporter."
     findings = [replace(it, remedy=defer) if it.code in deferred else it for it in findings]
     return replace(diagnosis, findings=tuple(findings))
 

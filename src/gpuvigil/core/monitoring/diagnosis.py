@@ -275,7 +275,7 @@ def _frozen(
                 node.runbook,
                 "If the exporter collects less often than every "
                 f"{span(detection.interval(node))}, give its interval with `--collect-interval`. "
-                "Otherwise restart it.",
+                "Otherwise restart the exporter.",
             ),
             frozen[0].gpu.uuid if exported == 1 else None,
         )
@@ -330,7 +330,8 @@ def _notes(
         yield Finding(
             Code.EXPORTER_SLOW,
             f"the page took {span(scrapes.page_took)} of the {span(detection.timeout)} allowed",
-            "Check that Prometheus's scrape timeout and the liveness probe leave it enough time.",
+            "Set Prometheus's scrape timeout, and the timeout of the exporter's liveness probe, "
+            "to at least twice that time.",
         )
 
 
@@ -351,8 +352,8 @@ def _notes_on_values(
         if series.recovery and not series.needs_reset:
             action = RECOVERY_ACTIONS.get(series.recovery, f"recovery action {series.recovery}")
             remedy = (
-                "The GPU needs no reset. To see the cause, run on the node: "
-                f"`{node.runbook.list_xids}`"
+                "Do not reset the GPU or drain the node for this. To see the cause, run on the "
+                f"node: `{node.runbook.list_xids}`"
             )
             yield Finding(
                 Code.XID_SEEN, f"the driver asks for {action} for {title()}", remedy, uuid

@@ -35,13 +35,15 @@ def leak_finding(
         return Finding(
             Code.MEMORY_UNKNOWN,
             "the exporter's memory use is unknown, so a leak cannot be detected",
-            "Install metrics-server, or start exporter 4.8.4 with `--enable-exporter-metrics`.",
+            "Install metrics-server, or start dcgm-exporter 4.8.4 or later with "
+            "`--enable-exporter-metrics`.",
         )
     if not ceiling:
         return Finding(
             Code.MEMORY_UNKNOWN,
             "the exporter has no memory limit, so a leak cannot be detected",
-            "Set a memory limit on the exporter, or give the watch `--memory-ceiling`.",
+            "Set a memory limit on the exporter, or give the watch the most that an exporter "
+            "should use, as in `--memory-ceiling=2Gi`.",
         )
     watched = samples[-1][0] - samples[0][0]
     if watched < _SHORTEST * interval or len(samples) < 3 * _PARTS:

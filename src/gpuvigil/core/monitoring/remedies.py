@@ -35,7 +35,7 @@ def up_to_a_command(remedy: str) -> tuple[str, str | None]:
 
 def restart(runbook: Runbook, lead: str = "") -> str:
     """Restart the exporter, and the hostengine only if that does not help."""
-    read_log = f"Save the exporter's log: `{runbook.exporter_log}`"
+    read_log = f"Read the exporter's log, since a restart may delete it: `{runbook.exporter_log}`"
     return numbered(lead, runbook, read_log, *_exporter_first(runbook))
 
 
@@ -47,8 +47,9 @@ def ordered_restart(runbook: Runbook, lead: str = "Do these steps in this order.
 def careful_restart(runbook: Runbook, hostengine_first: bool = False) -> str:
     """Restart on a node where only some GPUs have no metrics."""
     return numbered(
-        "A GPU may be broken, and then the exporter may not start again. If step 1 does not list "
-        f"every GPU, restart nothing, and look for the cause: `{runbook.list_xids}`.",
+        "A GPU may be broken, and then the exporter may not start again. If step 1 lists fewer "
+        "GPUs than the node should have, skip the other steps and look for the cause: "
+        f"`{runbook.list_xids}`.",
         runbook,
         _check_driver(runbook),
         *(_hostengine_first if hostengine_first else _exporter_first)(runbook),
@@ -58,8 +59,9 @@ def careful_restart(runbook: Runbook, hostengine_first: bool = False) -> str:
 def after_xid(runbook: Runbook) -> str:
     return ordered_restart(
         runbook,
-        "After an XID 119, DCGM stops reading the GPUs until it is restarted. A GPU may be hung: "
-        "if step 1 hangs or lacks a GPU, restart nothing, but drain the node and reboot it.",
+        "A GPU may be hung or lost. After some XIDs, such as 119, DCGM also stops reading the "
+        "GPUs until it is restarted. If step 1 hangs or lacks a GPU, skip the other steps: drain "
+        "the node and reboot it.",
     )
 
 
@@ -73,7 +75,8 @@ def reset_gpu(runbook: Runbook, gpu: str, lead: str = "Reset the GPU, or reboot 
         runbook,
         runbook.stop_work,
         "Stop the programs that keep the GPU open: the hostengine, dcgm-exporter, the device "
-        "plugin or DRA plugin, and nvidia-persistenced. The gpuvigil agent can keep running.",
+        "plugin or DRA plugin, and nvidia-persistenced. The gpuvigil agent can keep running. If "
+        "you cannot stop them, reboot the node instead.",
         f"Reset the GPU on the node: `{runbook.nvidia_smi} --gpu-reset -i {shlex.quote(gpu)}`",
         "Start those programs again.",
     )
@@ -90,7 +93,7 @@ def replace_gpu(runbook: Runbook, gpu: str) -> str:
 
 def after_failed_reboot(runbook: Runbook) -> str:
     return numbered(
-        "The node has rebooted, but the GPU is not healthy. Another reboot will not help.",
+        "The node has rebooted, but the GPU is not healthy. Another normal reboot will not help.",
         _without_where(runbook),
         f"If the node is still starting, wait. Then list its GPUs: `{runbook.ask_driver}`",
         "If the GPU is missing or fails, switch the node's power off and on.",
@@ -138,14 +141,17 @@ def for_failure(code: Code, runbook: Runbook) -> str:
         case Code.EXPORTER_DOWN:
             lead = "If the address and the port are right, restart the exporter."
             if runbook.restart_exporter == Runbook().restart_exporter:
-                lead += " If that is gpuvigil's agent, its unit is gpuvigil-agent."
+                lead += (
+                    " If the exporter is gpuvigil's agent, use the unit gpuvigil-agent in these "
+                    "commands."
+                )
             return restart(runbook, lead)
         case Code.EXPORTER_HUNG:
             return restart(
                 runbook,
                 "If the exporter is only slow, audit again with a longer `--timeout`. If "
                 f"`{runbook.ask_driver}` hangs too, the driver is stuck: drain and reboot the "
-                "node. Otherwise restart it.",
+                "node. Otherwise restart the exporter.",
             )
         case Code.NO_ACCESS:
             return (

@@ -47,7 +47,9 @@ def no_metrics(node: Node, result: Page | Failure) -> Finding | None:
         rows = counted(result.foreign_rows, "row")
         evidence = f"the page has no GPU on it, only {rows} not from DCGM"
         remedy = remedies.ordered_restart(
-            node.runbook, "First check that this is dcgm-exporter's port."
+            node.runbook,
+            "This may be another program: dcgm-exporter's port is usually 9400. If the port "
+            "is wrong, correct it and skip these steps.",
         )
     else:
         evidence = "the page has no GPU on it"
@@ -100,8 +102,9 @@ def _doubtful_count(node: Node, exported: int) -> Finding | None:
         Code.COUNT_SUSPECT,
         f"{counted(exported, 'GPU')} exported, but {doubt}",
         "The node may have lost a GPU, and its own count may have dropped with it. Count its "
-        f"GPUs with `{node.runbook.ask_driver}`, and `lspci -d 10de:` on the node. Then set the "
-        f"right number in place of N: `{node.runbook.state_count}`",
+        f"GPUs with `{node.runbook.ask_driver}`, and `lspci -d 10de:` on the node. If it has "
+        "fewer than it was built with, power cycle it. Then state how many it should have, in "
+        f"place of N: `{node.runbook.state_count}`",
     )
 
 
@@ -228,9 +231,9 @@ def wrong_values(node: Node, page: Page, over_time: bool) -> Iterator[Finding]:
         elif utilisation >= HIGH_UTILISATION and gpu.values.get(ENGINE_ACTIVE) == 0:
             evidence = f"{node.title(gpu)} is {utilisation:.0f}% busy, yet {ENGINE_ACTIVE} reads 0"
             lead = (
-                "DCGM's profiling has stopped, but the GPU works. If you can run `dcgmi dmon -e "
-                "1001 -c 1` against the hostengine, that may start it again. Otherwise restart "
-                "the exporter."
+                "DCGM's profiling has stopped, but the GPU works. Run `dcgmi dmon -e 1001 -c 1` "
+                "where the hostengine runs, and audit again. If that does not help, restart the "
+                "exporter."
             )
         else:
             continue

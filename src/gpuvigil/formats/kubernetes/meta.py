@@ -1,4 +1,4 @@
-"""The parts that all Kubernetes objects share."""
+"""The metadata of a Kubernetes object: its name, namespace, labels and owners."""
 
 from datetime import datetime
 

@@ -97,7 +97,8 @@ def unavailability_of(record: SlurmNode) -> Unavailability | None:
 def slurm_runbook(name: str) -> Runbook:
     node = shlex.quote(name)
     return Runbook(
-        stop_work=f"Wait until no job runs on the node: `squeue --nodelist={node}`",
+        stop_work="If the node is not drained, drain it. Wait until no job runs on it: `squeue "
+        f"--nodelist={node}`",
         reboot_steps=(f"Let Slurm reboot it when its jobs end: `scontrol reboot ASAP {node}`",),
     )
 

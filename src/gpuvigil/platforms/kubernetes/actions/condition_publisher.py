@@ -1,4 +1,4 @@
-"""Writes each node's GPUHealthy condition, and the informational taints (effect None).
+"""Writes each node's GPUHealthy condition, and the taints that only give information.
 
 It runs in its own loop, so it never delays a quarantine.
 """

@@ -38,8 +38,8 @@ def gate_remedy(pod: PodFacts, kubectl: Sequence[str]) -> str:
     remove = shlex.join([*kubectl, "delete", "mutatingwebhookconfiguration", WEBHOOK_CONFIGURATION])
     renew = kubectl_for(kubectl, pod, "delete", "pod", pod.name)
     return (
-        f"{first} To start it without the gate, turn the webhook off for the whole cluster with "
-        f"`{remove}`, then run `{renew}`"
+        f"{first} Only as a last resort, start it without the gate. That turns the webhook off "
+        f"for the whole cluster, until the next `helm upgrade`: run `{remove}`, then run `{renew}`"
     )
 
 

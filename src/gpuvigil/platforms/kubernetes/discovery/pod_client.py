@@ -48,8 +48,8 @@ class PodClient:
         refused = isinstance(result, Failure) and result.reason == REFUSED
         if refused and pod and pod.spec.loopback_only:
             remedy = (
-                "Find the proxy in front of the exporter, and audit its address: `gpuvigil audit "
-                "URL`"
+                "Find the proxy in front of the exporter, which is often another container of "
+                "its pod, and audit its address: `gpuvigil audit URL`"
             )
             return Failure(Code.NO_ACCESS, "it listens on its pod's loopback only", remedy)
         if refused and probe_passes:

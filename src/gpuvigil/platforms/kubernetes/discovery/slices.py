@@ -15,8 +15,8 @@ from gpuvigil.formats.kubernetes.meta import Taint
 DRIVER = "gpu.nvidia.com"
 
 _REMEDY = (
-    "Reboot the node. After a GPU reset instead, the DRA driver keeps its taint until you "
-    "restart its kubelet plugin."
+    "Reboot the node. If you only reset the GPU and do not reboot, also restart the DRA driver's "
+    "kubelet plugin, which keeps its taint until then."
 )
 
 

@@ -119,6 +119,6 @@ def overlong_pause(operands: OperandPods, kubectl: Sequence[str], now: datetime)
         Code.PAUSED_TOO_LONG,
         f"{pause.label} has been set for at least {span(age)}",
         "The driver manager or the MIG manager is stuck, often on a process that holds the GPUs. "
-        f"Find its pod and read its log: `{_pods_here(operands, kubectl)}`. "
-        "Do not edit the labels by hand.",
+        f"Find its pod and read its log: `{_pods_here(operands, kubectl)}`. Then stop that "
+        "process. Do not edit the operator's node labels by hand.",
     )
