@@ -10,8 +10,9 @@ test: lint bytecode .tools/.cluster
 	scripts/install-system.sh
 	$(BIN)/pytest -n 4 --dist loadgroup -m 'not slow'
 
-# The short soak, the crash at every write, and more seeds of the simulations.
+# What does not fit in CI's 12 minutes on two cores.
 test-slow: bytecode .tools/.cluster
+	scripts/install-system.sh
 	$(BIN)/pytest -n 3 --dist loadgroup -m slow $(ARGS)
 
 # Decisions, parsers and controllers. Other tests start processes, and take five times as long.

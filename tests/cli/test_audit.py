@@ -42,6 +42,7 @@ def test_a_page_on_standard_input():
     assert audit("-", "--expect-total", 9, stdin=PAGE).code == 1
 
 
+@pytest.mark.slow
 def test_bad_targets_spoil_nothing_and_fit_in_memory(serve):
     Path("binary").write_bytes(bytes(range(256)) * 99)
     Path("short-lines").write_bytes(b"\n" * (31 << 20) + b"ab\n" * 99_999)

@@ -4,6 +4,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.support.command import GPUVIGIL, gpuvigil
 
 
@@ -26,6 +28,7 @@ def test_the_demo_finds_what_it_planted():
     assert "126 of 144 GPUs proven" in Path("gpuvigil-demo.html").read_text()
 
 
+@pytest.mark.slow
 def test_serve_leaves_a_fleet_that_its_suggested_command_audits():
     with subprocess.Popen([GPUVIGIL, "demo", "--serve"], stdout=subprocess.PIPE, text=True) as demo:
         try:

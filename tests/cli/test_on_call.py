@@ -64,7 +64,7 @@ def watching(watch):
             f"--quarantine-command={command} close {{node}} {{reason}}",
             f"--release-command={command} open {{node}}",
         )
-        common = ("@hosts.json", STATE, "--key-file=key", "--expect-gpus=2", "--hold=4s")
+        common = ("@hosts.json", STATE, "--key-file=key", "--expect-gpus=2", "--hold=1s")
         watcher = watch(*common, *(marks if quarantine else ()), *args)
         eventually(lambda: set(watcher.states().values()) == {"ok"})
         return watcher
@@ -87,10 +87,6 @@ def test_an_incident_needs_only_the_printed_commands(hosts, watching, chat, tmp_
     assert "mark: --quarantine-command was run" in shown
     assert printed(shown.partition("next:")[2], "sudo") == "sudo reboot"
     broken.reboot()
-    shown = shows("of the hold is left", "a1")
-    assert "the node has rebooted, and the GPU is healthy" in shown
-    assert "next: Nothing to do." in shown
-
     chat.wait_for("unquarantine")
     assert commands() == ["close a1 xid-79", "open a1"]
     shows("2 nodes: 2 ok")
@@ -262,7 +258,7 @@ def test_a_mark_stays_with_its_address_and_a_dead_host_can_be_released(hosts, wa
 
     edit_list(lambda groups: [named(groups[0], "a9"), groups[1]])
     assert "it still had xid" in watcher.wait_for(event="removed", node="a1")["detail"]
-    shown = shows("a9  faulty, quarantined")
+    shown = shows("a9 (a1)  faulty, quarantined")
     assert ("a1" in shown.replace("(a1)", ""), watcher.events(event="cleared")) == (False, [])
 
     edit_list(lambda groups: [named(groups[1], "a9")])
@@ -282,6 +278,8 @@ def test_a_second_watch_does_not_hide_a_fault_and_a_relapse_is_announced(hosts, 
     assert "1 faulty" in status()
 
     broken.reboot()
-    eventually(lambda: "Nothing to do: the node has rebooted" in watcher.get("/report"))
+    shown = shows("of the hold is left", "a1")
+    assert "the node has rebooted, and the GPU is healthy" in shown
+    assert "next: Nothing to do." in shown
     broken.machine.log_xid(0, 79)
     eventually(lambda: "XID 79" in watcher.events(event="raised", code="xid")[-1]["detail"])

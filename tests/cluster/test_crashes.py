@@ -15,7 +15,7 @@ from tests.support.kubernetes import manifests
 from tests.support.simulation import deafen
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.xdist_group("crashes")
+pytestmark = [pytest.mark.xdist_group("crashes"), pytest.mark.slow]
 
 FAST = ("--via=direct", "--grace=2s", "--repair", "--lease-duration=3s")
 IN_ORDER = [("a", "hostengine"), ("a", "exporter")]
@@ -81,7 +81,6 @@ def outcomes(plane):
         return [it.get("outcome") for it in json.loads(found["data"]["ledger.json"])["attempts"]]
 
 
-@pytest.mark.slow
 def test_kill_9_after_every_write_neither_repeats_nor_skips(plane, kubelet, deaf, proxy, watch):
     killed, writes = threading.Event(), []
 

@@ -18,7 +18,7 @@ from tests.support.manual import PAGES, commands_in
 from tests.support.prometheus import job, prometheus
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.xdist_group("manual")
+pytestmark = [pytest.mark.xdist_group("manual"), pytest.mark.slow]
 
 OURS = re.compile(r"(^|[|;] )gpuvigil ")
 SERVER = re.compile(r"gpuvigil (agent|watch)\b")

@@ -34,6 +34,7 @@ def hung_but_healthy(request, connection):
 
 if not INSIDE:
 
+    @pytest.mark.slow
     def test_in_a_network_namespace():
         if subprocess.run(["unshare", "-rn", "true"]).returncode:
             assert not os.environ.get("CI"), "CI must be able to make a network namespace"

@@ -171,6 +171,7 @@ def test_nothing_is_deleted_where_it_must_not_be(plane, kubelet, repairing, serv
     assert (kubelet.deletions, attempts(plane)) == ([], [])
 
 
+@pytest.mark.slow
 def test_the_off_switches_and_a_persons_repair(plane, kubelet, watch, repairing):
     first, second = install(kubelet, "a", "b")
     dry = watch("--kubeconfig", plane.kubeconfig, *FAST)

@@ -15,7 +15,7 @@ from tests.support.kubernetes.runtime import RunningKubelet
 from tests.support.kubernetes.webhook import Webhook
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.xdist_group("webhook")
+pytestmark = [pytest.mark.xdist_group("webhook"), pytest.mark.slow]
 
 HOOKS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"

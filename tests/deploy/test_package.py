@@ -8,6 +8,8 @@ import venv
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from tests.support.command import ROOT
 from tests.support.servers import live
 
@@ -47,6 +49,7 @@ def installed(source, folder):
     return folder / "bin/gpuvigil"
 
 
+@pytest.mark.slow
 def test_both_installs_run_the_demo_and_an_audit(tmp_path, serve):
     def trial(name, source):
         gpuvigil = installed(source, tmp_path / name)

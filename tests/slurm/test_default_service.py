@@ -21,6 +21,7 @@ FOLDER = os.environ.get("TEST_OWN_HOSTS")
 if not FOLDER:
 
     @pytest.mark.xdist_group("slurm")
+    @pytest.mark.slow
     def test_in_namespaces(slurm, tmp_path):
         if subprocess.run(["unshare", "-rmn", "true"]).returncode:
             assert not os.environ.get("CI"), "CI must be able to make namespaces"

@@ -14,7 +14,7 @@ from tests.support.servers import closed_port
 from tests.support.slurm import slurm_cluster
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.xdist_group("slurm-life")
+pytestmark = [pytest.mark.xdist_group("slurm-life"), pytest.mark.slow]
 
 PROLOG, EPILOG = ({"SLURM_SCRIPT_CONTEXT": f"{it}_slurmd"} for it in ("prolog", "epilog"))
 HOOK = """#!/bin/sh

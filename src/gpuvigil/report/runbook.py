@@ -4,8 +4,6 @@ from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
-from markdown_it import MarkdownIt
-
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -20,6 +18,9 @@ _PAGE = """<!doctype html>
 
 @cache
 def render_runbook() -> str:
+    # Most watches never serve this page, so they need not load the library.
+    from markdown_it import MarkdownIt
+
     markdown = MarkdownIt()
     text = Path(__file__).with_name("runbook.md").read_text("utf-8")
     tokens = markdown.parse(text[text.index("## Runbook") :])

@@ -76,7 +76,7 @@ def test_no_restart_is_advised_beside_a_faulty_gpu():
     failed, *rest = run(exporter(gpus), diagnostics=silent).node.findings
     assert failed.code == Code.MEMORY_FAILED
     assert [it.code for it in rest] == [Code.HOSTENGINE_BLIND, Code.GPU_MISSING]
-    assert all(it.remedy.startswith("Fix memory-failed on this node first") for it in rest)
+    assert all(it.remedy.startswith("First fix this node's finding memory-failed") for it in rest)
 
 
 def test_live_data_beats_an_old_log_line():

@@ -190,7 +190,9 @@ class NodeState:
         if (rows := self.scrapes.agent_rows) and not self.scrapes.received:
             found = [*reported(rows, node, remedy_context), *found]
         has_agent = node.agent or self.scrapes.by_agent or Code.AGENT_UNHEARD in diagnosis.problems
-        if config.needs_agent and not (has_agent or node.unavailable):
+        # Only a scrape shows whether the exporter is an agent.
+        is_unasked = node.source and not self.scrapes.tries
+        if config.needs_agent and not (has_agent or is_unasked or node.unavailable):
             found.append(agent_findings.NO_AGENT)
         diagnosis = explain(with_faults(diagnosis, found), diagnostics)
         if self._memory_finding and node.source and not self.scrapes.by_agent:
