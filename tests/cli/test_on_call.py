@@ -95,7 +95,7 @@ def test_an_incident_needs_only_the_printed_commands(hosts, watching, chat, tmp_
 
 def test_status_without_quarantine_and_with_a_misspelt_node(hosts, watching):
     (broken,) = hosts("gpu-17")
-    watcher = watching(quarantine=False)
+    watcher = watching("--hold=1h", quarantine=False)
     broken.machine.log_xid(0, 48)
     shown = shows("no mark: the watch runs without --quarantine")
     assert "From a watch that changes nothing" in shown
@@ -155,6 +155,7 @@ def test_release_asks_on_a_terminal(hosts, watching):
     assert "a person has released it, but it has not recovered" in status()
 
 
+@pytest.mark.slow
 def test_pools_have_budgets_and_a_reload_changes_them(hosts, watching):
     policy = "version: 1\nbudgets: {quarantine: %d}\npools:\n"
     policy += "- {name: rack-a, match: {labels: {rack: a}}, budgets: {quarantine: %d}}\n"

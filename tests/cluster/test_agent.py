@@ -36,6 +36,7 @@ def test_alone_on_a_node_the_agent_is_its_exporter(plane, kubelet, agent, tmp_pa
     assert nodes["unlabelled"]["gpus"]["expected"] == nodes["whole"]["gpus"]["fresh"] == 8
 
 
+@pytest.mark.slow
 def test_its_word_that_the_driver_is_up_lets_a_repair_go_ahead(
     plane, kubelet, agent, watch, tmp_path
 ):

@@ -13,6 +13,7 @@ from tests.support.slurm import slurm_cluster, using
 pytestmark = pytest.mark.xdist_group("repair")
 
 
+@pytest.mark.slow
 def test_slurm_on_kubernetes(plane, kubelet, watch, monkeypatch, tmp_path):
     hosts = {name: kubelet.add_node(name) for name in ("k1", "k2", "outside")}
     hosts["k2"].driver_up = False

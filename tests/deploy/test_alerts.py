@@ -71,6 +71,7 @@ def demo_scraped(tmp_path):
             demo.kill()
 
 
+@pytest.mark.slow
 def test_every_query_has_data_from_the_demo(demo_scraped):
     def nodes(alert):
         rows = query(demo_scraped, f'ALERTS{{alertname="{alert}"}}')

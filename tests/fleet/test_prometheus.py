@@ -140,6 +140,7 @@ def test_googles_service_which_takes_only_exact_names(fleet, serve):
     assert causes(nodes) == CAUSES | {"unkept": ("not a target", 0)}
 
 
+@pytest.mark.slow
 def test_victoria_metrics_is_asked_as_of_now(serve, tmp_path):
     healthy, unknown = serve(live("a")).target, serve(live("b")).target
     with victoria_metrics(tmp_path, [job("dcgm", healthy)]) as url:

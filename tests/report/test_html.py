@@ -55,6 +55,7 @@ def test_each_state_has_its_own_sign(show):
     show(mixed_report(), check, width=375)
 
 
+@pytest.mark.slow
 def test_2000_nodes_stay_readable(show):
     def check(page):
         assert page.locator("main i").count() == 16_000

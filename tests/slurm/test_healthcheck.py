@@ -95,6 +95,7 @@ def test_slurmd_drains_and_undrains_through_it(slurm, slurm_node):
     assert slurm.next_jobs_node("--nodelist=gpu1") == "gpu1"
 
 
+@pytest.mark.slow
 def test_a_fault_on_all_nodes_keeps_to_the_budget(slurm, slurm_node, tmp_path):
     # A slow drain, so that every node would count before any other had drained.
     slow = tmp_path / "scontrol"

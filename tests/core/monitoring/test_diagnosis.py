@@ -303,6 +303,7 @@ def test_concurrency_is_bounded():
     assert run(scripts, detection=DetectionConfig(quick=True), concurrency=4).took == 3
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.sampled_from([*FAULTS, "busy", "MIG on half"]), min_size=1, max_size=3),
     st.integers(),
