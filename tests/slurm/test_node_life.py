@@ -112,6 +112,13 @@ def test_a_node_that_slurm_powers_down_is_drained_again_only_if_its_fault_stands
     assert "drained the node" in drained.check()[1]
 
 
+def has_registered_again(slurm, node):
+    """Slurm rounds the boot time, so it can take the registration after a resume for a reboot."""
+    if "DOWN" in (state := slurm.record(node.name).state):
+        slurm.update(node.name, State="RESUME")
+    return state == {"IDLE"}
+
+
 def register_with_too_few(slurm, node):
     slurm.boot(node.name, missing_gpus=1)
     assert "INVALID_REG" in flags(slurm, node)
@@ -120,6 +127,7 @@ def register_with_too_few(slurm, node):
     if slurm.record(node.name).reason != TOO_FEW:
         # Before 23.02 Slurm keeps the earlier reason, and sets a node DOWN that reboots.
         slurm.update(node.name, State="RESUME")
+        eventually(lambda: has_registered_again(slurm, node))
         slurm.update(node.name, State="DRAIN", Reason=TOO_FEW)
 
 

@@ -226,7 +226,7 @@ def wrong_values(node: Node, page: Page, over_time: bool) -> Iterator[Finding]:
             lead = f"If `{node.runbook.ask_driver}` lists the GPU, restart the exporter."
         elif not over_time:
             continue
-        elif fields := list(value_ranges.impossible_fields(gpu.values)):
+        elif fields := value_ranges.impossible_fields(gpu.values):
             evidence = f"{node.title(gpu)} has impossible values of {listed(fields)}"
         elif utilisation >= HIGH_UTILISATION and gpu.values.get(ENGINE_ACTIVE) == 0:
             evidence = f"{node.title(gpu)} is {utilisation:.0f}% busy, yet {ENGINE_ACTIVE} reads 0"

@@ -1,7 +1,5 @@
 """The range of possible values of each field. The limits are far from any real value."""
 
-from collections.abc import Iterator
-
 from gpuvigil.core.model.scrape import ENGINE_ACTIVE, GPU_UTIL, LAST_XID, POWER, Values
 
 GPU_TEMP = "DCGM_FI_DEV_GPU_TEMP"
@@ -23,6 +21,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     )
     for field in fields
 }
+_FLAT_RANGES = [(field, float(low), float(high)) for field, (low, high) in _RANGES.items()]
 _NEVER_ALL_ZERO = frozenset({GPU_TEMP, POWER, *_CLOCKS})
 
 
@@ -31,15 +30,14 @@ def is_possible(field: str, value: float) -> bool:
     return lowest <= value <= highest
 
 
-def impossible_fields(values: Values) -> Iterator[str]:
-    for field, (lowest, highest) in _RANGES.items():
-        if not lowest <= values.get(field, 0) <= highest:
-            yield field
+def impossible_fields(values: Values) -> list[str]:
+    # This runs for each GPU of each sweep, so it skips the fields that a page lacks.
+    return [it for it, low, high in _FLAT_RANGES if it in values and not low <= values[it] <= high]
 
 
 def has_only_zeros(values: Values) -> bool:
     """Return whether all values are 0. Even an idle GPU has a clock, a temperature or memory."""
-    if any(map(values.get, (*_NEVER_ALL_ZERO, FB_FREE, FB_USED))):
+    if values.get(GPU_TEMP) or any(map(values.get, (*_NEVER_ALL_ZERO, FB_FREE, FB_USED))):
         return False
     has_sensors = not _NEVER_ALL_ZERO.isdisjoint(values)
     has_memory = FB_FREE in values and FB_USED in values
