@@ -28,7 +28,7 @@ from tests.support.nvml.machine import Machine
 from tests.support.simulation import deafen
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.xdist_group("chart")
+pytestmark = [pytest.mark.xdist_group("chart"), pytest.mark.slow]
 
 ADMISSION = "/apis/admissionregistration.k8s.io/v1"
 HOOKS = f"{ADMISSION}/mutatingwebhookconfigurations/{injection.WEBHOOK_CONFIGURATION}"

@@ -20,7 +20,7 @@ from tests.support.kubernetes import manifests
 from tests.support.kubernetes.control_plane import SLICES, TOOLS
 from tests.support.servers import closed_port
 
-pytestmark = pytest.mark.xdist_group("cluster")
+pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.slow]
 
 
 def with_api(config, use):

@@ -14,7 +14,7 @@ from tests.support.command import audit, gpuvigil, problems
 from tests.support.prometheus import job, prometheus
 from tests.support.slurm import POD
 
-pytestmark = pytest.mark.xdist_group("slurm")
+pytestmark = [pytest.mark.xdist_group("slurm"), pytest.mark.slow]
 
 
 @pytest.fixture
@@ -73,7 +73,6 @@ def test_a_host_list_picks_nodes(on_metal, audited):
     assert "no GPU node named gpu19" in audited("--node", "gpu[18-19]").err
 
 
-@pytest.mark.slow
 def test_18_of_18_through_a_service(slurm, pods, from_a_pod):
     result = from_a_pod(pods)
     assert (result.code, states(result)) == (0, dict.fromkeys(slurm.names, "ok"))
