@@ -113,7 +113,7 @@ class WatchApp:
             may_act=self._may_act,
             now=self._ledger_client.clock(),
             dropped_lines=dropped_lines(),
-            nodes=self._status.status().nodes,
+            nodes=self._status.nodes_by_attention()[0],
             runbook_url=self._runbook_url,
             flags=self._config.ledger_flags,
             notify_works=not any(it.is_failing for it in self._notifiers),

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from gpuvigil.clients.command import run_program
 from gpuvigil.core.errors import InputError
-from gpuvigil.core.model.inventory import Exporter, Node
+from gpuvigil.core.model.inventory import Node
 
 
 @dataclass(frozen=True)
@@ -36,5 +36,4 @@ class UserCommand:
 
 
 def host_of(node: Node) -> str:
-    url = node.source.url if isinstance(node.source, Exporter) else ""
-    return urlsplit(url).hostname or node.name
+    return urlsplit(node.url or "").hostname or node.name

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.health.fault_names import release_command
+from gpuvigil.core.model.findings import needs_action
 from gpuvigil.core.model.ledger import Ledger
 from gpuvigil.core.model.status import FaultStatus, NodeStatus, WatchStatus
 from gpuvigil.core.monitoring.remedies import up_to_a_command
@@ -117,7 +118,7 @@ class Overview(Struct, frozen=True):
         if any(it.node == node.name for it in self.ledger.open_attempts):
             return "Nothing to do. A repair is running.", None
         for finding in node.findings:
-            if not finding.remedy.startswith("Nothing to do"):
+            if needs_action(finding.remedy):
                 return up_to_a_command(finding.remedy)
         if active:
             command = release_command(node.name, None, self.flags)

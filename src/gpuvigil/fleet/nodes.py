@@ -47,6 +47,7 @@ class FleetNodes:
         self.sweeps = 0
         self._platform = platform
         self._only, self._selector = frozenset(config.platform.nodes), config.platform.selector
+        self._is_narrowed = config.platform.is_narrowed
         self.policy_source = open_policy(config.policy)
         self.policy = self.policy_source()
         self.remedy_context = RemedyContext(self.policy.xids, config.ledger_flags)
@@ -64,9 +65,7 @@ class FleetNodes:
     def has_every_node(self) -> bool:
         """Whether a node that is not here has really left the fleet."""
         # The first sweeps may have begun before the platform knew which nodes to remember.
-        return (
-            self.sweeps > 1 and not self.inventory.findings and not (self._only or self._selector)
-        )
+        return self.sweeps > 1 and not self.inventory.findings and not self._is_narrowed
 
     async def take_inventory(self) -> Inventory:
         """Ask the platform for its nodes. Add the new ones, and drop those that are gone."""
@@ -82,7 +81,7 @@ class FleetNodes:
                 self._emit(removal(name, findings))
             else:
                 self.emit_changes(name, findings, ())
-        if is_first and inventory.is_a_list and not (self._only or self._selector):
+        if is_first and inventory.is_a_list and not self._is_narrowed:
             # The list may have shrunk while no watch ran.
             for name in sorted(self.ledger.counts.keys() - nodes.keys()):
                 self._emit(removal(name, ()))

@@ -52,8 +52,9 @@ class StatusWriter:
         """Set it to have the status written soon."""
         self._watch, self._config, self._clock, self._refusals = watch, config, clock, refusals
 
-    def status(self) -> WatchStatus:
-        nodes, config, refusals = self._watch.nodes, self._config, self._refusals()
+    def nodes_by_attention(self) -> tuple[list[NodeStatus], dict[str, list[str]]]:
+        """Return the nodes that need attention, the worst first, and the others by state."""
+        nodes, refusals = self._watch.nodes, self._refusals()
         troubled, others = [], defaultdict[str, list[str]](list)
         for name, known in nodes.states.items():
             state = state_of(known.debounced.shown) if known.debounced else State.UNKNOWN
@@ -63,6 +64,11 @@ class StatusWriter:
             else:
                 troubled.append(_node_status(known, state, refusals.get(name), nodes.policy.xids))
         troubled.sort(key=lambda it: (_WORST_FIRST.index(State(it.state)), natural_order(it.name)))
+        return troubled, others
+
+    def status(self) -> WatchStatus:
+        nodes, config = self._watch.nodes, self._config
+        troubled, others = self.nodes_by_attention()
         held, shares = nodes.ledger.quarantines.keys(), nodes.quarantine_budget().shares
         return WatchStatus(
             VERSION,

@@ -1,7 +1,7 @@
 """What a platform gives to the commands. A part that it does not have is None."""
 
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -119,9 +119,10 @@ def refuse_mark_commands(config: Config, platform: str) -> None:
         )
 
 
-def saved_state_without_scheduler(config: Config) -> SavedState:
+@asynccontextmanager
+async def saved_state_without_scheduler(config: Config) -> AsyncIterator[SavedState]:
     store = existing_file_store(config)
-    return SavedState(store, RecordedMarks(store))
+    yield SavedState(store, RecordedMarks(store))
 
 
 def existing_file_store(config: Config) -> FileStore:

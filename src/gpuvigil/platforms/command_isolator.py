@@ -18,7 +18,7 @@ from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.health.recovery import priority
 from gpuvigil.core.interfaces import Isolator, Store
 from gpuvigil.core.model.agent_report import Fault
-from gpuvigil.core.model.inventory import Exporter, Node
+from gpuvigil.core.model.inventory import Node
 from gpuvigil.core.remediation.quarantine import IsolationState, MarkChange
 
 VERSION = 1
@@ -200,7 +200,7 @@ class CommandIsolator(RecordedMarks):
 
 
 def _address_of(node: Node) -> str:
-    return node.source.url if isinstance(node.source, Exporter) else node.name
+    return node.url or node.name
 
 
 def _reason(faults: Sequence[Fault]) -> str:

@@ -67,7 +67,8 @@ class TargetSource:
     async def read(self) -> Inventory:
         """Read every list. Raises InputError, also if one has lost all of its targets."""
         self._stamps = self._stamps_now()
-        lists = [await self._read_list(name) for it in self._lists for name in _expanded(it)]
+        named = [(it, name) for it in self._lists for name in _expanded(it)]
+        lists = [await self._read_list(name) for _, name in named]
         inventory, filled = await asyncio.to_thread(
             target_inventory, self._targets, lists, self._defaults, self._stdin
         )
@@ -75,7 +76,7 @@ class TargetSource:
             is_there = any(it.title == lost[0] for it in lists)
             raise InputError(f"{lost[0]} {'has become empty' if is_there else 'is gone'}")
         # A file that only matches a pattern may be empty, as it may for Prometheus.
-        by_pattern = {name for it in self._lists for name in _expanded(it) if name != it}
+        by_pattern = {name for given, name in named if name != given}
         empty = (it.title for it in lists if it.title not in filled | by_pattern)
         findings = (Finding(Code.LIST_UNUSABLE, f"{it} has no target", _REMEDY) for it in empty)
         if inventory.nodes:

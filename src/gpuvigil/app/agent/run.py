@@ -46,10 +46,8 @@ def run_agent(config: AgentConfig, warnings: Iterable[str]) -> None:
 
 
 async def _run(config: AgentConfig) -> None:
-    selection, policy_source = (
-        read_selection(config.page.collectors),
-        open_policy(config.faults.policy),
-    )
+    selection = read_selection(config.page.collectors)
+    policy_source = open_policy(config.faults.policy)
     policy = policy_source().xids
     style, auth = page_style(config, selection), _auth(config.web.web_config_file)
     key = read_key(config.web.key_file) if config.web.key_file else None

@@ -64,7 +64,7 @@ class NodeFaults:
             if not tracked.acknowledged:
                 fault, recovered = tracked.fault, tracked.healthy_since is not None
                 yield finding_of(fault, node, context, True, recovered, self.is_recurring(fault))
-        for fault in self.released if self._reported else ():
+        for fault in self.released:
             yield released_note(fault, node, context)
         for unknown in self.unknowns:
             release = release_command(node.name, None, context.flags)

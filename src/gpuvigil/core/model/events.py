@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from gpuvigil.core.model.findings import Code, Finding, Kind
+from gpuvigil.core.model.findings import Code, Finding, Kind, needs_action
 
 
 class EventType(StrEnum):
@@ -43,7 +43,9 @@ def changes(
             yield Event(EventType.CLEARED, node, finding.code, f"ended: {finding.evidence}")
     for subject, finding in new.items():
         # A GPU that fails again during its hold keeps its finding, but needs a person again.
-        if subject not in old or (finding.needs_action and not old[subject].needs_action):
+        if subject not in old or (
+            needs_action(finding.remedy) and not needs_action(old[subject].remedy)
+        ):
             yield Event(
                 EventType.RAISED, node, finding.code, finding.evidence, remedy=finding.remedy
             )

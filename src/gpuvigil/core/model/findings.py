@@ -85,9 +85,9 @@ class Finding(Struct, frozen=True):
     def kind(self) -> Kind:
         return self.code.kind
 
-    @property
-    def needs_action(self) -> bool:
-        return not self.remedy.startswith("Nothing to do")
-
     def sort_key(self) -> tuple[int, str, str]:
         return RANK[self.code], self.evidence, self.gpu or ""
+
+
+def needs_action(remedy: str) -> bool:
+    return not remedy.startswith("Nothing to do")

@@ -139,6 +139,11 @@ class Node(Struct, frozen=True):
     partitions: tuple[str, ...] = ()
 
     @property
+    def url(self) -> str | None:
+        """Its exporter's URL, if it has a live exporter."""
+        return self.source.url if isinstance(self.source, Exporter) else None
+
+    @property
     def is_excluded(self) -> bool:
         return self.unavailable is not None and self.unavailable.state is State.EXCLUDED
 

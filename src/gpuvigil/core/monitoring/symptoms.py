@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from gpuvigil.core.model.findings import Code, Finding
-from gpuvigil.core.model.inventory import Exporter, Node
+from gpuvigil.core.model.inventory import Node
 from gpuvigil.core.model.scrape import (
     ENGINE_ACTIVE,
     GPU_UTIL,
@@ -198,7 +198,7 @@ def _like_siblings(page: Page) -> Iterable[Sequence[Gpu]]:
 
 def rejected_page(node: Node, page: Page) -> Iterator[Finding]:
     if page.rejected:
-        url = node.source.url if isinstance(node.source, Exporter) else "http://HOST:9400/metrics"
+        url = node.url or "http://HOST:9400/metrics"
         yield Finding(
             Code.PAGE_REJECTED,
             f"Prometheus drops the whole page, since {page.rejected}",

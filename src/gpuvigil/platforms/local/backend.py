@@ -14,7 +14,6 @@ from gpuvigil.core.model.inventory import Runbook
 from gpuvigil.platforms.backend import (
     Backend,
     Clients,
-    SavedState,
     backend_without_scheduler,
     saved_state_without_scheduler,
 )
@@ -49,6 +48,4 @@ def _runbook(repair: RepairConfig) -> Runbook:
     )
 
 
-@asynccontextmanager
-async def open_saved_state(config: Config) -> AsyncIterator[SavedState]:
-    yield saved_state_without_scheduler(config)
+open_saved_state = saved_state_without_scheduler

@@ -12,7 +12,7 @@ from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.interfaces import LongPoll, Restarter
 from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
 from gpuvigil.core.model.findings import Code, Finding
-from gpuvigil.core.model.inventory import Agent, Exporter, Inventory, Node
+from gpuvigil.core.model.inventory import Agent, Inventory, Node
 from gpuvigil.core.model.restart_targets import Component, Refusal, SkipReason
 from gpuvigil.core.model.scrape import Failure, Page
 from gpuvigil.core.monitoring.causes import Diagnostics
@@ -67,7 +67,7 @@ class SlurmCluster(DirectPlatform):
             records, source = [*self._records.values()], "Slurm's nodes, which list no GPU as GRES"
 
         nodes = [self._node(record, self._hosts.get(record.name)) for record in records]
-        urls = {it.name: url for it in nodes if it.name not in self._hosts and (url := _url(it))}
+        urls = {it.name: url for it in nodes if it.name not in self._hosts and (url := it.url)}
         if self.discovery and (urls or not nodes):
             found = await self.discovery.find(urls)
             others = [node for node in nodes if node.name not in urls]
@@ -126,7 +126,7 @@ class SlurmCluster(DirectPlatform):
             host = await hosted[0].recheck(hosted[1])
             return host and self._node(record, host)
         fresh = self._node(record, None)
-        is_elsewhere = self.discovery and _url(fresh) not in (None, _url(node))
+        is_elsewhere = self.discovery and fresh.url not in (None, node.url)
         return node if is_elsewhere else fresh
 
     async def evidence(self, node: Node) -> dict[str, str]:
@@ -166,9 +166,5 @@ class SlurmCluster(DirectPlatform):
         )
 
     def _service_before(self, node: Node) -> Service | None:
-        is_behind = self.discovery and node.known_gpus and _url(node) == self.discovery.service.url
+        is_behind = self.discovery and node.known_gpus and node.url == self.discovery.service.url
         return self.discovery.service if self.discovery and is_behind else None
-
-
-def _url(node: Node) -> str | None:
-    return node.source.url if isinstance(node.source, Exporter) else None

@@ -10,7 +10,6 @@ from gpuvigil.core.errors import InputError
 from gpuvigil.platforms.backend import (
     Backend,
     Clients,
-    SavedState,
     backend_without_scheduler,
     saved_state_without_scheduler,
 )
@@ -33,6 +32,4 @@ async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backen
     yield replace(backend, tasks=[partial(source.follow, platform.update)], reload=source.reload)
 
 
-@asynccontextmanager
-async def open_saved_state(config: Config) -> AsyncIterator[SavedState]:
-    yield saved_state_without_scheduler(config)
+open_saved_state = saved_state_without_scheduler

@@ -126,7 +126,7 @@ class KubernetesCluster:
         return inventory.nodes[0] if inventory.nodes else None
 
     async def evidence(self, node: Node) -> dict[str, str]:
-        url = node.source.url if isinstance(node.source, Exporter) else None
+        url = node.url
         return await self._pod_client.evidence(self._operands(node), url)
 
     async def restart(self, node: Node, component: Component) -> bool:
