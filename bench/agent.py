@@ -11,12 +11,14 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from bench.measure import Goal
+from tests.released.release import unpack
 from tests.support.agent import Agent, pss_mib
 from tests.support.nvml.machine import LIBRARIES, Machine
 from tests.support.servers import closed_port
 from tests.support.waiting import eventually
 
 SCRAPES, SAMPLES = 100_000, 10_000
+BEFORE_CHECKS = "4519c57"
 _INSIDE = "BENCH_HAS_ITS_OWN_NETWORK"
 
 
@@ -86,6 +88,20 @@ def run():
     env = os.environ | {_INSIDE: "1", "PATH": f"{os.environ['PATH']}:/sbin"}
     failed = subprocess.run(["unshare", "-rn", "sh", "-c", up, "sh", *inner], env=env).returncode
     yield Goal("runs beside the peer that missed a goal", failed, at_most=0)
+
+
+def checks():
+    """Beside the agent of the last commit that had no checks. Each runs alone, with 8 ports."""
+    with tempfile.TemporaryDirectory() as folder:
+        machine, sizes = Machine(Path(folder, "node")), []
+        for nic in range(8):
+            machine.set_port(nic)
+        for env in (None, unpack(Path(folder), BEFORE_CHECKS)):
+            with Agent(machine, "-c", "100", env=env) as agent:
+                agent.ready().sample(50)
+                assert ("checks" in agent.report()) == (env is None)
+                sizes.append(both_mib(agent))
+    yield Goal("MiB PSS that the checks add", sizes[0] - sizes[1], at_most=2)
 
 
 def flat():

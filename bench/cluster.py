@@ -40,10 +40,10 @@ def add_node(plane, number, address):
 
 
 @contextmanager
-def large_cluster():
+def large_cluster(has_check_fields=False):
     """The control plane, and the addresses of its nodes' exporters."""
     with (
-        simulated_fleet(NODES) as addresses,
+        simulated_fleet(NODES, has_check_fields) as addresses,
         tempfile.TemporaryDirectory() as folder,
         control_plane(folder, api_only=True) as plane,
     ):

@@ -10,10 +10,12 @@ from gpuvigil.sim.gpu import gpus_of
 
 
 @contextmanager
-def simulated_fleet(size):
+def simulated_fleet(size, has_check_fields=False):
     """The addresses of healthy 8-GPU exporters, named node-0 and up, that collect every 0.5 s."""
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.Process(target=_serve, args=(size, theirs), daemon=True)
+    process = multiprocessing.Process(
+        target=_serve, args=(size, has_check_fields, theirs), daemon=True
+    )
     process.start()
     theirs.close()
     try:
@@ -23,10 +25,12 @@ def simulated_fleet(size):
         process.join()
 
 
-def _serve(size, pipe):
+def _serve(size, has_check_fields, pipe):
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     exporters = [SimExporter(f"node-{n}", gpus_of(f"node-{n}"), 0.5) for n in range(size)]
+    for gpu in (gpu for exporter in exporters for gpu in exporter.gpus):
+        gpu.has_check_fields = has_check_fields
 
     async def main():
         async with serving(exporters):

@@ -1,5 +1,6 @@
 """What a sweep costs beside Prometheus, and whether a watch's memory stays flat."""
 
+import json
 import os
 import re
 import tempfile
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from bench.cluster import NODES, large_cluster
 from bench.measure import Goal
+from gpuvigil.core.checks.registry import CHECKS
 from tests.support.kubernetes import manifests
 from tests.support.kubernetes.control_plane import control_plane
 from tests.support.kubernetes.kubelet import Kubelet
@@ -80,3 +82,29 @@ def churn():
             early, late = mib_after(200), mib_after(1200)
     print(f"  {early:.1f} MiB, then {late:.1f} MiB; {len(kubelet.deletions)} pods replaced")
     yield Goal("MiB of growth over 1,000 sweeps", late - early, at_most=2)
+
+
+def checks():
+    """Two watches sweep the same exporters during the same seconds. One has every check off."""
+    off = {"version": 1, "checks": {name: {"severity": "off"} for name in CHECKS}}
+    for title, has_check_fields in (("default", False), ("the checks'", True)):
+        with large_cluster(has_check_fields) as (plane, _), tempfile.TemporaryDirectory() as folder:
+            (policy := Path(folder, "off.json")).write_text(json.dumps(off))
+            common = "--kubeconfig", plane.kubeconfig, "--via=direct", f"--interval={2 * INTERVAL}s"
+            with (
+                Watcher(*common, "-n", "default") as checking,
+                Watcher(*common, "-n", "kube-public", f"--policy={policy}") as plain,
+            ):
+                both = checking, plain
+                # The first samples of a node are more work: its traits are not settled.
+                time.sleep(4 * 2 * INTERVAL)
+                before = [cpu(it.process) for it in both]
+                time.sleep(SWEEPS * INTERVAL)
+                ours, theirs = (cpu(it.process) - at for it, at in zip(both, before, strict=True))
+                assert [it.metric("gpus", link="fresh") for it in both] == [8 * NODES] * 2
+                assert checking.metric("checks_skipped", check="pcie-errors") == 0
+        yield Goal(
+            f"percent that the checks add, with {title} fields",
+            100 * (ours / theirs - 1),
+            at_most=15,
+        )

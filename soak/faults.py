@@ -3,6 +3,7 @@
 import time
 
 from gpuvigil.core.model.findings import Code
+from soak import hardware
 
 EXPORTER = ("exporter",)
 BOTH = ("hostengine", "exporter")
@@ -131,6 +132,7 @@ GPU = (
     fatal_then_harmless_xid,
     fatal_xid_that_the_agent_forgets,
     gpu_off_the_bus_darkens_the_exporter,
+    *hardware.FAILED,
 )
 LOOK_ALIKES = (
     harmless_xids,
@@ -138,7 +140,8 @@ LOOK_ALIKES = (
     gpus_fall_idle,
     person_replaces_the_exporter,
     driver_upgrade,
+    *hardware.LOOK_ALIKES,
 )
-FAULTS = (*MONITORING, *GPU, *LOOK_ALIKES)
-DECK = (*MONITORING, *GPU * 3, *LOOK_ALIKES * 4)
+FAULTS = (*MONITORING, *GPU, *hardware.DEGRADED, *LOOK_ALIKES)
+DECK = (*MONITORING, *GPU * 2, *hardware.DEGRADED, *LOOK_ALIKES * 3)
 """About half are harmless. Repairs are the fewest, since they take the longest."""

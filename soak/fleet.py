@@ -5,6 +5,10 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
+
+from gpuvigil.core.checks.past import CheckTimes
+from gpuvigil.core.checks.signals import PORT_RATE, PORT_UP
 from gpuvigil.sim.agent import SimAgent
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.host import SimHost
@@ -16,6 +20,15 @@ CORDON = "cordon"
 
 
 class Agent(SimAgent):
+    """Its checks have their default times, and a clock on which each sample takes 30 s."""
+
+    def __init__(self, host):
+        super().__init__(host, check_times=CheckTimes())
+        self.settle()
+
+    def _node_sample(self):
+        return replace(super()._node_sample(), time=30.0 * self.sequence)
+
     def lose_state(self):
         """Make the agent forget its faults, as after a restart without its state folder."""
         self.tracker.faults.clear()
@@ -39,6 +52,10 @@ def add_node(kubelet, number):
     capacity = {} if by_dra else {"nvidia.com/gpu": str(GPUS)}
     labels = manifests.operator_labels(GPUS)
     host = kubelet.add_node(name, gpus_of(name, GPUS), labels=labels, capacity=capacity)
+    # One port has no cable, and one is slower than the others.
+    host.add_ports(4)
+    host.ports["mlx5_2"][PORT_RATE] = 100
+    host.ports["mlx5_3"] |= {PORT_RATE: 0, PORT_UP: 0}
     if not by_dra:
         return Node(host, Agent(host), None)
     devices = dra.devices_of([gpu.uuid for gpu in host.gpus])

@@ -61,5 +61,10 @@ class Scale:
         return self.slack * 3 * self.interval
 
     @property
+    def to_find_degradation(self):
+        """A sweep that shows it, and the soak's next look at the report."""
+        return self.to_find_a_gpu_fault + self.slack * 2 * self.interval
+
+    @property
     def to_act(self):
         return self.slack * self.action_time

@@ -3,18 +3,18 @@
 import os
 import statistics
 
-from soak import faults
+from soak import faults, hardware
 from soak.truth import Breach
 
 
 def summary(soak):
     scale, truth = soak.scale, soak.truth
-    monitoring, gpu, harmless = (
+    monitoring, gpu, degraded, harmless = (
         sum(soak.done[fault] for fault in group)
-        for group in (faults.MONITORING, faults.GPU, faults.LOOK_ALIKES)
+        for group in (faults.MONITORING, faults.GPU, hardware.DEGRADED, faults.LOOK_ALIKES)
     )
     yield f"{scale.nodes} nodes for {soak.seconds:.0f} s, with {' '.join(scale.options)}"
-    yield f"{monitoring} monitoring faults, {gpu} GPU faults and {harmless} look-alikes"
+    yield f"{monitoring} monitoring faults, {gpu} GPU faults, {degraded} degraded and {harmless} look-alikes"
     yield f"the watch was killed {scale.kills} times, and the API server {scale.api_restarts}"
     yield (
         f"promised: a monitoring finding in {scale.to_find_darkness:g} s, a GPU finding in "

@@ -1,7 +1,9 @@
 """One fault on one node: what the watch may do, and what it must do."""
 
+import asyncio
 import time
 from contextlib import asynccontextmanager
+from copy import deepcopy
 
 from gpuvigil.core.model.findings import Code, Kind
 from soak.api import insist
@@ -63,6 +65,59 @@ class Trial:
         await self._demand("the lift", lambda: not marks)
         self._took("lift, from the reboot", rebooted)
         await self.is_ok()
+
+    async def sample(self, minutes, change=lambda _: None):
+        """Let the agent sample for minutes of its own clock. `change` gets each sample's number."""
+        for number in range(round(2 * minutes)):
+            change(number)
+            self.agent.sample()
+            await asyncio.sleep(0)
+
+    @asynccontextmanager
+    async def with_hardware(self):
+        """The block changes the node's GPUs and ports. Afterwards they are healthy again."""
+        host = self.host
+        ports, gpus = deepcopy(host.ports), [vars(gpu).copy() for gpu in host.gpus]
+        await self.sample(11)  # Links have trained since any earlier reboot.
+        yield
+        host.ports = ports
+        for gpu, before in zip(host.gpus, gpus, strict=True):
+            vars(gpu).update(before)
+        await self.sample(12)
+        since = time.monotonic()
+        await self._demand("a pass", lambda: self._soak.watch.checks_of(self._name, since) == set())
+
+    async def is_degraded(self, change, *checks):
+        """Exactly these checks must be found, and nothing may be done about them."""
+        self._case.checks = set(checks)
+        async with self.with_hardware():
+            await self.sample(3, change)
+            began, promised = time.monotonic(), self.scale.to_find_degradation
+
+            def is_found():
+                return self._soak.watch.checks_of(self._name, began) == set(checks)
+
+            if await self._clock.until(is_found, promised, anew=True):
+                self._took("find a degraded check", began)
+            else:
+                self._truth.breach(Breach.MISSED, self._name, f"no {checks} within {promised:g}s")
+            await self.linger()
+
+    async def fails_a_check(self, change, minutes=2):
+        """The mark must outlast a reboot, and go when the check has passed for the hold."""
+        case, marks = self._case, self._truth.marks[self._name]
+        async with self.with_hardware():
+            await self.sample(minutes - 1.5, change)
+            case.mark = self._node.mark_for(self.gpu)
+            case.kinds.add(Kind.GPU)
+            await self.sample(1.5, change)
+            await self.is_found(Code.CHECK_FAILED)
+            await self._demand("the mark", lambda: case.mark in marks)
+            self.agent.reboot()
+            await self.sample(1, change)
+            await self.linger()
+            case.may_lift_at, case.known_since = time.monotonic() + self.scale.hold, None
+        await self._demand("the lift", lambda: not marks)
 
     @asynccontextmanager
     async def labelled(self, key, value):

@@ -28,6 +28,8 @@ class Case:
     kinds: set[Kind] = field(default_factory=set)
     """The kinds of the findings that would be correct."""
     raised: set[Code] = field(default_factory=set)
+    checks: set[str] = field(default_factory=set)
+    """The degraded checks that would be correct."""
     known_since: float | None = None
     """Set while the fault is active and the watch has reported it."""
     restarts_due: deque[str] = field(default_factory=deque)
@@ -58,6 +60,10 @@ class Truth:
         case.raised.add(code)
         if code.kind not in {Kind.SIGHT, *case.kinds}:
             self.breach(Breach.FALSE_ALARM, node, code)
+
+    def note_check(self, node, check):
+        if check not in self.cases[node].checks:
+            self.breach(Breach.FALSE_ALARM, node, check)
 
     def note_states(self, states, asked_at):
         for node, state in states.items():

@@ -33,6 +33,7 @@ class Watch:
         self._log = log
         self._process = None
         self._states, self._asked_at = {}, 0.0
+        self._checks = {}
 
     async def start(self):
         """Returns once it serves."""
@@ -56,6 +57,10 @@ class Watch:
     def says_ok(self, node, since):
         return self._asked_at > since and self._states.get(node) == "ok"
 
+    def checks_of(self, node, since):
+        """Return the checks that a report after `since` finds wrong, or None if there is none."""
+        return self._checks.get(node) if self._asked_at > since else None
+
     async def follow_events(self):
         while True:
             if self._process:
@@ -68,7 +73,14 @@ class Watch:
             with suppress(OSError, HTTPException):
                 if process := self._process:
                     asked_at = time.monotonic()
-                    self._states, self._asked_at = await asyncio.to_thread(process.states), asked_at
+                    nodes = json.loads(await asyncio.to_thread(process.get, "/report"))["nodes"]
+                    self._states, self._asked_at = (
+                        {it["name"]: it["state"] for it in nodes},
+                        asked_at,
+                    )
+                    self._checks = {
+                        it["name"]: {each["check"] for each in it["checks"]} for it in nodes
+                    }
                     self._truth.note_states(self._states, asked_at)
             await asyncio.sleep(interval)
 
@@ -77,4 +89,7 @@ class Watch:
         for line in self._process.new_lines():
             self._log(line.decode().rstrip())
             if (event := json.loads(line))["event"] == "raised":
-                self._truth.note_finding(event["node"], Code(event["code"]))
+                if event["code"] in tuple(Code):
+                    self._truth.note_finding(event["node"], Code(event["code"]))
+                else:
+                    self._truth.note_check(event["node"], event["code"])

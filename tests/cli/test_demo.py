@@ -13,7 +13,7 @@ def test_the_demo_finds_what_it_planted():
     result = gpuvigil("demo")
     assert result.code == 0
     assert "FAILING  126 of 144 GPUs proven" in result.out
-    assert "Found 4 of 4 planted faults, with 0 other findings." in result.out
+    assert "Found 6 of 6 planted faults, with 0 other findings." in result.out
     assert re.findall(r"^  (restart-\w+|cured|taint|untaint) ", result.out, re.MULTILINE) == [
         "restart-hostengine",
         "restart-exporter",

@@ -225,7 +225,9 @@ def test_what_policy_prints_is_a_policy():
     text = "version: 1\nxids: {fatal: [13, 31]}\npools: [{name: a, match: {labels: {x: on}}}]"
     Path("policy.yaml").write_text(text)
     Path("active.yaml").write_text(gpuvigil("policy", "policy.yaml", "--harmless-xids=31").out)
-    assert json.loads(gpuvigil("policy", "active.yaml", "--format=json").out) == {
+    active = json.loads(gpuvigil("policy", "active.yaml", "--format=json").out)
+    assert active.pop("checks")["fabric"] == {"severity": "failed"}
+    assert active == {
         "version": 1,
         "xids": {"harmless": [31], "fatal": [13]},
         "budgets": {"quarantine": "10%"},

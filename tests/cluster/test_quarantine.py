@@ -373,3 +373,30 @@ def test_release_takes_a_dra_device(plane, gpu_node, quarantining):
     assert "DRA device gpu-1)" in watcher.wait_for(action="taint")["detail"]
     assert gpuvigil("release", "a", "gpu-1", "--kubeconfig", plane.kubeconfig).code == 0
     assert taints(plane) == []
+
+
+def test_a_failed_check_is_tainted_until_it_passes(plane, gpu_node, quarantining):
+    running, watcher = gpu_node("a"), quarantining()
+    machine = running.machine
+    eventually(lambda: gpu_health(plane, "a") == "True")
+    machine.set(1, width=4)
+    eventually(lambda: "degraded: pcie-width on GPU 1" in plane.kubectl("describe", "node", "a"))
+    assert watcher.metric("gpus_degraded") == 1
+    eventually(
+        lambda: (
+            "pcie-width (degraded): GPU 1"
+            in gpuvigil("status", "--kubeconfig", plane.kubeconfig).out
+        )
+    )
+    assert (taints(plane), gpu_health(plane, "a")) == ([], "True")
+
+    machine.set(0, links_down=1)
+    taint = [("a", "gpu-1", "gpuvigil/unhealthy=nvlink-down:NoSchedule")]
+    assert eventually(lambda: taints(plane)) == taint
+    dra.add_workload(plane, "picky", [machine.uuids[0]])
+    assert eventually(lambda: placement(plane, "picky")) == "refused"
+    running.reboot()
+    running.ready().sample(6)
+    assert (taints(plane), gpu_health(plane, "a")) == (taint, "False")
+    machine.set(0, links_down=0)
+    assert "the check nvlink-down passes" in watcher.wait_for(action="untaint")["detail"]

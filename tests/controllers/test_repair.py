@@ -177,7 +177,7 @@ def dark_and(change):
         (dark_and(lambda fleet: fleet.hands_off.add("n0")), ["hands-off"]),
         (dark_and(lambda fleet: fleet.paused.add("n0")), []),
         (dark_and(lambda fleet: setattr(fleet.store, "switched_off", "off")), ["switched-off"]),
-        (dark_and(lambda fleet: setattr(fleet.store, "text", '{"version": 3}')), ["ledger"]),
+        (dark_and(lambda fleet: setattr(fleet.store, "text", '{"version": 99}')), ["ledger"]),
         (dark_and(lambda fleet: setattr(fleet.store, "text", "{")), ["ledger"]),
         (dark_and(lambda fleet: setattr(fleet.store, "held", False)), []),
         (lambda fleet: fleet.answers.update(n0=Failure.of_status(401)), []),

@@ -198,3 +198,20 @@ tests:
           - {labels: '{alertname="GpuvigilFaultsUnknown", node="a"}', value: 1}
           - {labels: '{alertname="GpuvigilNodeDown"}', value: 1}
       - {expr: *firing, eval_time: 42m, exp_samples: []}
+
+  - name: a degraded part warns once it has lasted. One burst of errors, and a failed check, do not
+    interval: 1m
+    input_series:
+      - *watch
+      - {series: 'gpuvigil_node_check{node="a", severity="degraded", check="pcie-width", UUID="GPU-1"}', values: 1x30}
+      - {series: 'gpuvigil_node_check{node="a", severity="degraded", check="slow-gpu", UUID="GPU-2"}', values: 1x30}
+      - {series: 'gpuvigil_node_check{node="b", severity="degraded", check="nic-down"}', values: 1x30}
+      - {series: 'gpuvigil_node_check{node="burst", severity="degraded", check="pcie-errors", UUID="GPU-3"}', values: 1x10 stale}
+      - {series: 'gpuvigil_node_check{node="failed", severity="failed", check="fabric", UUID="GPU-4"}', values: 1x30}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 14m, exp_samples: []}
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="GpuvigilGpuDegraded", node="a"}', value: 1}
+          - {labels: '{alertname="GpuvigilNodeDegraded", node="b"}', value: 1}

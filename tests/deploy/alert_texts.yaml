@@ -230,3 +230,29 @@ tests:
               description: "The watch's log says which --notify URL fails."
               runbook: docs/alerts.md#gpuvigilnotifyfailing
               runbook_url: http://watch:9401/runbook#gpuvigilnotifyfailing
+
+  - name: degraded parts
+    interval: 1m
+    input_series:
+      - {series: 'gpuvigil_info{runbook_url="http://watch:9401/runbook"}', values: 1x30}
+      - {series: 'gpuvigil_node_check{node="a", severity="degraded", check="pcie-width", part="GPU 3 (GPU-aa)", UUID="GPU-aa", fix="power cycle the node"}', values: 1x30}
+      - {series: 'gpuvigil_node_check{node="b", severity="degraded", check="nic-down", part="mlx5_3 port 1", fix="check the cable"}', values: 1x30}
+    alert_rule_test:
+      - alertname: GpuvigilGpuDegraded
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: a, severity: warning}
+            exp_annotations:
+              summary: "a has a GPU that is slow or at risk"
+              description: "GPU 3 (GPU-aa): pcie-width. Fix: power cycle the node. For the steps, run gpuvigil status"
+              runbook: docs/alerts.md#gpuvigilgpudegraded
+              runbook_url: http://watch:9401/runbook#gpuvigilgpudegraded
+      - alertname: GpuvigilNodeDegraded
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {node: b, severity: warning}
+            exp_annotations:
+              summary: "b has a network port or another part that is down, slow or at risk"
+              description: "mlx5_3 port 1: nic-down. Fix: check the cable. For the steps, run gpuvigil status"
+              runbook: docs/alerts.md#gpuvigilnodedegraded
+              runbook_url: http://watch:9401/runbook#gpuvigilnodedegraded

@@ -79,6 +79,9 @@ def test_every_query_has_data_from_the_demo(demo_scraped):
 
     eventually(lambda: nodes("GpuvigilNodeDark") == ["gpu-05", "gpu-07", "gpu-09"])
     eventually(lambda: nodes("GpuvigilGpuQuarantined") == ["gpu-12"])
+    eventually(
+        lambda: nodes("GpuvigilGpuDegraded") + nodes("GpuvigilNodeDegraded") == ["gpu-13", "gpu-14"]
+    )
     eventually(lambda: nodes("GpuvigilRepairRefused") == ["gpu-09"])
 
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -4,12 +4,14 @@ Run `pytest -m gpu -s` to see the time and memory that the agent takes there.
 """
 
 import csv
+import re
 import shutil
 import subprocess
 from types import SimpleNamespace
 
 import pytest
 
+from gpuvigil.core.checks import signals
 from tests.support.agent import Agent, pss_mib
 from tests.support.command import audit, gpuvigil
 
@@ -25,6 +27,16 @@ FIELDS = {
     "DCGM_FI_DEV_FB_USED": ("memory.used", 2),
     "DCGM_FI_DEV_FB_FREE": ("memory.free", 2),
     "DCGM_FI_DEV_FB_RESERVED": ("memory.reserved", 2),
+}
+CHECK_FIELDS = {
+    signals.PCIE_WIDTH: "pcie.link.width.current",
+    signals.PCIE_MAX_GEN: "pcie.link.gen.max",
+    signals.MAX_SM_CLOCK: "clocks.max.sm",
+    signals.POWER_LIMIT: "enforced.power.limit",
+    signals.ECC_MODE: "ecc.mode.current",
+    signals.ECC_CORRECTED: "ecc.errors.corrected.volatile.total",
+    signals.ECC_UNCORRECTED: "ecc.errors.uncorrected.volatile.total",
+    signals.REMAP_PENDING: "remapped_rows.pending",
 }
 
 
@@ -75,3 +87,43 @@ def test_the_real_library_does_not_make_it_grow(running):
     early = used()
     running.sample(100)
     assert used() - early < 2
+
+
+def test_the_checks_read_what_nvidia_smi_reads_and_find_no_fault(running):
+    running.sample(5)
+    gpus = {gpu.uuid: gpu for gpu in running.gpus().values()}
+    for told in nvidia_smi("uuid", *CHECK_FIELDS.values()):
+        for field, name in CHECK_FIELDS.items():
+            text = {"Yes": "1", "No": "0", "Enabled": "1", "Disabled": "0"}.get(
+                told[name], told[name]
+            )
+            expected = None if "N/A" in text else pytest.approx(float(text), abs=0.5)
+            assert gpus[told["uuid"]].values.get(field) == expected, field
+    (node,) = audit(running.target).nodes.values()
+    print("not judged:", node["checks_skipped"], "found:", node["checks"])
+    assert [it for it in node["checks"] if it["severity"] == "failed"] == []
+    assert not {"pcie-width", "pcie-errors", "thermal-slowdown"} & set(node["checks_skipped"])
+
+
+def test_links_and_the_fabric_and_sram_agree_with_nvidia_smi(running):
+    def smi(*args):
+        return subprocess.run(
+            ["nvidia-smi", *args], capture_output=True, text=True, timeout=60
+        ).stdout
+
+    running.sample(5)
+    traits = running.report()["checks"]["traits"].get("nvlink-down", {})
+    for index, gpu in running.gpus().items():
+        links, query = smi("nvlink", "--status", "-i", gpu.uuid), smi("-q", "-i", gpu.uuid)
+        if re.search(r"Link 0: (\d|<sleep)", links):
+            assert gpu.values[signals.NVLINK_STATE] in (1, 2)
+        if str(index) in traits:
+            assert traits[str(index)]["value"] == len(re.findall(r"Link \d+: (?:\d|<sleep)", links))
+        is_registered = re.search(r"Fabric\s+State +: Completed\s+Status +: Success", query)
+        assert (gpu.values.get(signals.FABRIC_STATUS) == 3) == bool(is_registered)
+        for field, name in (
+            (signals.SRAM_EXCEEDED, "SRAM Threshold Exceeded"),
+            (signals.UNREPAIRABLE, "Unrepairable Memory"),
+        ):
+            if field in gpu.values and (told := re.search(rf"{name} +: (Yes|No)", query)):
+                assert gpu.values[field] == (told[1] == "Yes")

@@ -173,3 +173,16 @@ def test_no_shell_sees_a_reason(slurm, tmp_path):
     asyncio.run(Scontrol(30).drain("gpu1", reason))
     assert (slurm.drains(), slurm.state("gpu1")) == ({"gpu1": reason}, "drained")
     assert not (tmp_path / "x").exists()
+
+
+def test_a_failed_check_drains_until_it_passes(slurm, agents_on, quarantining, key):
+    (running,) = agents_on("gpu1")
+    watcher = quarantining(key)
+    running.machine.set(fabric_status=999)
+    watcher.wait_for(action="drain")
+    assert slurm.drains()["gpu1"].startswith("gpuvigil: fabric @")
+    running.reboot()
+    watcher.sweep(3)
+    assert "gpu1" in slurm.drains()
+    running.machine.set(fabric_status=0)
+    eventually(lambda: not slurm.drains())

@@ -265,3 +265,19 @@ def test_a_release_covers_what_came_before_it_whatever_its_clock(node):
     assert node.check() == (0, "ok: 2 GPUs\n")
     node.log_xid(1, 79)
     assert [node.check()[0] for _ in range(2)] == [1, 1]
+
+
+@pytest.mark.slow
+def test_a_failed_check_drains_even_if_the_node_has_no_disk(slurm, slurm_node):
+    node = slurm_node("gpu1")
+    assert node.check()[0] == 0
+    node.set(1, links_down=4)
+    assert [node.check()[0] for _ in range(3)] == [0, 0, 1]
+    assert slurm.drains()["gpu1"].startswith("gpuvigil: nvlink-down@19:00 (v2 healthcheck ")
+    node.reboot()
+    node.set_uptime(30)
+    shutil.rmtree(node.state)
+    assert (node.check()[0], [*slurm.drains()]) == (1, ["gpu1"])
+    node.set(1, links_down=0)
+    node.check()
+    assert slurm.drains() == {}

@@ -24,7 +24,7 @@ VERSION_1 = sample("ledger-1.json")
         ("{}", "damaged"),
         (VERSION_1[:-9], "damaged"),
         (VERSION_1.replace('"step":1', '"step":2'), "damaged"),
-        ('{"version":3}', "version 3, and this release reads 1 to 2"),
+        ('{"version":4}', "version 4, and this release reads 1 to 3"),
     ],
 )
 def test_what_is_no_ledger(text, cause):

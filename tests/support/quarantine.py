@@ -3,13 +3,16 @@
 import asyncio
 from asyncio import sleep
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 from gpuvigil.config.fleet import Config
 from gpuvigil.config.policy import PolicyConfig
 from gpuvigil.controllers.quarantine import QuarantineController
+from gpuvigil.core.checks.past import CheckTimes
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
 from gpuvigil.core.remediation.quarantine import QuarantineConfig
+from gpuvigil.fleet.link_memory import LinkMemory
 from gpuvigil.fleet.watch import Watch
 from gpuvigil.formats.metrics.page import read_page
 from gpuvigil.sim.agent import SimAgent
@@ -18,16 +21,21 @@ from gpuvigil.sim.host import SimHost
 from gpuvigil.sim.isolator import SimIsolator
 from gpuvigil.sim.platform import SimPlatform
 from gpuvigil.storage.ledger_client import LedgerClient, steady_clock
+from gpuvigil.storage.ledger_json import read_ledger
 from tests.support.simulation import Date, Store, now, release_at
 
 HOLD = 300
 
 
 class Fleet(SimPlatform):
-    def __init__(self, size=1, agents=True):
+    def __init__(self, size=1, agents=True, checks=False):
         hosts = [SimHost(f"n{n}", gpus_of(f"n{n}", 2), 30) for n in range(size)]
+        for host in hosts if checks else ():
+            host.gpus = [replace(gpu, has_check_fields=True) for gpu in host.gpus]
+            host.add_ports(2)
+        times = CheckTimes() if checks else None
         super().__init__(
-            hosts, None, 2, agents={it.name: SimAgent(it, now) for it in hosts if agents}
+            hosts, None, 2, agents={it.name: SimAgent(it, now, times) for it in hosts if agents}
         )
         for host in hosts:
             host.boot()
@@ -44,12 +52,29 @@ class Fleet(SimPlatform):
         agent = self.agents[node.name]
         if news and news.after == agent.sequence:
             with suppress(TimeoutError):
-                await asyncio.wait_for(agent.news.wait(), news.wait)
+                async with asyncio.timeout(news.wait):
+                    await agent.news.wait()
         return (
             AgentUnreachable("gone")
             if node.name in self.silent
             else ReceivedReport(agent.report(""), True)
         )
+
+    async def _sample(self):
+        while checking := [it for it in self.agents.values() if it.checks]:
+            await sleep(30)
+            for agent in checking:
+                agent.sample()
+
+    async def keep_ledger(self):
+        """Store what the watch has learnt, as its repair controller does."""
+        await LedgerClient(self.store, steady_clock(self.date, now)).change(
+            self.watch.ledger_sync.updated
+        )
+        self.watch.ledger_sync.adopt(read_ledger(self.store.text))
+
+    def checks(self, node="n0"):
+        return [it.check for it in self.watch.nodes.states[node].judgement.found]
 
     def xid(self, code, node="n0", gpu=0):
         self.agents[node].log_xid(self.by_name[node].gpus[gpu], code)
@@ -88,6 +113,10 @@ class Fleet(SimPlatform):
                     self.watch, ledger_client, emit, QuarantineConfig(HOLD), acts
                 ).run(15),
             )
+            links = LinkMemory(self.watch.nodes, self.store)
+            await self.watch.nodes.take_inventory()
+            await links.sync(may_write=False)
+            loops += (links.run(15, lambda: acting), self._sample())
             running = [tasks.create_task(loop) for loop in loops]
             await sleep(60)
             yield

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from gpuvigil.core.checks.signals import REMAPPED_ROWS
 from gpuvigil.core.model.scrape import GPU_UTIL, ROW_REMAP_FAILURE, Failure
 from gpuvigil.sim.gpu import SimGpu, gpus_of
 from tests.support.virtual import exporter, run
@@ -22,6 +23,7 @@ def mixed_report(healthy=3):
         "frozen": one_is("frozen", frozen=True),
         "gappy": one_is("gappy", lost_fields={GPU_UTIL}),
         "worn": one_is("worn", overrides=((ROW_REMAP_FAILURE, 1),)),
+        "worn-out": one_is("worn-out", overrides=((REMAPPED_ROWS, 500),)),
         "virtual": one_is("virtual", model="GRID", virtual=True, busy=False),
     }
     return run(scripts).report

@@ -25,7 +25,7 @@ async def run_release(
     """
     async with factory_for(config).open_saved_state(config) as saved:
         overview = await read_overview(saved, config, node, lambda _: None)
-        node = node and overview.resolve(node)
+        node = node if not node or node in saved.own_nodes else overview.resolve(node)
         client = LedgerClient(saved.store)
         reported, recovered = _watchs_faults(overview)
 
@@ -35,7 +35,9 @@ async def run_release(
                 say(f"{name}: releasing {described(fault)} ({state})")
             return all(fault.id in recovered for _, fault in faults) or confirm()
 
-        return await release(client, saved.isolator, node, gpu, say, reported, may_release)
+        reported = {name: [] for name in saved.own_nodes} | reported
+        results = {it.name: [each for each in it.checks if each.accepts] for it in overview.nodes()}
+        return await release(client, saved.isolator, node, gpu, say, reported, may_release, results)
 
 
 def _watchs_faults(overview: Overview) -> tuple[dict[str, list[Fault]], set[str]]:

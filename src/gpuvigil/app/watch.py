@@ -11,12 +11,14 @@ from gpuvigil.config.fleet import Config
 from gpuvigil.controllers.quarantine import QuarantineController
 from gpuvigil.controllers.repair import RepairController
 from gpuvigil.controllers.repair_runner import RepairRunner
+from gpuvigil.core.checks.judgement import Judgement, check_changes
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.health.node_condition import NodeConditions
 from gpuvigil.core.model.events import Emit, Event, EventType, changes
 from gpuvigil.core.model.inventory import narrowed
 from gpuvigil.core.model.restart_targets import Refusal
 from gpuvigil.fleet.audit import CoverageQuery
+from gpuvigil.fleet.link_memory import LinkMemory
 from gpuvigil.fleet.status import StatusWriter
 from gpuvigil.fleet.watch import Watch
 from gpuvigil.formats.address import spelled_address
@@ -86,6 +88,9 @@ class WatchApp:
             with suppress(PlatformError):
                 watch.ledger_sync.adopt(await self._ledger_client.read())
             narrowed(await watch.nodes.take_inventory(), self._config.platform.nodes)
+            links = LinkMemory(watch.nodes, backend.store)
+            await links.sync(may_write=False)
+            tasks.create_task(links.run(interval, self._speaks_for_all))
             if self._may_act:
                 tasks.create_task(backend.leader.keep())
                 tasks.create_task(self._announce_on_election())
@@ -144,10 +149,14 @@ class WatchApp:
                 states = self._watch.nodes.states
                 findings = {None: self._watch.reporter.announced}
                 findings_of = findings | {name: it.findings for name, it in states.items()}
-                for name, current in findings_of.items():
-                    for event in changes(name, (), current):
-                        for notifier in self._notifiers:
-                            notifier.add(event)
+                events = [
+                    it for name, each in findings_of.items() for it in changes(name, (), each)
+                ]
+                for name, state in states.items():
+                    events += check_changes(name, Judgement(), state.judgement)
+                for event in events:
+                    for notifier in self._notifiers:
+                        notifier.add(event)
             was_leader = self._backend.leader.held
             await asyncio.sleep(_POLL)
 

@@ -8,6 +8,7 @@ from click import option
 from gpuvigil.app.agent.run import run_agent
 from gpuvigil.cli.options.dcgm import DcgmCommand, dcgm_options
 from gpuvigil.cli.options.shared import (
+    check_options,
     driver_root_option,
     host_root_option,
     key_file_option,
@@ -45,12 +46,17 @@ from gpuvigil.config.agent import AgentConfig
     type=click.Path(dir_okay=False, readable=False, path_type=Path),
     help="The kernel log: /dev/kmsg, or a text file to follow.",
 )
-@option("--no-faults", is_flag=True, help="Only export metrics. Do not look for XIDs or faults.")
+@option(
+    "--no-faults",
+    is_flag=True,
+    help="Only export metrics. Run no checks, and do not look for XIDs.",
+)
 @option(
     "--hung-after",
     type=Duration(),
     help="Report driver-hung if a killed worker process still exists after this time.",
 )
+@check_options
 @xid_options
 @key_file_option
 @state_dir_option

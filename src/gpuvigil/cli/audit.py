@@ -28,6 +28,11 @@ _EXIT_CODES = {Verdict.OK: 0, Verdict.FAILING: 1, Verdict.UNKNOWN: 3}
 @click.option("--quick", is_flag=True, help="Take one sample, and do not check that values change.")
 @click.option("--strict", is_flag=True, help="Exit 3 if anything is not checked.")
 @click.option(
+    "--fail-on",
+    type=click.Choice(["failed", "degraded"]),
+    help="Exit 1 if a hardware check has this severity or a worse one.",
+)
+@click.option(
     "--format",
     type=click.Choice(terminal.FORMATS),
     help="[default: by the ending of --output, else table]",
@@ -35,7 +40,8 @@ _EXIT_CODES = {Verdict.OK: 0, Verdict.FAILING: 1, Verdict.UNKNOWN: 3}
 @click.option("--output", "-o", type=OUTPUT, help="Write the report to this file.")
 @fleet_options
 def audit(config: Config, format: str | None, output: Path | None) -> None:
-    """Check that every GPU is exported, fresh and scraped, or name what is broken. It only reads.
+    """Check that every GPU is exported, fresh and scraped, or name what is broken. It also runs the
+    hardware checks that `gpuvigil checks` lists. It only reads.
 
     A TARGET is a URL, host[:port], a saved page, - for a page on standard input, or a list. With
     no TARGET, it checks this host's Slurm cluster, or else the cluster of your kubeconfig, or else

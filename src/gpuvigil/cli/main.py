@@ -26,6 +26,7 @@ COMMANDS = (
     "certificate",
     "uninstall",
     "xid",
+    "checks",
     "policy",
 )
 

@@ -11,6 +11,7 @@ from gpuvigil.cli.command import Command
 from gpuvigil.cli.options.shared import quarantine_percent_option, xid_options
 from gpuvigil.cli.options.value_types import FILE
 from gpuvigil.config.policy import PolicyConfig, policy_of, read_policy_file
+from gpuvigil.core.checks.registry import CHECKS
 from gpuvigil.formats.policy_file import VERSION, policy_schema
 
 
@@ -35,6 +36,10 @@ def policy(config: PolicyConfig, path: Path | None, format: str, schema: bool) -
     document = {
         "version": VERSION,
         "xids": {"harmless": sorted(active.xids.harmless), "fatal": sorted(active.xids.fatal)},
+        "checks": {
+            name: {"severity": active.checks.get(name, check.severity).value}
+            for name, check in CHECKS.items()
+        },
         "budgets": {"quarantine": str(limit) if limit.is_percent else int(limit.amount)},
         "pools": msgspec.to_builtins(list(file.pools)) if file else [],
     }

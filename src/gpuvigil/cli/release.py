@@ -21,8 +21,9 @@ from gpuvigil.config.fleet import Config
 def release(config: Config, name: str | None, gpu: str | None, all: bool, yes: bool) -> None:
     """Accept NODE as it is, and remove our taints, cordon or drain from it.
 
-    gpuvigil then forgets which GPUs and fields the node had, and resets its repair budget. With a
-    GPU, it releases only that GPU. Give its index, UUID, PCI address or DRA device.
+    gpuvigil then forgets which GPUs and fields the node had, accepts its links and ports as they
+    are, and resets its repair budget. With a GPU, it releases only that GPU. Give its index, UUID,
+    PCI address or DRA device.
 
     On a terminal, it asks first if a GPU has not recovered. Exits 1 if the node stays out of
     service.

@@ -3,13 +3,13 @@
 A notification URL is a credential, so no message or log line contains it.
 """
 
-import asyncio
 import logging
-import threading
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
+from gpuvigil.clients.daemon_thread import in_daemon_thread
 from gpuvigil.core.errors import InputError
 
 _LONGEST_BODY = 3500
@@ -56,24 +56,11 @@ class Destination:
 
     async def send(self, title: str, body: str, level: str) -> bool:
         """Return whether the service took the message. `level` is one of Apprise's types."""
-        loop = asyncio.get_running_loop()
-        result: asyncio.Future[bool] = loop.create_future()
-
-        def finish(is_sent: bool) -> None:
-            if not result.done():
-                result.set_result(is_sent)
-
-        def run() -> None:
-            is_sent = False
-            # An exception of a plugin can quote the URL.
-            with suppress(Exception):
-                is_sent = bool(self._apprise.notify(body, title, level, body_format="text"))
-            with suppress(RuntimeError):
-                loop.call_soon_threadsafe(finish, is_sent)
-
-        # Unlike asyncio.to_thread, a daemon thread does not delay the end of the process.
-        threading.Thread(target=run, daemon=True).start()
-        return await result
+        # An exception of a plugin can quote the URL.
+        with suppress(Exception):
+            notify = partial(self._apprise.notify, body, title, level, body_format="text")
+            return bool(await in_daemon_thread(notify))
+        return False
 
 
 def _as_json_webhook(url: str) -> str:

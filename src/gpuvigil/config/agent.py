@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from gpuvigil.config.host import HostConfig
 from gpuvigil.config.policy import PolicyConfig
+from gpuvigil.core.checks.past import CheckTimes
 from gpuvigil.core.monitoring.detection import DEFAULT_COLLECT_INTERVAL
 from gpuvigil.formats.address import EXPORTER_PORT
 
@@ -17,6 +18,7 @@ class FaultConfig(Struct, frozen=True):
     no_faults: bool = False
     kernel_log: Path = Path("/dev/kmsg")
     hung_after: float = 120.0
+    check_times: CheckTimes = CheckTimes()
     policy: PolicyConfig = PolicyConfig()
 
 

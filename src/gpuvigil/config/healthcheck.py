@@ -14,6 +14,7 @@ from gpuvigil.config.agent import FaultConfig
 from gpuvigil.config.host import HostConfig, default_state_dir
 from gpuvigil.config.policy import PolicyConfig
 from gpuvigil.config.repair import RepairConfig
+from gpuvigil.core.checks.past import CheckTimes
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.agent_report import Xid
 from gpuvigil.core.remediation.quarantine import QuarantineConfig
@@ -41,6 +42,8 @@ class HealthcheckConfig(Struct, frozen=True, forbid_unknown_fields=True, kw_only
     hold: Seconds = Seconds(QuarantineConfig().hold)
     deadline: Seconds = Seconds(20)
     hung_after: Seconds = Seconds(FaultConfig().hung_after)
+    link_grace: Seconds = Seconds(CheckTimes().link_grace)
+    error_window: Seconds = Seconds(CheckTimes().error_window)
 
     policy: Path | None = None
     fatal_xids: frozenset[Xid] = frozenset()
@@ -66,6 +69,8 @@ class HealthcheckConfig(Struct, frozen=True, forbid_unknown_fields=True, kw_only
                 f"`deadline` is more than 0 and at most {span(_LONGEST_DEADLINE)}, since Slurm "
                 "kills a health check after 60s"
             )
+        if not self.error_window:
+            raise ValueError("`error_window` must be more than 0")
         if both := self.fatal_xids & self.harmless_xids:
             raise ValueError(f"XID {min(both)} is in both `fatal_xids` and `harmless_xids`")
 
@@ -75,6 +80,10 @@ class HealthcheckConfig(Struct, frozen=True, forbid_unknown_fields=True, kw_only
         return PolicyConfig(
             self.policy, fatal, harmless, self.strict_xids, self.max_quarantine_percent
         )
+
+    @property
+    def check_times(self) -> CheckTimes:
+        return CheckTimes(float(self.link_grace), float(self.error_window))
 
     @property
     def repair_config(self) -> RepairConfig:

@@ -13,6 +13,7 @@ from gpuvigil.clients.files import read_text
 from gpuvigil.clients.reloading_file import ReloadingFile
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.health.xid_policy import XidPolicy
+from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.policy import DEFAULT_QUARANTINE, Limit, Policy
 from gpuvigil.formats.logs.xids import catalogue
 from gpuvigil.formats.text import UnreadableError
@@ -71,7 +72,8 @@ def policy_of(config: PolicyConfig, file: "PolicyFile | None") -> Policy:
         )
         limit, pools = limit or limit_of(file.budgets.quarantine), [it.pool for it in file.pools]
     xids = XidPolicy(catalogue(), fatal, harmless, config.strict_xids)
-    return Policy(xids, limit or DEFAULT_QUARANTINE, tuple(pools))
+    checks = {name: Severity(str(it.severity)) for name, it in file.checks.items()} if file else {}
+    return Policy(xids, limit or DEFAULT_QUARANTINE, tuple(pools), checks)
 
 
 def read_policy_file(path: Path) -> "PolicyFile":

@@ -203,7 +203,8 @@ class QuarantineController:
 
     def _rules(self) -> QuarantineRules:
         nodes = self._watch.nodes
-        return QuarantineRules(self._config.hold, nodes.quarantine_budget(), nodes.policy.xids)
+        budget, not_failed = nodes.quarantine_budget(), nodes.checks.rules.not_failed
+        return QuarantineRules(self._config.hold, budget, nodes.policy.xids, not_failed)
 
     def _refuse_all(self, refusal: Refusal) -> Mapping[str, Refusal]:
         return dict.fromkeys(self._faults.tracked_faults(), refusal)

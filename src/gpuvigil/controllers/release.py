@@ -6,8 +6,9 @@ from gpuvigil.controllers.restore import restored_isolation
 from gpuvigil.core.errors import InputError, PlatformError
 from gpuvigil.core.interfaces import Isolator
 from gpuvigil.core.model.agent_report import Fault
-from gpuvigil.core.model.ledger import Ledger, with_acknowledged, with_release
+from gpuvigil.core.model.ledger import Ledger, with_acknowledged, with_release, with_results
 from gpuvigil.core.model.restart_targets import SkipReason
+from gpuvigil.core.model.status import CheckStatus
 from gpuvigil.core.remediation.quarantine import (
     IsolationState,
     with_marks_closed,
@@ -25,11 +26,13 @@ async def release(
     say: Callable[[str], None],
     reported: Mapping[str, Sequence[Fault]] = {},
     may_release: Callable[[list[tuple[str, Fault]]], bool] = lambda _: True,
+    results: Mapping[str, Sequence[CheckStatus]] = {},
 ) -> bool:
     """Release one GPU, one node or all nodes. Return False if a node stays out of service.
 
     `reported` has faults that a watch knows, also those that are not in quarantine. `may_release`
-    gets the faults that would be closed, with their nodes.
+    gets the faults that would be closed, with their nodes. `results` has the changed links and
+    ports, and the failed checks, that a watch knows.
     """
     ledger, isolation = await ledger_client.read(), IsolationState({})
     try:
@@ -62,12 +65,19 @@ async def release(
         say("Nothing was released.")
         return False
 
+    gpus = {fault.gpu for name in names for fault in faults[name]}
+    accepted = {
+        name: [it for it in results.get(name, ()) if not gpu or it.gpu in gpus] for name in names
+    }
+
     def edit(ledger: Ledger) -> Ledger:
         for name in names:
             ledger = with_acknowledged(ledger, name, faults[name])
+            ledger = with_results(ledger, name, (it.accepts for it in accepted[name]))
         return ledger if gpu else with_release(ledger, names, ledger_client.clock())
 
     await record(edit)
+    _name_accepted(accepted, say)
     say(
         f"Released {gpu} on {node}"
         if gpu
@@ -78,6 +88,14 @@ async def release(
     removed_all = not isolator or await _remove_marks(isolator, ledger_client.ledger, marked, say)
     others = [name for name in names if node or name in ledger.quarantines]
     return _name_others_drains(others, ledger, isolation, say) and removed_all
+
+
+def _name_accepted(
+    accepted: Mapping[str, Sequence[CheckStatus]], say: Callable[[str], None]
+) -> None:
+    for name, of_node in accepted.items():
+        for it in of_node:
+            say(f"{name}: accepted {it.check}: {it.evidence}")
 
 
 async def _remove_marks(

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.health.fault_names import release_command
+from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.findings import needs_action
 from gpuvigil.core.model.ledger import Ledger
 from gpuvigil.core.model.status import FaultStatus, NodeStatus, WatchStatus
@@ -83,7 +84,9 @@ class Overview(Struct, frozen=True):
         evidence, left = it.fault.recovery_evidence, self.hold_left(it)
         if it.released:
             return "a person has released it, but it has not recovered"
-        if not evidence:
+        if not evidence and it.fault.check:
+            words = f"the check {it.fault.check} has not passed since"
+        elif not evidence:
             words = "no reboot, driver reload or new GPU has been seen"
         elif left is None:
             words = f"{evidence}, but the GPU has not been seen healthy since"
@@ -120,6 +123,9 @@ class Overview(Struct, frozen=True):
         for finding in node.findings:
             if needs_action(finding.remedy):
                 return up_to_a_command(finding.remedy)
+        for check in node.checks:
+            if check.severity == Severity.DEGRADED:
+                return up_to_a_command(check.remedy)
         if active:
             command = release_command(node.name, None, self.flags)
             faults = counted(len(active), "fault")

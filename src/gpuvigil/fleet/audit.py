@@ -1,6 +1,7 @@
 """Runs one audit: scrapes every node until its state is decided."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Set
 from datetime import datetime
 
@@ -8,7 +9,8 @@ from msgspec.structs import replace
 
 from gpuvigil.config.fleet import Config
 from gpuvigil.config.policy import load_policy
-from gpuvigil.core.health.fault_findings import RemedyContext, reported, with_faults
+from gpuvigil.core.checks.node_checks import NodeChecks, check_rules
+from gpuvigil.core.health.fault_findings import RemedyContext, reported, with_faults, with_judgement
 from gpuvigil.core.interfaces import Platform
 from gpuvigil.core.model.agent_report import AgentUnreachable
 from gpuvigil.core.model.findings import Code, Finding
@@ -19,6 +21,7 @@ from gpuvigil.core.monitoring.causes import Diagnostics, allow_for_start, explai
 from gpuvigil.core.monitoring.diagnosis import Diagnosis, diagnose, next_scrape_time
 from gpuvigil.core.monitoring.report import Report, conclude
 from gpuvigil.core.monitoring.scrape_state import ScrapeState, agent_of, observe, with_agent_answer
+from gpuvigil.fleet.checks import FleetChecks
 from gpuvigil.fleet.request_limiter import RequestLimiter
 
 _CUT_SHORT = Finding(Code.UNDECIDED, "the audit was stopped early", "Let it finish.")
@@ -38,7 +41,12 @@ class Audit:
         self._requirements = config.requirements
         self._query_coverage = query_coverage
         self._only = config.platform.nodes, config.platform.selector
-        self._remedy_context = RemedyContext(load_policy(config.policy).xids)
+        policy = load_policy(config.policy)
+        self._remedy_context = RemedyContext(policy.xids)
+        self._fleet_checks = FleetChecks(check_rules(policy.checks))
+        self._checks = defaultdict[str, NodeChecks](
+            lambda: NodeChecks(config.detection.check_times, is_audit=True)
+        )
         self._limiter = RequestLimiter(config.scrape.concurrency)
         self._inventory = Inventory("unknown", "nothing yet", (), (_CUT_SHORT,))
         self._scrapes_by_node: dict[str, ScrapeState] = {}
@@ -54,6 +62,9 @@ class Audit:
 
     async def run(self) -> None:
         self._inventory = narrowed(await self._platform.inventory(), *self._only)
+        for node in self._inventory.nodes:
+            if isinstance(node.source, SavedPage):
+                self._note(node, ScrapeState(), Scrape(0, 0, node.source.result))
         async with asyncio.TaskGroup() as tasks:
             for node in self._inventory.nodes:
                 tasks.create_task(self._follow(node))
@@ -71,19 +82,33 @@ class Audit:
         return conclude(inventory, map(allow_for_start, diagnoses), self._requirements, time)
 
     def _diagnoses(self) -> list[Diagnosis]:
-        return [*map(self._diagnosis, self._inventory.nodes)]
+        nodes = self._inventory.nodes
+        self._fleet_checks.note_inventory(nodes, (), 0)
+        for node in nodes:
+            self._fleet_checks.note(node, self._checks[node.name], 0)
+        return [*map(self._diagnosis, nodes)]
 
     def _diagnosis(self, node: Node) -> Diagnosis:
         scrapes = self._scrapes(node)
         said = scrapes.received.report if scrapes.received else scrapes.agent_rows
-        findings = reported(said, scrapes.informed(node), self._remedy_context) if said else ()
+        informed = scrapes.informed(node)
+        judgement = self._fleet_checks.judge(informed, self._checks[node.name], 0)
+        findings = reported(said, informed, self._remedy_context, judgement) if said else ()
         diagnosis = with_faults(diagnose(node, scrapes, self._detection), findings)
-        return explain(diagnosis, self._diagnostics.get(node.name))
+        return explain(with_judgement(diagnosis, judgement), self._diagnostics.get(node.name))
 
     def _scrapes(self, node: Node) -> ScrapeState:
-        if isinstance(node.source, SavedPage):
-            return observe(ScrapeState(), Scrape(0, 0, node.source.result), node, self._detection)
         return self._scrapes_by_node.get(node.name) or ScrapeState()
+
+    def _note(self, node: Node, scrapes: ScrapeState, scrape: Scrape | None) -> ScrapeState:
+        checks = self._checks[node.name]
+        checks.note_agent_answer(scrapes.agent_answer)
+        if scrape:
+            scrapes = observe(scrapes, scrape, node, self._detection)
+            frozen_after = self._detection.frozen_after(scrapes.informed(node))
+            checks.note_page(node, scrapes, frozen_after, self._fleet_checks.rules)
+        self._scrapes_by_node[node.name] = scrapes
+        return scrapes
 
     async def _follow(self, node: Node) -> None:
         now = asyncio.get_running_loop().time
@@ -94,12 +119,9 @@ class Audit:
                 started = now()
                 result = await self._platform.scrape(node)
             scrape = Scrape(started, now(), result)
-            scrapes = await self._fetch_report(node, scrapes, result)
-            scrapes = self._scrapes_by_node[node.name] = observe(
-                scrapes, scrape, node, self._detection
-            )
+            scrapes = self._note(node, await self._fetch_report(node, scrapes, result), scrape)
         if not scrapes.agent_answer:
-            scrapes = self._scrapes_by_node[node.name] = await self._fetch_report(node, scrapes)
+            scrapes = self._note(node, await self._fetch_report(node, scrapes), None)
         if needs_diagnostics(diagnose(node, scrapes, self._detection)) and not scrapes.by_agent:
             async with self._limiter.take(scrapes):
                 self._diagnostics[node.name] = await self._platform.collect_diagnostics(node)

@@ -60,9 +60,7 @@ class Collector:
             nodes.note_agent_answer(state, answer)
         if is_outdated():
             return False
-        if scrape:
-            state.note_scrape(scrape)
-            nodes.faults.note_page(state)
+        nodes.note_scrape(state, scrape)
         if self.poller:
             self.poller.follow(state)
 

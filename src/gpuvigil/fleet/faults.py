@@ -56,13 +56,16 @@ class FleetFaults:
                 self._change(known, partial(known.node_faults.adopt, ledger, known.node.machine))
 
     def note_agent_answer(self, known: NodeState) -> None:
+        answer, judgement = known.scrapes.agent_answer, known.checks.judgement
         self._change(
-            known,
-            partial(known.node_faults.note_agent_answer, known.scrapes.agent_answer, known.node),
+            known, partial(known.node_faults.note_agent_answer, answer, known.node, judgement)
         )
 
     def note_page(self, known: NodeState) -> None:
-        self._change(known, partial(known.node_faults.note_page, known.node, known.scrapes))
+        self._change(
+            known,
+            partial(known.node_faults.note_page, known.node, known.scrapes, known.checks.judgement),
+        )
 
     def _change(self, known: NodeState, change: Callable[[float], None]) -> None:
         name, before = known.node.name, known.node_faults.tracked_faults

@@ -9,6 +9,7 @@ from gpuvigil.core.model.ledger import (
     Count,
     Ledger,
     with_accepted,
+    with_accepted_results,
     with_intervals,
     with_knowledge,
     with_recoveries,
@@ -45,11 +46,17 @@ class LedgerSync:
                 state.forget()
                 # A release by a clock that is ahead must not cover a fault that came after it.
                 if stamp <= now + _CLOCK_SLACK:
-                    state.node_faults.acknowledge(stamp if stamp <= now else self._adopted_at)
+                    state.node_faults.acknowledge(
+                        until := stamp if stamp <= now else self._adopted_at
+                    )
+                    state.checks.acknowledge(until)
         self._adopted_at = now
         for name in ledger.known_issues.keys() - nodes.ledger.known_issues.keys():
             if state := nodes.states.get(name):
                 state.recall(ledger)
+        for name in ledger.accepted.keys() | nodes.ledger.accepted.keys():
+            if state := nodes.states.get(name):
+                state.checks.adopt(ledger.accepted.get(name, ()))
         nodes.ledger = ledger
         nodes.faults.adopt(ledger)
         self._platform.remember({name: count.machine for name, count in ledger.counts.items()})
@@ -70,6 +77,8 @@ class LedgerSync:
         changed = with_accepted(with_recoveries(ledger, self._has_working_exporter), accepted)
         changed = with_knowledge(changed, counts, issues, self._nodes.has_every_node)
         changed = with_intervals(changed, intervals)
+        results = {name: it.checks.accepted for name, it in states if it.checks.has_accepted}
+        changed = with_accepted_results(changed, results)
         return None if changed == ledger else changed
 
     def _has_working_exporter(self, name: str) -> bool:

@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from gpuvigil.config.fleet import Config
 from gpuvigil.config.policy import open_policy
+from gpuvigil.core.checks.judgement import check_changes
+from gpuvigil.core.checks.node_checks import check_rules
 from gpuvigil.core.health.fault_findings import RemedyContext
 from gpuvigil.core.interfaces import Platform
 from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
@@ -14,6 +16,7 @@ from gpuvigil.core.model.events import Emit, changes, removal
 from gpuvigil.core.model.findings import Code, Finding
 from gpuvigil.core.model.inventory import Inventory, Node, is_chosen
 from gpuvigil.core.model.ledger import Ledger
+from gpuvigil.core.model.scrape import Scrape
 from gpuvigil.core.monitoring.causes import NO_METRICS_CODES, Diagnostics
 from gpuvigil.core.monitoring.diagnosis import Diagnosis, diagnose
 from gpuvigil.core.monitoring.node_state import NodeState, TrackingConfig
@@ -21,6 +24,7 @@ from gpuvigil.core.monitoring.prometheus_coverage import PrometheusCoverage
 from gpuvigil.core.remediation.budget import FleetCounts
 from gpuvigil.core.remediation.quarantine_budget import QuarantineBudget, quarantine_budget
 from gpuvigil.core.remediation.repair import RepairContext, repairable_finding
+from gpuvigil.fleet.checks import FleetChecks
 from gpuvigil.fleet.faults import FleetFaults
 
 _STARTING = Finding(
@@ -51,6 +55,8 @@ class FleetNodes:
         self.policy_source = open_policy(config.policy)
         self.policy = self.policy_source()
         self.remedy_context = RemedyContext(self.policy.xids, config.ledger_flags)
+        self.checks = FleetChecks(check_rules(self.policy.checks, config.ledger_flags))
+        self._clock = clock
         self._tracking = TrackingConfig(
             config.detection,
             config.watch.interval,
@@ -74,7 +80,9 @@ class FleetNodes:
         nodes = {it.name: it for it in inventory.nodes if is_chosen(it, self._only, self._selector)}
         is_first = _STARTING in self.inventory.findings
         self.inventory = replace(inventory, nodes=())
-        for name in self.states.keys() - nodes.keys():
+        gone = self.states.keys() - nodes.keys()
+        self.checks.note_inventory(nodes.values(), gone, self._clock())
+        for name in gone:
             self._failing.discard(name)
             findings = self.states.pop(name).findings
             if inventory.is_a_list:
@@ -97,6 +105,8 @@ class FleetNodes:
         """Reload the policy if its file has changed. Return whether the policy is another one."""
         before, self.policy = self.policy, self.policy_source()
         self.remedy_context = replace(self.remedy_context, xids=self.policy.xids)
+        if self.policy != before:
+            self.checks.rules = check_rules(self.policy.checks, self.remedy_context.flags)
         return self.policy != before
 
     def quarantine_budget(self) -> QuarantineBudget:
@@ -121,7 +131,17 @@ class FleetNodes:
         self, state: NodeState, answer: ReceivedReport | AgentUnreachable | None
     ) -> None:
         state.note_agent_answer(answer, self._now())
+        self._judge(state)
         self.faults.note_agent_answer(state)
+
+    def note_scrape(self, state: NodeState, scrape: Scrape | None) -> None:
+        """`scrape` is None for a node that has no exporter now."""
+        if scrape:
+            state.note_scrape(scrape)
+        state.note_page(self.checks.rules)
+        self._judge(state)
+        if scrape:
+            self.faults.note_page(state)
 
     def diagnose(self, state: NodeState) -> Diagnosis:
         return diagnose(state.node, state.scrapes, self._tracking.detection)
@@ -130,10 +150,13 @@ class FleetNodes:
         self, state: NodeState, diagnosis: Diagnosis, diagnostics: Diagnostics | None
     ) -> None:
         """End a check of the node."""
-        name, before = state.node.name, state.findings
+        name, before, checks_before = state.node.name, state.findings, state.judgement
         coverage = self.coverage if isinstance(self.coverage, PrometheusCoverage) else None
         shown = state.conclude(diagnosis, diagnostics, coverage, self.remedy_context, self._now())
         self.emit_changes(name, before, shown.findings)
+        if shown.checks is not checks_before:
+            for event in check_changes(name, checks_before, shown.checks):
+                self._emit(event)
         if shown.findings and repairable_finding(shown):
             self._failing.add(name)
         else:
@@ -145,6 +168,11 @@ class FleetNodes:
         if before != after:
             for event in changes(name, before, after):
                 self._emit(event)
+
+    def _judge(self, state: NodeState) -> None:
+        if self.states.get(state.node.name) is state:
+            state.checks.adopt(self.ledger.accepted.get(state.node.name, ()))
+            self.checks.judge(state.node, state.checks, self._clock())
 
     def _show_new_fault(self, state: NodeState) -> None:
         # A fault must not wait for the node's next check.

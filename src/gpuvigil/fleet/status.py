@@ -20,6 +20,7 @@ from gpuvigil.core.model.status import (
     HEARTBEAT,
     VERSION,
     BudgetStatus,
+    CheckStatus,
     FaultStatus,
     FindingStatus,
     NodeStatus,
@@ -59,7 +60,7 @@ class StatusWriter:
         for name, known in nodes.states.items():
             state = state_of(known.debounced.shown) if known.debounced else State.UNKNOWN
             is_quiet = state is State.OK and not any(map(_is_shown, known.findings))
-            if is_quiet or state is State.EXCLUDED:
+            if (is_quiet and not known.judgement.degraded) or state is State.EXCLUDED:
                 others[state.value].append(name)
             else:
                 troubled.append(_node_status(known, state, refusals.get(name), nodes.policy.xids))
@@ -156,4 +157,17 @@ def _node_status(
         tuple(faults),
         refusal.why.value if refusal else "",
         refusal.detail if refusal else "",
+        tuple(
+            CheckStatus(
+                it.check,
+                it.severity.value,
+                it.gpu,
+                it.described,
+                it.remedy,
+                it.result.id if it.result.id in known.checks.seen_at else "",
+            )
+            for it in known.judgement.found
+            if not it.is_released
+        ),
+        known.judgement.skipped,
     )

@@ -1,18 +1,20 @@
 """Parses the policy file. `docs/policy.schema.json` is generated from these types."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import force_setattr
 
+from gpuvigil.core.checks.registry import CHECKS, unknown_check
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.agent_report import Xid
+from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.labels import packed
 from gpuvigil.core.model.policy import Limit, Pool
 from gpuvigil.core.text import clipped
-from gpuvigil.formats.plain_yaml import read_plain_yaml
+from gpuvigil.formats.plain_yaml import Lines, read_plain_yaml
 from gpuvigil.formats.slurm.host_list import expanded
 from gpuvigil.formats.text import UnreadableError
 
@@ -34,6 +36,7 @@ _PLAIN_WORDS = {
     "`str`": "text",
 }
 
+_Kind = TypeVar("_Kind")
 Budget = (
     Annotated[int, Meta(ge=1)] | Annotated[str, Meta(extra_json_schema={"pattern": _LIMIT})] | None
 )
@@ -105,11 +108,30 @@ class PoolEntry(_Section, frozen=True):
         return Pool(self.name, labels, match.partition, _node_names(match.nodes), limit)
 
 
+class CheckEntry(_Section, frozen=True):
+    """A `failed` check is quarantined. A bare `off`, which YAML reads as false, works too."""
+
+    severity: Annotated[str | bool, Meta(extra_json_schema={"enum": [*Severity, False]})]
+
+    def __post_init__(self) -> None:
+        told = str(self.severity)
+        word = "off" if told.lower() in ("false", "no") else told.lower()
+        if word not in tuple(Severity):
+            raise ValueError(
+                f"`severity` is {clipped(told, 20)!r}: give off, note, degraded or failed"
+            )
+        force_setattr(self, "severity", word)
+
+
+_CheckNames = Meta(extra_json_schema={"propertyNames": {"enum": [*CHECKS]}})
+
+
 class PolicyFile(_Section, frozen=True):
     """The policy of gpuvigil. A node belongs to the first pool that matches it."""
 
     version: Annotated[int, Meta(ge=1, le=VERSION)]
     xids: Xids = Xids()
+    checks: Annotated[dict[str, CheckEntry], _CheckNames] = {}
     budgets: Budgets = Budgets()
     pools: Annotated[tuple[PoolEntry, ...], Meta(max_length=256)] = ()
 
@@ -117,35 +139,45 @@ class PolicyFile(_Section, frozen=True):
 def read_policy(text: str) -> PolicyFile:
     """Parse a policy. Raises UnreadableError, which names the key and the line."""
     document, lines = read_plain_yaml(text, _MOST_KIB, keep_empty_in="match")
-
-    def error_at(path: str, problem: str) -> UnreadableError:
-        keys = (f"{path}.{key}".removeprefix(".") for key in re.findall(r"`(.*?)`", problem))
-        line = next(
-            (lines[it] for it in (*keys, path, path.removesuffix("[...]")) if it in lines), 1
-        )
-        where = f"line {line}, `{path}`" if path else f"line {line}"
-        return UnreadableError(clipped(f"{where}: {problem}", 250))
-
+    keys = document if isinstance(document, dict) else {}
     # A newer file is likely to have new keys, so its version is the cause to name.
-    version = document.get("version") if isinstance(document, dict) else None
-    if isinstance(version, str) and version != str(VERSION):
-        raise error_at("version", f"it is {version}, and this release reads version {VERSION}")
-    try:
-        policy = msgspec.convert(document, PolicyFile, strict=False)
-    except msgspec.ValidationError as error:
-        problem, path = _PROBLEM.fullmatch(str(error)).groups("")  # type: ignore[union-attr]
-        for words, plain in _PLAIN_WORDS.items():
-            problem = problem.replace(words, plain)
-        raise error_at(path, problem) from None
+    if isinstance(version := keys.get("version"), str) and version != str(VERSION):
+        problem = f"it is {version}, and this release reads version {VERSION}"
+        raise _error_at(lines, "version", problem)
+    # msgspec's errors do not name the key of a dict.
+    for name, entry in checks.items() if isinstance(checks := keys.get("checks"), dict) else ():
+        if name not in CHECKS:
+            raise _error_at(lines, f"checks.{name}", unknown_check(name))
+        if not isinstance(entry, dict):
+            raise _error_at(lines, f"checks.{name}", "give its severity, as in {severity: failed}")
+        _converted(entry, CheckEntry, lines, f"checks.{name}")
+    policy = _converted(document, PolicyFile, lines)
     pools = [entry.pool for entry in policy.pools]
     for number, pool in enumerate(pools):
         for earlier in pools[:number]:
             if earlier.name == pool.name:
-                raise error_at(f"pools[{number}].name", f"two pools are named {pool.name}")
+                raise _error_at(lines, f"pools[{number}].name", f"two pools are named {pool.name}")
             if _covers(earlier, pool):
                 problem = f"no node can reach this pool: {earlier.name} matches all of them first"
-                raise error_at(f"pools[{number}].match", problem)
+                raise _error_at(lines, f"pools[{number}].match", problem)
     return policy
+
+
+def _converted(value: object, kind: type[_Kind], lines: Lines, where: str = "") -> _Kind:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        problem, path = _PROBLEM.fullmatch(str(error)).groups("")  # type: ignore[union-attr]
+        for words, plain in _PLAIN_WORDS.items():
+            problem = problem.replace(words, plain)
+        raise _error_at(lines, f"{where}.{path}".strip("."), problem) from None
+
+
+def _error_at(lines: Lines, path: str, problem: str) -> UnreadableError:
+    keys = (f"{path}.{key}".removeprefix(".") for key in re.findall(r"`(.*?)`", problem))
+    line = next((lines[it] for it in (*keys, path, path.removesuffix("[...]")) if it in lines), 1)
+    where = f"line {line}, `{path}`" if path else f"line {line}"
+    return UnreadableError(clipped(f"{where}: {problem}", 250))
 
 
 def policy_schema() -> dict[str, Any]:

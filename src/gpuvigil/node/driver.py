@@ -7,6 +7,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from gpuvigil.node.sysfs.files import number_in, text_of
+
 LIBRARY = "libnvidia-ml.so.1"
 """With this bare name, the dynamic loader searches its own path."""
 OPERATOR_ROOT = "run/nvidia/driver"
@@ -42,16 +44,20 @@ def loaded_module(host_root: Path) -> Module | None:
     with suppress(OSError):
         # sysfs gives the folder a new inode number each time.
         load = str(folder.stat().st_ino)
-        state = _text(folder / "initstate")
+        state = text_of(folder / "initstate")
         is_live = state == "live" if state else (folder / "refcnt").exists()
-        return Module(_text(folder / "version"), load) if is_live else None
+        return Module(text_of(folder / "version"), load) if is_live else None
     # WSL2 has no module, and a sandbox such as gVisor has no sysfs of the host's.
     signs = (host_root / "dev/dxg", host_root / "proc/driver/nvidia/version")
     return Module() if any(map(os.path.exists, signs)) else None
 
 
 def boot_id(host_root: Path) -> str:
-    return _text(host_root / "proc/sys/kernel/random/boot_id")
+    return text_of(host_root / "proc/sys/kernel/random/boot_id")
+
+
+def uptime(host_root: Path) -> float | None:
+    return number_in(text_of(host_root / "proc/uptime"))
 
 
 def library_under(root: Path) -> Path | None:
@@ -91,9 +97,3 @@ def _resolve_within(root: Path, name: str) -> Path | None:
         else:
             path /= part
     return None if parts else path
-
-
-def _text(file: Path) -> str:
-    with suppress(OSError, UnicodeError):
-        return file.read_text().strip()
-    return ""

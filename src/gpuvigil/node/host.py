@@ -4,6 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpuvigil.node.sysfs.files import children
+
 _NVIDIA = "0x10de"
 # VGA and 3D controllers. An NVSwitch is a bridge, 0x0680.
 _GPU_CLASSES = ("0x0300", "0x0302")
@@ -22,11 +24,11 @@ class HostGpus:
 def read_host(root: Path) -> HostGpus:
     bus = root / "sys/bus/pci/devices"
     driver = root / "proc/driver/nvidia"
-    on_bus = [device for device in _children(bus) if _is_gpu(device)]
+    on_bus = [device for device in children(bus) if _is_gpu(device)]
     virtual = {device.name for device in on_bus if (device / "physfn").is_symlink()}
     passed_through = {device.name for device in on_bus if _is_passed_through(device)} - virtual
     # The driver still lists a GPU that has left the bus. Reading its files would log an error.
-    known = {device.name for device in (*on_bus, *_children(driver / "gpus"))}
+    known = {device.name for device in (*on_bus, *children(driver / "gpus"))}
     wsl = (root / "dev/dxg").exists()
     return HostGpus(
         addresses=tuple(sorted(known - virtual - passed_through)),
@@ -48,12 +50,6 @@ def is_silent(root: Path, address: str) -> bool:
             with (device / "config").open("rb", buffering=0) as config:
                 return config.read(4) == b"\xff" * 4
     return False
-
-
-def _children(directory: Path) -> list[Path]:
-    with suppress(OSError):
-        return list(directory.iterdir())
-    return []
 
 
 def _is_gpu(device: Path) -> bool:

@@ -2,20 +2,31 @@
 
 import fcntl
 import json
+import logging
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
+
+import msgspec
 
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.node.driver import boot_id
 
+log = logging.getLogger(__name__)
+
 PAUSE_VERSION = CLOCK_VERSION = 1
 LEDGER, LEAD_LOCK = "ledger.json", "lead.lock"
 _NVML_LOCK = "nvml.lock"
+
+_Stored = TypeVar("_Stored")
+
+
+class _Versioned(msgspec.Struct):
+    version: int
 
 
 class StateFolder:
@@ -28,6 +39,32 @@ class StateFolder:
         with _explained("read", self.folder / name), suppress(FileNotFoundError):
             return (self.folder / name).read_bytes()
         return None
+
+    def load(
+        self, name: str, kind: type[_Stored], version: int
+    ) -> tuple[_Stored | None, str | None]:
+        """Return a JSON file, or why it is lost. An unreadable one is kept as `*.unread`."""
+        try:
+            if (data := self.read(name)) is None:
+                return None, None
+        except PlatformError as error:
+            return None, str(error)
+        try:
+            if (found := msgspec.json.decode(data, type=_Versioned).version) == version:
+                return msgspec.json.decode(data, type=kind), None
+            trouble = f"has version {found}, and this release reads {version}"
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            trouble = f"is damaged ({error})"
+        with suppress(PlatformError):
+            self.write(aside := f"{name}.unread", data)
+            log.warning("%s %s; a copy is kept as %s", self.folder / name, trouble, aside)
+        return None, f"{self.folder / name} {trouble}"
+
+    def changed_at(self, name: str) -> int:
+        """Return when a file was last written, or 0 if there is none."""
+        with suppress(OSError):
+            return (self.folder / name).stat().st_mtime_ns
+        return 0
 
     def write(self, name: str, data: bytes) -> None:
         """Write a file atomically, and sync it to disk before returning."""

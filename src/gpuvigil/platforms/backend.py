@@ -1,6 +1,6 @@
 """What a platform gives to the commands. A part that it does not have is None."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -16,6 +16,8 @@ from gpuvigil.core.health.node_condition import NodeConditions
 from gpuvigil.core.interfaces import Isolator, LeaderElection, Restarter, Store
 from gpuvigil.core.model.events import Event
 from gpuvigil.core.model.inventory import Node
+from gpuvigil.node.agent.check_file import checked_nodes
+from gpuvigil.node.state import StateFolder
 from gpuvigil.platforms.command_isolator import CommandIsolator, RecordedMarks
 from gpuvigil.storage.file_store import FileStore
 
@@ -78,6 +80,8 @@ class SavedState:
     isolator: Isolator | None = None
     has_marks_of_nodes: bool = False
     """Nodes can mark themselves, so there may be marks that this ledger does not know."""
+    own_nodes: Collection[str] = ()
+    """This host, if its agent or its health check uses the same state folder."""
 
 
 class BackendFactory(Protocol):
@@ -122,7 +126,9 @@ def refuse_mark_commands(config: Config, platform: str) -> None:
 @asynccontextmanager
 async def saved_state_without_scheduler(config: Config) -> AsyncIterator[SavedState]:
     store = existing_file_store(config)
-    yield SavedState(store, RecordedMarks(store))
+    yield SavedState(
+        store, RecordedMarks(store), own_nodes=checked_nodes(StateFolder(store.folder))
+    )
 
 
 def existing_file_store(config: Config) -> FileStore:

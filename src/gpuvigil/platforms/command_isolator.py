@@ -206,4 +206,4 @@ def _address_of(node: Node) -> str:
 def _reason(faults: Sequence[Fault]) -> str:
     """Return one word with no text from the node, since ssh passes it to a shell."""
     fault = max(faults, key=priority)
-    return fault.code.value if fault.xid is None else f"xid-{fault.xid}"
+    return fault.what if fault.xid is None else f"xid-{fault.xid}"

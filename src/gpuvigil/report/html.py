@@ -20,6 +20,7 @@ SIGNS = {
     GpuDisplayState.PROVEN: "\u2713",
     GpuDisplayState.UNPROVEN: "~",
     GpuDisplayState.FAULTY: "!",
+    GpuDisplayState.DEGRADED: "\u25bc",
     GpuDisplayState.MISSING: "\u2715",
     GpuDisplayState.FROZEN: "=",
     GpuDisplayState.INCOMPLETE: "\u00bd",
@@ -42,8 +43,9 @@ def render_html(report: Report, refresh: float | None = None) -> str:
         finalize=_as_text,
     )
     order = list(State)
-    troubled = [node for node in report.nodes if node.state not in (State.OK, State.EXCLUDED)]
-    healthy = [node for node in report.nodes if node.state is State.OK]
+    included = [node for node in report.nodes if node.state is not State.EXCLUDED]
+    troubled = [node for node in included if node.state is not State.OK or node.checks.degraded]
+    healthy = [node for node in included if node.state is State.OK and not node.checks.degraded]
     return environment.get_template("report.html.j2").render(
         report=report,
         time=f"{report.time.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC",
@@ -65,4 +67,5 @@ def _as_text(value: object) -> object:
 
 
 def _codes(node: NodeReport) -> list[str]:
-    return list(dict.fromkeys(it.code for it in node.findings if it.kind is not Kind.NOTE))
+    codes = (it.code.value for it in node.findings if it.kind is not Kind.NOTE)
+    return list(dict.fromkeys((*codes, *(it.check for it in node.checks.degraded))))

@@ -5,9 +5,10 @@ from datetime import UTC
 
 from msgspec.structs import asdict
 
+from gpuvigil.core.checks.judgement import CheckFinding
 from gpuvigil.core.model.findings import Finding
 from gpuvigil.core.monitoring.report import NodeReport, Report
-from gpuvigil.report.summary import caveat, headline
+from gpuvigil.report.summary import caveat, headline, lacking_fields
 
 SCHEMA = 1
 
@@ -23,6 +24,7 @@ def render_json(report: Report) -> str:
         "not_checked": report.not_checked,
         "gpus": asdict(report.gpus),
         "findings": [_finding(finding) for finding in report.findings],
+        "fields_lacking": lacking_fields(report),
         "nodes": [_node(node) for node in report.nodes],
     }
     # ASCII only, so that no label can send control codes to a terminal.
@@ -38,6 +40,18 @@ def _node(node: NodeReport) -> dict[str, object]:
         "gpus": asdict(node.gpus),
         "devices": [asdict(device) for device in node.devices],
         "findings": [_finding(finding) for finding in node.findings],
+        "checks": [_check(it) for it in node.checks.found],
+        "checks_skipped": sorted(node.checks.skipped),
+    }
+
+
+def _check(found: CheckFinding) -> dict[str, object]:
+    return {
+        "check": found.check,
+        "severity": found.severity,
+        "gpu": found.gpu,
+        "evidence": found.evidence,
+        "remedy": found.remedy,
     }
 
 

@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from msgspec.structs import asdict
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from gpuvigil import __version__
+from gpuvigil.core.checks.registry import CHECKS
 from gpuvigil.core.health.fault_names import status_command
+from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.events import Event, EventType
 from gpuvigil.core.model.findings import Code, Kind
 from gpuvigil.core.model.inventory import State
@@ -16,6 +19,7 @@ from gpuvigil.core.model.ledger import Ledger, Outcome
 from gpuvigil.core.model.restart_targets import Refusal, SkipReason
 from gpuvigil.core.model.status import NodeStatus
 from gpuvigil.core.monitoring.report import Report
+from gpuvigil.report.summary import degraded_gpus
 
 _MARK_ACTIONS = (
     "taint",
@@ -96,6 +100,7 @@ class WatchMetrics:
             ["node", "code", "kind"],
             {(node, code, code.kind): 1 for node, code in standing if code.kind is not Kind.NOTE},
         )
+        yield from self._checks()
         yield _gauge(
             "node_refused",
             "1 for each failing node on which the watch does not act, with the reason.",
@@ -146,6 +151,38 @@ class WatchMetrics:
         ):
             yield GaugeMetricFamily(f"gpuvigil_{name}", about, value or 0)
 
+    def _checks(self) -> Iterator[Metric]:
+        nodes = self.report.nodes
+        found = [(node.name, it) for node in nodes for it in node.checks.found]
+        counts = Counter(it[1:] for it in {(name, it.check, it.severity) for name, it in found})
+        shown = [it for it in Severity if it is not Severity.OFF]
+        yield _gauge(
+            "checks",
+            "Nodes on which each check finds something, by severity.",
+            ["check", "severity"],
+            {it: counts[it] for it in (*product(CHECKS, shown), *counts)},
+        )
+        skipped = Counter(name for node in nodes for name in node.checks.skipped)
+        yield _gauge(
+            "checks_skipped",
+            "Nodes on which each check could not be judged.",
+            ["check"],
+            {(name,): skipped[name] for name in CHECKS},
+        )
+        yield _gauge(
+            "node_check",
+            "1 for each degraded or failed check of a GPU or a port, with its fix.",
+            ["node", "check", "severity", "part", "UUID", "fix"],
+            {
+                (name, it.check, it.severity, it.part, it.gpu or "", it.fix): 1
+                for name, it in found
+                if it.severity is not Severity.NOTE
+            },
+        )
+        yield GaugeMetricFamily(
+            "gpuvigil_gpus_degraded", "GPUs with a degraded check.", degraded_gpus(self.report)
+        )
+
     def _for_alert_texts(self) -> Iterator[Metric]:
         yield _gauge(
             "info",
@@ -166,7 +203,7 @@ class WatchMetrics:
         yield _gauge(
             "gpu_fault",
             "1 for each GPU fault, with its fix.",
-            ["node", "gpu", "UUID", "code", "xid", "fix"],
+            ["node", "gpu", "UUID", "code", "xid", "check", "fix"],
             {
                 (
                     node.name,
@@ -174,6 +211,7 @@ class WatchMetrics:
                     it.fault.gpu,
                     it.fault.code,
                     "" if it.fault.xid is None else str(it.fault.xid),
+                    it.fault.check,
                     it.fix if it.healthy_since is None else "nothing, since it has recovered",
                 ): 1
                 for node, it in faults

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from gpuvigil.core.health.fault_names import described, release_command, status_command
+from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.inventory import State
 from gpuvigil.core.model.ledger import Attempt
 from gpuvigil.core.model.status import FindingStatus, NodeStatus, WatchStatus
@@ -74,6 +75,10 @@ def _node_counts(watch: WatchStatus) -> str:
     states = Counter(node.state for node in watch.nodes)
     states.update({state: len(names) for state, names in watch.others.items()})
     parts = ", ".join(f"{states[it]:,} {it}" for it in State if states[it])
+    degraded = sum(
+        any(it.severity == Severity.DEGRADED for it in node.checks) for node in watch.nodes
+    )
+    parts += f"; {degraded:,} degraded" if degraded else ""
     return f"{counted(states.total(), 'node')}: {parts}".removesuffix(": ")
 
 
@@ -100,6 +105,7 @@ def _node(
             yield f"    to use it anyway: `{command}`"
     for finding in findings.values():
         yield from _finding(finding, "  ", with_remedies)
+    yield from _checks(node, with_remedies)
 
     yield from (f"  mark: {mark}" for mark in marks)
     if not marks and (node.faults or node.state == State.FAULTY):
@@ -112,6 +118,16 @@ def _node(
         yield from _remedy("  next: ", step)
     elif node.state in (State.FAULTY, State.BLIND, State.UNKNOWN):
         yield "  next: see its findings in the watch's report, or audit this node"
+
+
+def _checks(node: NodeStatus, with_remedies: bool) -> Iterator[str]:
+    """A failed check is shown by its fault."""
+    for check in (it for it in node.checks if it.severity != Severity.FAILED):
+        yield f"  {check.check} ({check.severity}): {check.evidence}"
+        if with_remedies:
+            yield from _remedy("    fix: ", check.remedy)
+    if with_remedies and node.checks_skipped:
+        yield f"  checks not judged: {', '.join(node.checks_skipped)}"
 
 
 def _finding(finding: FindingStatus, indent: str, with_remedy: bool) -> Iterator[str]:

@@ -12,6 +12,8 @@ from gpuvigil.report.status import steps_done
 from gpuvigil.report.times import Stamps
 from gpuvigil.storage.ledger_json import unpack_evidence
 
+_CHECK_KEYS = ("check", "severity", "gpu", "evidence", "remedy")
+
 
 def status_json(overview: Overview, stamp: Stamps, node: str | None) -> str:
     ledger, watch = overview.ledger, overview.watch
@@ -57,6 +59,8 @@ def _node(overview: Overview, node: NodeStatus) -> dict[str, object]:
         "reason": node.reason or None,
         "findings": msgspec.to_builtins(node.findings),
         "faults": [_fault(it.fault) | _recovery(overview, node, it) for it in node.faults],
+        "checks": [{key: getattr(it, key) for key in _CHECK_KEYS} for it in node.checks],
+        "checks_skipped": sorted(node.checks_skipped),
         "marks": marks,
         "why_no_mark": overview.why_no_mark(node) if node.faults and not marks else None,
         "refusal": node.refusal or None,
@@ -73,6 +77,7 @@ def _fault(fault: Fault) -> dict[str, object]:
         "dra_device": fault.dra_device or None,
         "code": fault.code,
         "xid": fault.xid,
+        "check": fault.check or None,
         "detail": fault.detail,
     }
 

@@ -1,11 +1,14 @@
 """Computes the headline and the groups of findings for the table and the HTML page."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
-from gpuvigil.core.model.findings import RANK, Code, Finding, Kind
+from gpuvigil.core.checks.registry import CHECKS, fields_of
+from gpuvigil.core.model.check_report import Severity
+from gpuvigil.core.model.findings import RANK, Code, Kind
 from gpuvigil.core.model.inventory import State
 from gpuvigil.core.monitoring.diagnosis import Device
 from gpuvigil.core.monitoring.report import NodeReport, Report
@@ -21,6 +24,7 @@ class GpuDisplayState(StrEnum):
     PROVEN = "proven"
     UNPROVEN = "exported, not proven fresh"
     FAULTY = "faulty"
+    DEGRADED = "degraded"
     MISSING = "not exported"
     FROZEN = "frozen"
     INCOMPLETE = "incomplete or wrong"
@@ -29,11 +33,16 @@ class GpuDisplayState(StrEnum):
     AWAY = "paused or down"
 
 
+_SEEN = (GpuDisplayState.PROVEN, GpuDisplayState.UNPROVEN)
+
+
 @dataclass(frozen=True)
 class Group:
-    """All findings of one code."""
+    """All findings of one code, or all results of one check with one severity."""
 
-    code: Code
+    code: str
+    kind: str
+    """The finding's kind, or the result's severity."""
     nodes: list[str]
     evidence: dict[str, list[str]]
     """Each evidence text, with the nodes that have it."""
@@ -44,7 +53,9 @@ class Group:
         return WHOLE_FLEET if self.nodes == [WHOLE_FLEET] else counted(len(self.nodes), "node")
 
 
-def gpu_states(node: NodeReport) -> Iterator[tuple[GpuDisplayState, Device | None]]:
+def gpu_states(
+    node: NodeReport, with_checks: bool = True
+) -> Iterator[tuple[GpuDisplayState, Device | None]]:
     """Yield a state for each GPU that exists or should exist."""
     if node.state is State.EXCLUDED:
         return
@@ -52,8 +63,13 @@ def gpu_states(node: NodeReport) -> Iterator[tuple[GpuDisplayState, Device | Non
         absent = GpuDisplayState.AWAY
     else:
         absent = GpuDisplayState.UNSEEN if node.gpus.exported is None else GpuDisplayState.MISSING
+    degraded = {it.gpu for it in node.checks.degraded} if with_checks else ()
     for device in node.devices:
-        yield _gpu_state(device, node, absent), device
+        state = _gpu_state(device, node, absent)
+        yield (
+            GpuDisplayState.DEGRADED if device.uuid in degraded and state in _SEEN else state,
+            device,
+        )
     for _ in range(len(node.devices), node.gpus.expected or 0):
         yield absent, None
 
@@ -75,13 +91,25 @@ def _gpu_state(device: Device, node: NodeReport, absent: GpuDisplayState) -> Gpu
     return GpuDisplayState.PROVEN if device.fresh else GpuDisplayState.UNPROVEN
 
 
-def count_gpu_states(report: Report) -> Counter[GpuDisplayState]:
-    return Counter(mark for node in report.nodes for mark, _ in gpu_states(node))
+def count_gpu_states(report: Report, with_checks: bool = True) -> Counter[GpuDisplayState]:
+    return Counter(mark for node in report.nodes for mark, _ in gpu_states(node, with_checks))
+
+
+def degraded_gpus(report: Report) -> int:
+    return len({it.gpu for node in report.nodes for it in node.checks.degraded if it.gpu})
 
 
 def headline(report: Report) -> str:
-    """Return a headline such as "142 of 144 GPUs proven". It claims only what was checked."""
-    counts = count_gpu_states(report)
+    """Return a headline such as "144 of 144 GPUs proven, 2 GPUs degraded"."""
+    gpus = degraded_gpus(report)
+    nodes = sum(any(not it.gpu for it in node.checks.degraded) for node in report.nodes)
+    counts = (gpus, "GPU"), (nodes, "node")
+    return ", ".join((_coverage(report), *(f"{counted(*it)} degraded" for it in counts if it[0])))
+
+
+def _coverage(report: Report) -> str:
+    """It claims only what was checked. A degraded GPU is still monitored."""
+    counts = count_gpu_states(report, with_checks=False)
     total = max(counts.total(), report.gpus.expected or 0)
     if not total:
         return "no GPU seen"
@@ -111,21 +139,44 @@ def node_counts(report: Report) -> str:
 
 
 def groups(report: Report) -> list[Group]:
-    by_code = defaultdict[Code, list[tuple[str, Finding]]](list)
-    for finding in report.findings:
-        by_code[finding.code].append((WHOLE_FLEET, finding))
+    """Return the findings, with the degraded checks between the problems and the notes."""
+    rows = defaultdict[tuple[bool, float, str, str], list[tuple[str, str, str]]](list)
+    for name, findings in (
+        (WHOLE_FLEET, report.findings),
+        *((it.name, it.findings) for it in report.nodes),
+    ):
+        for it in findings:
+            rows[it.kind is Kind.NOTE, RANK[it.code], it.code, it.kind].append(
+                (name, it.evidence, it.remedy)
+            )
     for node in report.nodes:
-        for finding in node.findings:
-            by_code[finding.code].append((node.name, finding))
+        # A failed or released one is shown by its finding.
+        for each in node.checks.found:
+            if each.severity is not Severity.FAILED and not each.is_released:
+                key = each.severity is Severity.NOTE, math.inf, each.check, each.severity
+                rows[key].append((node.name, each.described, each.remedy))
     return [
         Group(
             code,
-            list(dict.fromkeys(name for name, _ in found)),
-            _names_by_text([(finding.evidence, name) for name, finding in found]),
-            _names_by_text([(finding.remedy, name) for name, finding in found]),
+            kind,
+            list(dict.fromkeys(name for name, _, _ in found)),
+            _names_by_text([(evidence, name) for name, evidence, _ in found]),
+            _names_by_text([(remedy, name) for name, _, remedy in found]),
         )
-        for code, found in sorted(by_code.items(), key=lambda item: RANK[item[0]])
+        for (_, _, code, kind), found in sorted(rows.items())
     ]
+
+
+def skipped_checks(report: Report) -> dict[str, list[str]]:
+    """Return the checks that were not judged, by the number of nodes as a text."""
+    nodes = Counter(name for node in report.nodes for name in node.checks.skipped)
+    return _names_by_text([(counted(nodes[name], "node"), name) for name in CHECKS if nodes[name]])
+
+
+def lacking_fields(report: Report) -> dict[str, tuple[str, ...]]:
+    """Return the fields that a counters file needs for each check that was skipped without them."""
+    lacking = {name for node in report.nodes for name in node.checks.lacking_fields}
+    return {name: fields_of(*check.needs) for name, check in CHECKS.items() if name in lacking}
 
 
 def unavailable_nodes(report: Report) -> dict[str, list[str]]:

@@ -6,6 +6,7 @@ from itertools import islice
 
 import click
 
+from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.findings import Kind
 from gpuvigil.core.model.inventory import State
 from gpuvigil.core.monitoring.report import Report, Verdict
@@ -15,7 +16,12 @@ from gpuvigil.report import summary
 from gpuvigil.report.steps import steps
 
 _VERDICT_COLOURS = {Verdict.OK: "green", Verdict.FAILING: "red", Verdict.UNKNOWN: "yellow"}
-_KIND_COLOURS = {Kind.GPU: "magenta", Kind.MONITORING: "red", Kind.SIGHT: "yellow", Kind.NOTE: None}
+_KIND_COLOURS: dict[str, str] = {
+    Kind.GPU: "magenta",
+    Kind.MONITORING: "red",
+    Kind.SIGHT: "yellow",
+    Severity.DEGRADED: "yellow",
+}
 _MOST_ROWS = 10
 _MOST_REMEDIES = 3
 _MOST_NAMES = 8
@@ -45,15 +51,35 @@ def _lines(report: Report, width: int) -> Iterator[str]:
         yield ""
         yield click.style("not covered", bold=True)
         yield from _rows(absences, width)
-    if healthy := [node.name for node in report.nodes if node.state is State.OK]:
+    yield from _skipped(report, width)
+    if healthy := [
+        it.name for it in report.nodes if it.state is State.OK and not it.checks.degraded
+    ]:
         yield ""
         label = click.style("ok", fg="green", bold=True) + "  "
         yield from _wrap(_words(listed(healthy, _MOST_NAMES)), width, label)
 
 
+def _skipped(report: Report, width: int) -> Iterator[str]:
+    if not (skipped := summary.skipped_checks(report)):
+        return
+    yield ""
+    yield click.style("checks not judged", bold=True)
+    for nodes, names in islice(skipped.items(), _MOST_ROWS):
+        yield from _wrap(_words(", ".join(names)), width, f"  on {nodes}: ")
+    if lacking := summary.lacking_fields(report):
+        fields = listed([*dict.fromkeys(it[0] for it in lacking.values())], 2)
+        advice = (
+            f"For {counted(len(lacking), 'check')}, the exporter's page lacks {fields}. For a "
+            "counters file with all fields, run `gpuvigil checks --counters VERSION` with your "
+            "version of DCGM."
+        )
+        yield from _wrap(_step_words(steps(advice)[0]), width, "  ")
+
+
 def _group(group: summary.Group, width: int) -> Iterator[str]:
-    code = click.style(group.code, fg=_KIND_COLOURS[group.code.kind], bold=True)
-    yield f"{code}  {click.style(f'{group.code.kind}, {group.scope}', dim=True)}"
+    code = click.style(group.code, fg=_KIND_COLOURS.get(group.kind), bold=True)
+    yield f"{code}  {click.style(f'{group.kind}, {group.scope}', dim=True)}"
     yield from _rows(group.evidence, width)
     for remedy, names in islice(group.remedies.items(), _MOST_REMEDIES):
         label = "  Do: "

@@ -1,9 +1,11 @@
-"""The demo's fleet: four faults, and healthy nodes that a simple check would report as broken."""
+"""The demo's fleet: six faults, and healthy nodes that a simple check would report as broken."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 
+from gpuvigil.core.checks.past import CheckTimes
+from gpuvigil.core.checks.signals import PCIE_WIDTH
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.scrape import GPU_UTIL, LAST_XID
 from gpuvigil.sim import agent
@@ -14,21 +16,28 @@ from gpuvigil.sim.host import SimHost
 COLLECT_INTERVAL = 1.0
 GPUS_PER_NODE = 8
 NODES = 18
-BLIND_HOSTENGINE, BREAKING = "gpu-03", "gpu-12"
+BLIND_HOSTENGINE, BREAKING, LOST_PORT = "gpu-03", "gpu-12", "gpu-14"
+_PORTS = 8
 
 
 @dataclass(frozen=True)
 class DemoNode:
     host: SimHost
     description: str
-    faults: tuple[Code, ...] = ()
+    faults: tuple[str, ...] = ()
+    """The codes of its findings, and the names of its checks."""
 
 
 def demo_fleet() -> tuple[list[SimHost], list[DemoNode]]:
     names = [f"gpu-{number:02}" for number in range(1, NODES + 1)]
     fleet = [SimHost(name, gpus_of(name, GPUS_PER_NODE), COLLECT_INTERVAL) for name in names]
     idle, blind, mig, frozen, mixed, incomplete, shared, short, reloading, old_xid = fleet[1:11]
+    narrow, lost_port = fleet[12:14]
 
+    for host in fleet:
+        host.gpus = [replace(gpu, has_check_fields=True) for gpu in host.gpus]
+        host.add_ports(_PORTS)
+    narrow.gpus[6].overrides = ((PCIE_WIDTH, 8),)
     idle.gpus = [replace(gpu, busy=False) for gpu in idle.gpus]
     mig.gpus[:4] = [replace(gpu, mig_instances=7) for gpu in mig.gpus[:4]]
     mixed.gpus[6:] = [
@@ -56,7 +65,9 @@ def demo_fleet() -> tuple[list[SimHost], list[DemoNode]]:
         DemoNode(frozen, "serves the same values for ever", (Code.EXPORTER_FROZEN,)),
         DemoNode(incomplete, "lost one field of one GPU", (Code.FIELD_MISSING,)),
         DemoNode(short, "exports 7 of its 8 GPUs", (Code.GPU_MISSING,)),
-        DemoNode(idle, "is idle: only the energy counters move"),
+        DemoNode(narrow, "has a GPU on half of its PCIe lanes", ("pcie-width",)),
+        DemoNode(lost_port, "has lost an InfiniBand port", ("nic-down",)),
+        DemoNode(idle, "is idle: only the energy counters move, and PCIe is at generation 1"),
         DemoNode(mig, "has MIG on four GPUs, and so no utilisation there"),
         DemoNode(mixed, "has two models with different fields"),
         DemoNode(shared, "is time-sliced, with a row for each pod"),
@@ -68,7 +79,12 @@ def demo_fleet() -> tuple[list[SimHost], list[DemoNode]]:
 @asynccontextmanager
 async def running(fleet: list[SimHost]) -> AsyncIterator[dict[str, agent.SimAgent]]:
     """Start the fleet's servers. Yield the agents, by node."""
-    agents = {host.name: agent.SimAgent(host) for host in fleet if host.name == BREAKING}
+    with_agent = (host for host in fleet if host.name in (BREAKING, LOST_PORT))
+    agents = {host.name: agent.SimAgent(host, check_times=CheckTimes()) for host in with_agent}
+    # Its agent has seen the port up.
+    del agents[LOST_PORT].host.ports["mlx5_3"]
+    for each in agents.values():
+        each.settle()
     async with (
         serving([host.exporter for host in fleet]),
         agent.serving([*agents.values()]),

@@ -3,10 +3,23 @@
 import uuid
 from dataclasses import dataclass
 
-from gpuvigil.core.model.scrape import ENERGY, ENGINE_ACTIVE, GPU_UTIL, ROW_REMAP_FAILURE
+from gpuvigil.core.checks import signals
+from gpuvigil.core.model.scrape import ENERGY, ENGINE_ACTIVE, GPU_UTIL, MIG_MODE, ROW_REMAP_FAILURE
 from gpuvigil.core.monitoring.symptoms import NOT_ON_MIG
 
 H100 = "NVIDIA H100 80GB HBM3"
+NVLINKS = 18
+_ZERO_IF_HEALTHY = (
+    signals.ECC_CORRECTED,
+    signals.ECC_UNCORRECTED,
+    signals.REMAP_PENDING,
+    signals.FULL_BANKS,
+    signals.SRAM_EXCEEDED,
+    signals.BRAKE_TIME,
+    *signals.THERMAL_TIMES,
+    *signals.NVLINK_REPLAYS,
+    *signals.NVLINK_CRC_ERRORS,
+)
 _NOT_ON_VGPU = ("TEMP", "POWER", "ENERGY", "REMAP", "PROF")
 
 
@@ -22,6 +35,10 @@ class SimGpu:
     frozen: bool = False
     lost_fields: frozenset[str] = frozenset()
     overrides: tuple[tuple[str, float], ...] = ()
+    has_check_fields: bool = False
+    """The exporter has the counters file for the checks."""
+    links_down: int = 0
+    """A bit mask of its NVLinks."""
 
     @property
     def uuid(self) -> str:
@@ -62,6 +79,8 @@ class SimGpu:
             "DCGM_FI_PROF_PCIE_TX_BYTES": int(3e8 * load),
             "DCGM_FI_PROF_PCIE_RX_BYTES": int(9e8 * load),
         }
+        if self.has_check_fields:
+            values |= self._check_fields()
         values.update(self.overrides)
         absent = set(self.lost_fields)
         if self.mig_instances:
@@ -69,6 +88,23 @@ class SimGpu:
         if self.virtual:
             absent |= {name for name in values if any(part in name for part in _NOT_ON_VGPU)}
         return {name: value for name, value in values.items() if name not in absent}
+
+    def _check_fields(self) -> dict[str, float]:
+        return {
+            **dict.fromkeys(_ZERO_IF_HEALTHY, 0),
+            signals.ECC_MODE: 1,
+            signals.CLOCK_EVENTS: 0 if self.busy else 1,
+            signals.MAX_SM_CLOCK: 1980,
+            signals.SLOWDOWN_TEMP: 89,
+            signals.POWER_LIMIT: 700,
+            signals.PCIE_WIDTH: 16,
+            signals.PCIE_MAX_WIDTH: 16,
+            signals.PCIE_GEN: 5 if self.busy else 1,
+            signals.PCIE_MAX_GEN: 5,
+            signals.FABRIC_STATUS: 3,
+            signals.NVLINK_STATE: 1 - self.links_down % 2,
+            MIG_MODE: int(self.mig_instances > 0),
+        }
 
 
 def gpus_of(host: str, count: int = 8) -> list[SimGpu]:

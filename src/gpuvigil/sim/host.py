@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from gpuvigil.core.checks import signals
 from gpuvigil.sim.exporter import SimExporter
 from gpuvigil.sim.gpu import SimGpu
 from gpuvigil.sim.hostengine import SimHostengine
@@ -18,10 +19,16 @@ class SimHost:
         self.name = name
         self.gpus = gpus
         self.driver_up = True
+        self.ports: dict[str, dict[str, float]] = {}
+        """The signals of each NIC's only port. Only an agent reads them."""
         self.hostengine = SimHostengine()
         self.exporter = SimExporter(name, [], interval)
         self.hostengine_log = ""
         self.exporter_log = ""
+
+    def add_ports(self, count: int) -> None:
+        healthy = {signals.PORT_RATE: 400.0, signals.PORT_UP: 1.0, signals.LINK_DOWNED: 0.0}
+        self.ports = {f"mlx5_{number}": dict(healthy) for number in range(count)}
 
     def boot(self) -> None:
         self.start_hostengine()

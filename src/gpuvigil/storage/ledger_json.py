@@ -31,8 +31,8 @@ def read_ledger(text: str | None) -> Ledger:
             raise UnreadableError(
                 f"it has version {version}, and this release reads 1 to {VERSION}"
             )
-        # Version 2 only adds quarantines. It has its own number so that an older release does not
-        # drop them.
+        # Version 2 only adds quarantines, and version 3 failed and accepted checks. They have their
+        # own numbers so that an older release does not drop them.
         ledger = replace(msgspec.json.decode(text, type=Ledger), version=VERSION)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise UnreadableError(f"it is damaged ({error})") from None

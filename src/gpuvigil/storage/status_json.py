@@ -4,34 +4,20 @@ import gzip
 from collections import defaultdict
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.interfaces import Store
 from gpuvigil.core.model.status import VERSION, WatchStatus
-from gpuvigil.formats.text import UnreadableError, unpack
+from gpuvigil.storage.documents import load_document
 from gpuvigil.storage.ledger_json import MAX_BYTES
 
 STATUS = "status.json.gz"
 _MOST_NODES = 2000
 
 
-class _Versioned(Struct):
-    version: int
-
-
 async def load_status(store: Store) -> WatchStatus | None:
     """Return None if no watch has written a status. Raises PlatformError."""
-    if (data := await store.read_document(STATUS)) is None:
-        return None
-    try:
-        text = unpack(data)
-        if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
-            raise UnreadableError(f"it has version {version}, and this release reads {VERSION}")
-        return msgspec.json.decode(text, type=WatchStatus)
-    except (UnreadableError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise PlatformError(f"cannot read {STATUS}: {error}") from None
+    return await load_document(store, STATUS, WatchStatus, VERSION)
 
 
 def packed_status(status: WatchStatus) -> bytes:

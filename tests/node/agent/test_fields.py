@@ -115,7 +115,8 @@ def test_an_unsupported_link_is_skipped_but_a_failed_link_hides_the_sum(tmp_path
 
 def test_modes_banks_and_limits(tmp_path, serving):
     machine = Machine(tmp_path / "node", gpus=3)
-    machine.set(1, compute_mode=pynvml.NVML_COMPUTEMODE_PROHIBITED, persistence=0)
+    machine.set(0, full_banks=1)
+    machine.set(1, compute_mode=pynvml.NVML_COMPUTEMODE_PROHIBITED, persistence=0, full_banks=1)
     machine.set(2, compute_mode=pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
     machine.misbehave(NOT_SUPPORTED, 2, "nvmlDeviceGetRowRemapperHistogram")
     running = serving(machine, "COMPUTE_MODE", "GPU_PERSISTENCE_MODE", "MINOR_NUMBER", *CONSTANTS)

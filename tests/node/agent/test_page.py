@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from gpuvigil.core.checks.registry import SIGNALS
 from gpuvigil.formats.metrics.rows import name_of, read_row
 from gpuvigil.node.agent.metrics.field_selection import nvml_sources
 from tests.support.command import ROOT, audit, gpuvigil
@@ -81,8 +82,9 @@ def dcgm_lines(running):
 
 def test_the_default_fields_in_dcgm_exporters_form(one, agent):
     running = agent(one).ready()
-    lines = dcgm_lines(running)
+    lines = dcgm_lines(running)[: len(DEFAULTS)]
     assert [name_of(line) for line in lines] == [f"DCGM_FI_{name}" for name in DEFAULTS]
+    assert {name_of(line) for line in dcgm_lines(running)[len(DEFAULTS) :]} < SIGNALS
     for line, value in zip(lines, DEFAULTS.values(), strict=True):
         assert re.fullmatch(value, line.rpartition(" ")[2]), line
     assert lines[0] == (
@@ -118,7 +120,7 @@ def test_every_field_that_nvml_can_give(one, agent):
     rows += [f"{name}, gauge, x" for name in (*needs_dcgm, "DCGM_EXP_CLOCK_EVENTS_COUNT")]
     Path("all.csv").write_text("\n".join(rows))
     one.set(licensed=1, fabric_status=999)
-    one.set(0, clock_events=36)
+    one.set(0, clock_events=36, generation=4)
     running = agent(one, "-f", "all.csv").ready()
     values = running.gpus()[0].values
     # The fake is an H100, which lacks the counters of NVLink 5.

@@ -45,6 +45,8 @@ def test_the_published_schema_is_that_of_the_report(machine, agent):
 
 def test_a_long_poll_waits_for_news_and_only_for_news(machine, agent):
     running = agent(machine).ready()
+    eventually(lambda: "version-skew" in running.report()["checks"]["traits"])
+    running.sample(3)
     sequence = running.report()["sequence"]
 
     def ask(after, wait):

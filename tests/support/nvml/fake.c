@@ -215,11 +215,11 @@ CONSTANT(nvmlDeviceGetPowerUsage, 71500 + gpu_of(device))
 CONSTANT(nvmlDeviceGetPowerManagementLimit, 700500)
 CONSTANT(nvmlDeviceGetPowerManagementDefaultLimit, 690500)
 CONSTANT(nvmlDeviceGetEnforcedPowerLimit, 650500)
-CONSTANT(nvmlDeviceGetPcieReplayCounter, 3)
-CONSTANT(nvmlDeviceGetCurrPcieLinkGeneration, 4)
-CONSTANT(nvmlDeviceGetCurrPcieLinkWidth, 8)
-CONSTANT(nvmlDeviceGetMaxPcieLinkGeneration, 5)
-CONSTANT(nvmlDeviceGetMaxPcieLinkWidth, 16)
+CONSTANT(nvmlDeviceGetPcieReplayCounter, number(3, "%d.replays", gpu_of(device)))
+CONSTANT(nvmlDeviceGetCurrPcieLinkGeneration, number(5, "%d.generation", gpu_of(device)))
+CONSTANT(nvmlDeviceGetCurrPcieLinkWidth, number(16, "%d.width", gpu_of(device)))
+CONSTANT(nvmlDeviceGetMaxPcieLinkGeneration, number(5, "%d.max_generation", gpu_of(device)))
+CONSTANT(nvmlDeviceGetMaxPcieLinkWidth, number(16, "%d.max_width", gpu_of(device)))
 CONSTANT(nvmlDeviceGetFanSpeed, 35)
 CONSTANT(nvmlDeviceGetMaxMigDeviceCount, 7)
 CONSTANT(nvmlDeviceGetGpuInstanceId, 6 + instance_of(device))
@@ -261,7 +261,8 @@ nvmlReturn_t nvmlDeviceGetPowerManagementLimitConstraints(nvmlDevice_t device, u
 
 nvmlReturn_t nvmlDeviceGetRowRemapperHistogram(nvmlDevice_t device, nvmlRowRemapperHistogramValues_t *banks) {
     ENTER(device);
-    *banks = (nvmlRowRemapperHistogramValues_t){.max = 2549, .high = 5, .partial = 3, .low = 2, .none = 1};
+    *banks = (nvmlRowRemapperHistogramValues_t){.max = 2549, .high = 5, .partial = 3, .low = 2};
+    banks->none = number(0, "%d.full_banks", gpu_of(device));
     return 0;
 }
 
@@ -374,8 +375,45 @@ nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV
     ENTER(device);
     if (out->version != nvmlGpuFabricInfo_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
     nvmlGpuFabricInfo_v2_t *fabric = (nvmlGpuFabricInfo_v2_t *)out;
-    fabric->state = NVML_GPU_FABRIC_STATE_COMPLETED, fabric->status = number(0, "fabric_status");
+    fabric->state = number(NVML_GPU_FABRIC_STATE_COMPLETED, "fabric_state");
+    fabric->status = number(0, "fabric_status");
+    fabric->healthMask = number(0xAA, "fabric_health"); /* Each of four states is false. */
     return 0;
+}
+
+nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t device, nvmlGpuFabricInfo_t *fabric) {
+    ENTER(device);
+    fabric->state = number(NVML_GPU_FABRIC_STATE_COMPLETED, "fabric_state");
+    fabric->status = number(0, "fabric_status");
+    return 0;
+}
+
+nvmlReturn_t nvmlDeviceGetSramEccErrorStatus(nvmlDevice_t device, nvmlEccSramErrorStatus_t *status) {
+    ENTER(device);
+    if (status->version != nvmlEccSramErrorStatus_v1) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    status->bThresholdExceeded = number(0, "%d.sram_exceeded", gpu_of(device));
+    return 0;
+}
+
+nvmlReturn_t nvmlDeviceGetUnrepairableMemoryFlag_v1(nvmlDevice_t device, nvmlUnrepairableMemoryStatus_v1_t *status) {
+    ENTER(device);
+    status->bUnrepairableMemory = number(0, "%d.unrepairable", gpu_of(device));
+    return 0;
+}
+
+/* The settings are bit masks. A GPU in MIG mode has its links down. */
+static long long link_state(int gpu, unsigned int link) {
+    unsigned int links = number(18, "%d.links", gpu);
+    if (link >= links) return links ? -NVML_ERROR_INVALID_ARGUMENT : -NVML_ERROR_NOT_SUPPORTED;
+    if (number(0, "%d.mig", gpu) || number(0, "%d.links_down", gpu) >> link & 1) return NVML_NVLINK_STATE_INACTIVE;
+    return number(0, "%d.links_asleep", gpu) >> link & 1 ? NVML_NVLINK_STATE_SLEEP : NVML_NVLINK_STATE_ACTIVE;
+}
+
+nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t device, unsigned int link, nvmlEnableState_t *is_active) {
+    ENTER(device);
+    long long state = link_state(gpu_of(device), link);
+    *is_active = state == NVML_NVLINK_STATE_ACTIVE;
+    return state < 0 ? -state : 0;
 }
 
 nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned int *current, unsigned int *pending) {
@@ -403,6 +441,8 @@ static long long usual_value(unsigned int field) {
     case NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX: return now() * 2e6;
     case NVML_FI_DEV_MEMORY_TEMP: return 47;
     case NVML_FI_DEV_POWER_INSTANT: return 72250;
+    case NVML_FI_DEV_ECC_DBE_VOL_TOTAL:
+    case NVML_FI_DEV_RETIRED_SBE ... NVML_FI_DEV_RETIRED_PENDING:
     case NVML_FI_DEV_REMAPPED_PENDING:
     case NVML_FI_DEV_REMAPPED_FAILURE:
     case NVML_FI_DEV_GET_GPU_RECOVERY_ACTION: return 0;
@@ -425,6 +465,7 @@ static long long link_value(int gpu, unsigned int field, unsigned int scope) {
 static long long value_of(int gpu, unsigned int field, unsigned int scope) {
     switch (field) {
     case NVML_FI_DEV_NVLINK_LINK_COUNT: return number(18, "%d.links", gpu);
+    case NVML_FI_DEV_NVLINK_GET_STATE: return link_state(gpu, scope);
     case NVML_FI_DEV_NVLINK_ERROR_DL_REPLAY ... NVML_FI_DEV_NVLINK_ERROR_DL_CRC:
     case NVML_FI_DEV_NVLINK_COUNT_XMIT_PACKETS ... NVML_FI_DEV_NVLINK_COUNT_SYMBOL_BER:
         return link_value(gpu, field, scope);

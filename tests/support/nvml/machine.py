@@ -55,9 +55,11 @@ class Machine:
     def set(self, gpu=None, **settings):
         """Set values of the fake.
 
-        For the host: count, model, gpm, licensed, fabric_status, wsl. For a GPU: uuid, domain, bus,
-        minor, mig, temperature, clock_events, processes, compute_mode, persistence, links (count),
-        nvlink (its version), and field<id>, where a negative value is that field's return code.
+        For the host: count, model, gpm, licensed, fabric_state, fabric_status, fabric_health, wsl.
+        For a GPU: uuid, domain, bus, minor, mig, temperature, clock_events, processes,
+        compute_mode, persistence, width, max_width, generation, max_generation, replays,
+        full_banks, sram_exceeded, unrepairable, links (count), nvlink (its version), the masks
+        links_down and links_asleep, and field<id>, where a negative value is its return code.
         """
         prefix = "" if gpu is None else f"{gpu}."
         self._settings |= {prefix + key: value for key, value in settings.items()}
@@ -97,6 +99,44 @@ class Machine:
     def set_on_bus(self, gpu, answers):
         config = b"\xde\x10\x30\x23".ljust(64, b"\0") if answers else b"\xff" * 64
         (self.root / self._device(gpu) / "config").write_bytes(config)
+
+    def set_port(
+        self, nic, rate=400, state="4: ACTIVE", physical="5: LinkUp", name=None, **counters
+    ):
+        """Add or change the only port of an InfiniBand NIC."""
+        folder, card = f"sys/class/infiniband/{name or f'mlx5_{nic}'}", self.nic_device(nic)
+        self._write(f"{card}/class", "0x020700\n")
+        files = {"state": state, "phys_state": physical, "rate": f"{rate} Gb/sec (4X NDR)"}
+        files |= {"link_layer": "InfiniBand", "counters/link_downed": 0}
+        files |= {f"counters/{counter}": value for counter, value in counters.items()}
+        for file, text in files.items():
+            self._write(f"{folder}/ports/1/{file}", f"{text}\n")
+        self._write(f"{folder}/hca_type", "MT4129\n")
+        if not (link := self.root / folder / "device").is_symlink():
+            link.symlink_to(self.root / card)
+
+    def unplug_port(self, nic):
+        # A port that is down still shows a rate.
+        self.set_port(nic, 40, "1: DOWN", "2: Polling")
+
+    def remove_nic(self, name):
+        (self.root / "sys/class/infiniband" / name).rename(
+            self.root / f"nvml/gone-{next(self._loads)}"
+        )
+
+    def nic_device(self, nic):
+        return f"sys/bus/pci/devices/0000:{0x80 + nic:02x}:00.0"
+
+    def set_aer(self, gpu, corrected=0, fatal=0):
+        for name, first, total, count_ in (
+            ("correctable", "Receiver Error", "COR", corrected),
+            ("fatal", "Data Link Protocol", "FATAL", fatal),
+        ):
+            text = f"{first} {count_}\nTOTAL_ERR_{total} {count_}\n"
+            self._write(f"{self._device(gpu)}/aer_dev_{name}", text)
+
+    def set_uptime(self, seconds):
+        self._write("proc/uptime", f"{seconds:.2f} 1234.56\n")
 
     def install(self, folder=LIBRARIES, version=VERSION, lacking=()):
         """Install the library in that folder, in place of any other. Return the folder."""

@@ -28,9 +28,9 @@ groups:
             }}{{ first . | label "host" }}{{ else }}{{ $labels.node }}{{ end }}
             has a broken GPU that can still get work
           description: &faults >-
-            {{ range printf "max by (gpu, code, xid, fix) (gpuvigil_gpu_fault{node=%q})" $labels.node
+            {{ range printf "max by (gpu, code, xid, check, fix) (gpuvigil_gpu_fault{node=%q})" $labels.node
             | query | sortByLabel "gpu" }}{{ .Labels.gpu }}:
-            {{ with .Labels.xid }}XID {{ . }}{{ else }}{{ .Labels.code }}{{ end }}.
+            {{ with .Labels.xid }}XID {{ . }}{{ else }}{{ or .Labels.check .Labels.code }}{{ end }}.
             Fix: {{ .Labels.fix }}. {{ end }}For the steps, run
             {{ with printf "gpuvigil_node_info{node=%q}" $labels.node | query
             }}{{ first . | label "command" }}{{ else }}gpuvigil status{{ end }}
@@ -50,6 +50,37 @@ groups:
           description: *faults
           runbook: docs/alerts.md#gpuvigilgpuquarantined
           runbook_url: '{{ range query "gpuvigil:runbook" }}{{ .Labels.runbook_url }}#gpuvigilgpuquarantined{{ end }}'
+
+      - alert: GpuvigilGpuDegraded
+        expr: max by (node) (max_over_time(gpuvigil_node_check{severity="degraded", UUID!=""}[2m]))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ with printf "gpuvigil_node_info{node=%q}" $labels.node | query
+            }}{{ first . | label "host" }}{{ else }}{{ $labels.node }}{{ end }}
+            has a GPU that is slow or at risk
+          description: &degraded >-
+            {{ range printf "max by (part, check, fix) (gpuvigil_node_check{node=%q, severity='degraded'})"
+            $labels.node | query | sortByLabel "check" | sortByLabel "part" }}{{ .Labels.part }}:
+            {{ .Labels.check }}. Fix: {{ .Labels.fix }}. {{ end }}For the steps, run
+            {{ with printf "gpuvigil_node_info{node=%q}" $labels.node | query
+            }}{{ first . | label "command" }}{{ else }}gpuvigil status{{ end }}
+          runbook: docs/alerts.md#gpuvigilgpudegraded
+          runbook_url: '{{ range query "gpuvigil:runbook" }}{{ .Labels.runbook_url }}#gpuvigilgpudegraded{{ end }}'
+
+      - alert: GpuvigilNodeDegraded
+        expr: max by (node) (max_over_time(gpuvigil_node_check{severity="degraded", UUID=""}[2m]))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ with printf "gpuvigil_node_info{node=%q}" $labels.node | query
+            }}{{ first . | label "host" }}{{ else }}{{ $labels.node }}{{ end }}
+            has a network port or another part that is down, slow or at risk
+          description: *degraded
+          runbook: docs/alerts.md#gpuvigilnodedegraded
+          runbook_url: '{{ range query "gpuvigil:runbook" }}{{ .Labels.runbook_url }}#gpuvigilnodedegraded{{ end }}'
 
       - alert: GpuvigilPausedTooLong
         expr: max by (node) (max_over_time(gpuvigil_node_finding{code="paused-too-long"}[5m]))

@@ -23,7 +23,7 @@
 
 {{- define "gpuvigil.rules.ledger" }}
 - {apiGroups: [""], resources: [configmaps], verbs: [create]}
-- {apiGroups: [""], resources: [configmaps], resourceNames: [gpuvigil-ledger, gpuvigil-status], verbs: [get, patch]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: [gpuvigil-ledger, gpuvigil-status, gpuvigil-links], verbs: [get, patch]}
 {{- if or .Values.repair.enabled (include "gpuvigil.writesConditions" .) }}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuvigil], verbs: [get, update]}

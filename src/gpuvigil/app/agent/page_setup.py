@@ -43,7 +43,7 @@ def read_selection(path: Path) -> field_selection.Selection:
         raise InputError(f"{path} is not a counters file: {error}") from None
     for warning in warnings:
         log.warning("%s: %s", path, printable(warning))
-    selection = field_selection.select(counters)
+    selection = field_selection.select(counters, with_checks=is_built_in)
     for reason in missing_fields.why_left_out(selection.left_out):
         log.warning("%s: %s", path, reason)
     if all(counter.type == "label" for counter in selection.counters):

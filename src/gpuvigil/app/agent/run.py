@@ -51,7 +51,9 @@ async def _run(config: AgentConfig) -> None:
     policy = policy_source().xids
     style, auth = page_style(config, selection), _auth(config.web.web_config_file)
     key = read_key(config.web.key_file) if config.web.key_file else None
-    faults = FaultDetection(policy, config.faults.kernel_log, config.faults.hung_after)
+    faults = FaultDetection(
+        policy, config.faults.kernel_log, config.faults.hung_after, config.faults.check_times
+    )
     interval = config.collect_interval
     plan = SamplingConfig(
         selection.sources,

@@ -15,7 +15,7 @@ from gpuvigil.app.demo.watch import TIMEOUTS, keep_watch, show_quarantine, show_
 from gpuvigil.app.signals import until_interrupted
 from gpuvigil.clients.http import open_http
 from gpuvigil.config.fleet import Config
-from gpuvigil.core.model.findings import Code, Kind
+from gpuvigil.core.model.findings import Kind
 from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.monitoring.report import Report
 from gpuvigil.core.text import span
@@ -62,9 +62,10 @@ def _introduce(fleet: list[SimHost], parts: list[DemoNode]) -> None:
 
 def _compare(report: Report, parts: list[DemoNode]) -> bool:
     planted = {part.host.name: part.faults for part in parts if part.faults}
-    found: dict[str, tuple[Code, ...]] = {}
+    found: dict[str, tuple[str, ...]] = {}
     for node in report.nodes:
-        if codes := tuple(it.code for it in node.findings if it.kind is not Kind.NOTE):
+        problems = (it.code for it in node.findings if it.kind is not Kind.NOTE)
+        if codes := (*problems, *(it.check for it in node.checks.found)):
             found[node.name] = codes
     right = len(found.items() & planted.items())
     click.echo(

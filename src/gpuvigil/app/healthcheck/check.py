@@ -11,7 +11,8 @@ from gpuvigil.app.healthcheck import checkpoint as checkpoints
 from gpuvigil.app.healthcheck.lock import Result
 from gpuvigil.config.healthcheck import HealthcheckConfig
 from gpuvigil.config.policy import load_policy
-from gpuvigil.controllers.node_healthcheck import follow, reconcile_own_drain
+from gpuvigil.controllers.node_healthcheck import OwnNode, reconcile_own_drain
+from gpuvigil.core.checks.node_checks import NodeChecks, check_rules
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.health import gpu_count
 from gpuvigil.core.health.fault_findings import RemedyContext
@@ -19,11 +20,13 @@ from gpuvigil.core.health.gpu_count import GpuCounts
 from gpuvigil.core.health.node_faults import NodeFaults
 from gpuvigil.core.health.xid_policy import XidPolicy
 from gpuvigil.core.model.agent_report import AgentReport, ReceivedReport
+from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.findings import Kind
 from gpuvigil.core.model.inventory import Node
 from gpuvigil.core.text import counted, span
 from gpuvigil.formats.slurm.nodes import SlurmNode
 from gpuvigil.node import one_shot
+from gpuvigil.node.agent.check_file import HEALTHCHECKS_FILE
 from gpuvigil.node.agent.service import FaultDetection
 from gpuvigil.node.host import has_mig_instances
 from gpuvigil.node.state import StateFolder
@@ -66,13 +69,19 @@ async def check(
         checkpoint.tracked_unknowns,
         checkpoint.release,
     )
-    agent_answer, is_drained = ReceivedReport(report, trusted=True), False
+    checks, is_drained = NodeChecks(settings.check_times), False
+    checks.seen_at = checkpoint.results
+    node, rules = (
+        Node(name, runbook=slurm_runbook(name)),
+        check_rules(policy.checks, _flags(settings)),
+    )
+    own = OwnNode(node, ReceivedReport(report, trusted=True), node_faults, checks, rules)
     try:
-        follow(node_faults, name, agent_answer, await ledger_client.read(), ledger_client.clock())
+        await own.keep_accepted(ledger_client)
         is_ours = isinstance(record, SlurmNode) and our_drain(record)
         if settings.drain and (node_faults.tracked_faults or is_ours):
             isolator = SelfDrainer(scontrol, name, policy)
-            await _reconcile(node_faults, name, agent_answer, ledger_client, isolator, hold)
+            await _reconcile(own, ledger_client, isolator, hold)
             is_drained = isolator.is_out_of_service
     finally:
         current = checkpoints.HealthcheckCheckpoint(
@@ -82,6 +91,7 @@ async def check(
             node_faults.tracked_unknowns,
             node_faults.release,
             counts,
+            checks.seen_at,
         )
         if current != checkpoint:
             checkpoints.save(state, current)
@@ -92,7 +102,7 @@ async def check(
     ]
     is_recovered = all(tracked.healthy_since is not None for tracked in tracked_faults)
     return Result(
-        tuple(_lines(node_faults, report, doubt, RemedyContext(policy.xids, _flags(settings)))),
+        tuple(_lines(own, doubt, RemedyContext(policy.xids, rules.flags))),
         bool(tracked_faults),
         is_recovered,
         is_drained,
@@ -125,7 +135,9 @@ async def _sample_gpus(
         )
         return report, stuck_worker
     plan = one_shot.one_shot_sampling(settings.deadline, settings.host_root, settings.driver_root)
-    faults = FaultDetection(policy, settings.kernel_log, settings.hung_after)
+    faults = FaultDetection(
+        policy, settings.kernel_log, settings.hung_after, settings.check_times, HEALTHCHECKS_FILE
+    )
     report, stuck_worker = await one_shot.check_once(name, plan, faults, settings.state_dir, clock)
     return replace(report, time=clock()), stuck_worker
 
@@ -151,18 +163,11 @@ def _compared(
 
 
 async def _reconcile(
-    node_faults: NodeFaults,
-    name: str,
-    agent_answer: ReceivedReport,
-    ledger_client: LedgerClient,
-    isolator: SelfDrainer,
-    hold: float,
+    own: OwnNode, ledger_client: LedgerClient, isolator: SelfDrainer, hold: float
 ) -> None:
     try:
         async with asyncio.timeout(_ALL_SLURM_CALLS):
-            async for change in reconcile_own_drain(
-                node_faults, name, agent_answer, ledger_client, isolator, hold
-            ):
+            async for change in reconcile_own_drain(own, ledger_client, isolator, hold):
                 log.warning("%s", change.detail)
     except TimeoutError:
         log.warning(
@@ -185,11 +190,10 @@ def _flags(settings: HealthcheckConfig) -> tuple[str, ...]:
     return () if is_default else (f"--state-dir={settings.state_dir}",)
 
 
-def _lines(
-    node_faults: NodeFaults, report: AgentReport, doubt: str, context: RemedyContext
-) -> Iterator[tuple[int, str]]:
-    node = Node(report.node, runbook=slurm_runbook(report.node))
-    found = list(node_faults.findings(node, context))
+def _lines(own: OwnNode, doubt: str, context: RemedyContext) -> Iterator[tuple[int, str]]:
+    found, judgement = list(own.faults.findings(own.node, context)), own.checks.judgement
+    for each in judgement.degraded:
+        yield logging.WARNING, f"degraded: {each.check}: {each.described}. {each.remedy}"
     findings = [it for it in found if it.kind is not Kind.NOTE]
     for it in findings:
         is_fault = it.kind is Kind.GPU
@@ -198,5 +202,9 @@ def _lines(
     if doubt and all(it.kind is not Kind.GPU for it in findings):
         yield logging.WARNING, f"unknown: {doubt}"
     elif not findings:
-        notes = "".join(f"; {it.code}: {it.evidence}" for it in found)
-        yield logging.INFO, f"ok: {counted(len(report.gpus), 'GPU')}{notes}"
+        notes = [f"{it.code}: {it.evidence}" for it in found]
+        notes += (
+            f"{it.check}: {it.described}" for it in judgement.found if it.severity is Severity.NOTE
+        )
+        gpus = counted(len(own.answer.report.gpus), "GPU")
+        yield logging.INFO, "; ".join((f"ok: {gpus}", *notes))

@@ -27,6 +27,8 @@ class HealthcheckCheckpoint(
     tracked_unknowns: dict[str, TrackedUnknown] = {}
     release: float | None = None
     counts: GpuCounts = GpuCounts()
+    results: dict[str, float] = {}
+    """When each result of a check was first seen, so that a `release` accepts no later one."""
 
 
 def load(state: StateFolder) -> HealthcheckCheckpoint:

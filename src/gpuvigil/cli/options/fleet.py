@@ -7,6 +7,7 @@ from click import option
 
 from gpuvigil.cli.options.shared import (
     access_options,
+    check_options,
     host_root_option,
     key_file_option,
     policy_option,
@@ -111,6 +112,7 @@ fleet_options = several(
     ),
     option("--expect-total", type=click.IntRange(1), help="How many GPUs the whole fleet has."),
     scrape_options,
+    check_options,
     option("--prometheus", metavar="URL", help="Also check that this Prometheus has each GPU."),
     option("--prometheus-tenant", metavar="NAME", help="The tenant, for Mimir or Thanos."),
     option("--prometheus-tenant-header", metavar="NAME", help="The header for the tenant."),

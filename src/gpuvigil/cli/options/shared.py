@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from gpuvigil.cli.options.value_types import EXISTING_FOLDER, FILE, FOLDER, PERCENT
+from gpuvigil.cli.options.value_types import EXISTING_FOLDER, FILE, FOLDER, PERCENT, Duration
 from gpuvigil.core.model.policy import DEFAULT_QUARANTINE
 
 Decorator = Callable[[Any], Any]
@@ -76,4 +76,13 @@ xid_options = several(
         is_flag=True,
         help="Treat all but 13, 31, 43, 45, 68 and 109 as fatal, like NVIDIA's DRA driver.",
     ),
+)
+check_options = several(
+    click.option(
+        "--link-grace",
+        type=Duration(allow_zero=True),
+        help="How long NVLinks, the fabric and network ports may take to come up after a boot, a "
+        "driver load or a reset.",
+    ),
+    click.option("--error-window", type=Duration(), help="How long a check counts new errors."),
 )

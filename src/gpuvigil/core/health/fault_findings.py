@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuvigil.core.checks.judgement import Judgement
+from gpuvigil.core.checks.registry import CHECKS
+from gpuvigil.core.health.check_faults import counts_as_fault
 from gpuvigil.core.health.fault_names import described, release_command, with_names
 from gpuvigil.core.health.fixes import Fix, fix_for_xid, is_harmless_by
 from gpuvigil.core.health.gpu_count import NO_DRIVER, TOO_FEW
@@ -36,12 +39,27 @@ def with_faults(diagnosis: Diagnosis, findings: Iterable[Finding]) -> Diagnosis:
     return replace(diagnosis, findings=(*kept, *added.values()))
 
 
-def reported(report: AgentReport | AgentRows, node: Node, context: RemedyContext) -> list[Finding]:
+def with_judgement(
+    diagnosis: Diagnosis, judgement: Judgement, tracked: Iterable[Fault] = ()
+) -> Diagnosis:
+    """Add the checks, and a finding for each `failed` one that no tracked fault is about."""
+    diagnosis = replace(diagnosis, checks=judgement)
+    if not judgement.found:
+        return diagnosis
+    covered = {(it.what, it.gpu or None) for it in tracked}
+    found = (it.finding for it in judgement.found if (it.check, it.gpu) not in covered)
+    told = {(it.code, it.gpu) for it in diagnosis.findings if it.code is Code.MEMORY_FAILED}
+    return diagnosis.with_findings(*(it for it in found if it and (it.code, it.gpu) not in told))
+
+
+def reported(
+    report: AgentReport | AgentRows, node: Node, context: RemedyContext, judgement: Judgement
+) -> list[Finding]:
     """Return the findings in an agent's report. An audit has no ledger, so it ignores releases."""
     found = [
         finding_of(with_names(fault, report, node), node, context)
         for fault in report.faults
-        if not fault.recovered
+        if not fault.recovered and counts_as_fault(fault, judgement)
     ]
     release = release_command(node.name, None, context.flags)
     return found + [finding_of_unknown(it, report, node, release) for it in report.unknowns]
@@ -81,8 +99,7 @@ def finding_of(
     else:
         remedy = _steps_for(fault, node.runbook, context.xids)
         if is_tracked:
-            step = len(remedies.step_lines(remedy))
-            remedy += f" ({step}) {_how_it_ends(fault, context.xids, release)}"
+            remedy = remedies.with_step(remedy, _how_it_ends(fault, context.xids, release))
     return Finding(fault.code, described(fault), remedy, fault.gpu or None)
 
 
@@ -98,8 +115,8 @@ def released_note(fault: Fault, node: Node, context: RemedyContext) -> Finding:
 
 def short_fix(fault: Fault, policy: XidPolicy) -> str:
     """Return the fix in a few words, as for an alert."""
-    if fault.code is Code.MEMORY_FAILED:
-        return "have the GPU replaced"
+    if check := CHECKS.get(fault.what):
+        return check.fix
     if _survived_a_reboot(fault):
         return "power cycle the node; if that does not help, have the GPU replaced"
     return Fix.REBOOT.value if _needs_reboot(fault) else fix_for_xid(fault.xid, policy)[1]
@@ -107,8 +124,8 @@ def short_fix(fault: Fault, policy: XidPolicy) -> str:
 
 def _steps_for(fault: Fault, runbook: Runbook, policy: XidPolicy) -> str:
     gpu = fault.gpu or f"{fault.pci}.0"
-    if fault.code is Code.MEMORY_FAILED:
-        return remedies.replace_gpu(runbook, gpu)
+    if check := CHECKS.get(fault.what):
+        return check.remedy(runbook, gpu)
     if _survived_a_reboot(fault):
         return remedies.after_failed_reboot(runbook)
     if fault.code is Code.DRIVER_HUNG:
@@ -127,6 +144,8 @@ def _steps_for(fault: Fault, runbook: Runbook, policy: XidPolicy) -> str:
 def _how_it_ends(fault: Fault, policy: XidPolicy, release: str) -> str:
     if fault.code is Code.MEMORY_FAILED:
         when = "the GPU has been replaced"
+    elif fault.check:
+        when = f"the check {fault.check} passes again"
     elif _survived_a_reboot(fault):
         when = "the GPU is healthy again"
     elif _needs_reboot(fault) or fix_for_xid(fault.xid, policy)[0] is Fix.REBOOT:

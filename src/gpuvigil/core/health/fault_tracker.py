@@ -10,6 +10,7 @@ from zlib import crc32
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuvigil.core.checks.gpu import memory_failed
 from gpuvigil.core.health.gpu_events import NOTE_LIFE, GpuEvents
 from gpuvigil.core.health.record_text import (
     FAILS_TO_START,
@@ -301,9 +302,7 @@ class FaultTracker:
         if gpu.health is Health.LOST:
             self._raise(device_key, Code.GPU_LOST, gpu.detail, now, polled=True)
         if gpu.memory_failed:
-            self._raise(
-                device_key, Code.MEMORY_FAILED, "row remapping has failed", now, polled=True
-            )
+            self._raise(device_key, Code.MEMORY_FAILED, memory_failed.EVIDENCE, now, polled=True)
         if asks:
             detail = f"the driver asks for {RECOVERY_ACTIONS[gpu.recovery or 0]}"
             latest, xid = self._latest.get(device_key), None

@@ -70,7 +70,9 @@ class FaultObservation(Struct, frozen=True):
     by_agent: bool = True
 
     def can_update(self, tracked: TrackedFault) -> bool:
-        knows = self.by_agent or tracked.fault.id.startswith(FROM_A_PAGE)
+        knows = (
+            self.by_agent or bool(tracked.fault.check) or tracked.fault.id.startswith(FROM_A_PAGE)
+        )
         return knows and (self.trusted or not tracked.trusted)
 
 
@@ -152,7 +154,9 @@ def _with_recovery(
     tracked: TrackedFault, observation: FaultObservation, now: float
 ) -> TrackedFault:
     told = next((it for it in observation.faults if it.id == tracked.fault.id), tracked.fault)
-    evidence = recovery_evidence_for(told, observation.hardware) or tracked.fault.recovery_evidence
+    evidence = recovery_evidence_for(told, observation.hardware)
+    if not told.check:
+        evidence = evidence or tracked.fault.recovery_evidence
     since = now if tracked.healthy_since is None else tracked.healthy_since
     is_recovered = evidence and is_healthy(tracked.fault, observation.hardware)
     return replace(

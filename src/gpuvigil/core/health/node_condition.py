@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuvigil.core.model.agent_report import DriverState, Health, ReceivedReport
-from gpuvigil.core.model.findings import Kind
+from gpuvigil.core.model.findings import Code, Kind
 from gpuvigil.core.monitoring.node_state import NodeState
 from gpuvigil.core.text import listed
 
-HEALTHY_REASON = "GpusWell"
+HEALTHY_REASON, DEGRADED_REASON = "GpusWell", "HardwareDegraded"
 
 
 class InfoTaint(Struct, frozen=True):
@@ -35,6 +36,15 @@ NodeConditions = Mapping[str, NodeCondition | None]
 
 def condition_of(known: NodeState) -> NodeCondition | None:
     """Return the node's condition, or None until the node and its agent have been checked."""
+    condition, degraded = _by_faults(known), known.judgement.degraded
+    if not (condition and degraded):
+        return condition
+    named = listed(sorted({f"{it.check} on {it.part}" for it in degraded}), 8)
+    reason = DEGRADED_REASON if condition.healthy else condition.reason
+    return replace(condition, reason=reason, message=f"{condition.message}; degraded: {named}")
+
+
+def _by_faults(known: NodeState) -> NodeCondition | None:
     scrapes = known.scrapes
     if not known.debounced or (known.node.agent and not scrapes.agent_answer):
         return None
@@ -52,9 +62,12 @@ def condition_of(known: NodeState) -> NodeCondition | None:
     faults = [it for it in known.findings if it.kind is Kind.GPU and it.gpu not in untrusted]
     if faults:
         names = {it.fault.gpu: it.fault.gpu_name for it in tracked_faults}
-        named = sorted(
-            {f"{it.code} on {names.get(it.gpu, it.gpu)}" if it.gpu else it.code for it in faults}
+        checks = {it.fault.gpu or None: it.fault.check for it in tracked_faults}
+        told = (
+            ((it.code is Code.CHECK_FAILED and checks.get(it.gpu)) or it.code, it.gpu)
+            for it in faults
         )
+        named = sorted({f"{what} on {names.get(gpu, gpu)}" if gpu else what for what, gpu in told})
         return NodeCondition(False, "GpuFaulty", listed(named, 8), info_taints)
     if not received:
         return NodeCondition(

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from gpuvigil.core.checks.judgement import Judgement
 from gpuvigil.core.health import fault_tracking
+from gpuvigil.core.health.check_faults import counts_as_fault, with_checks
 from gpuvigil.core.health.fault_findings import RemedyContext, finding_of, released_note
 from gpuvigil.core.health.fault_names import release_command
 from gpuvigil.core.health.page_faults import PageFaults
@@ -117,14 +119,22 @@ class NodeFaults:
         }
 
     def note_agent_answer(
-        self, agent_answer: ReceivedReport | AgentUnreachable | None, node: Node, now: float
+        self,
+        agent_answer: ReceivedReport | AgentUnreachable | None,
+        node: Node,
+        judgement: Judgement,
+        now: float,
     ) -> None:
         observation = _NO_REPORT
         if isinstance(agent_answer, ReceivedReport):
             observation = fault_tracking.observation_of(agent_answer, node)
             self._report = agent_answer.report
-            self._reported = tuple(it for it in observation.faults if not it.recovered)
-        self._follow(observation, now)
+            standing = (it for it in observation.faults if not it.recovered)
+            self._reported = tuple(it for it in standing if counts_as_fault(it, judgement))
+            observation = with_checks(
+                observation, judgement, self.tracked_faults, self._closed, now
+            )
+        self._follow(observation, judgement, now)
         if not isinstance(agent_answer, AgentUnreachable):
             told = (
                 {it.id or it.cause: it for it in agent_answer.report.unknowns}
@@ -139,30 +149,34 @@ class NodeFaults:
                 for key, it in told.items()
             }
 
-    def note_page(self, node: Node, scrapes: ScrapeState, now: float) -> None:
+    def note_page(self, node: Node, scrapes: ScrapeState, judgement: Judgement, now: float) -> None:
         """Read faults from the exporter's page. Only used where the node has no agent."""
         if node.agent or scrapes.by_agent:
             return
         if (
             self.tracked_faults
             or self._page.resets
-            or any(series.is_faulty for series in scrapes.gpu_series.values())
+            or judgement.found
+            or any(series.needs_reset for series in scrapes.gpu_series.values())
         ):
-            exporter = node.restart_targets.component(Role.EXPORTER)
+            exporter, tracked = node.restart_targets.component(Role.EXPORTER), self.tracked_faults
             trusted = bool(exporter and exporter.identity)
-            self._follow(
-                self._page.observation(
-                    node, scrapes, self.tracked_faults, self._closed, trusted, now
-                ),
-                now,
-            )
+            observation = self._page.observation(node, scrapes, tracked, self._closed, trusted, now)
+            observation = with_checks(observation, judgement, tracked, self._closed, now)
+            self._follow(observation, judgement, now)
 
-    def _follow(self, observation: fault_tracking.FaultObservation, now: float) -> None:
+    def _follow(
+        self, observation: fault_tracking.FaultObservation, judgement: Judgement, now: float
+    ) -> None:
         # A fault that has a mark ends only when the ledger closes it.
         self.tracked_faults = {
             device_key: tracked
             for device_key, tracked in fault_tracking.with_observation(
                 self.tracked_faults, observation, self._closed, now
             ).items()
-            if not tracked.hold_has_passed(self._hold) or self.holds(device_key)
+            if self.holds(device_key)
+            or (
+                counts_as_fault(tracked.fault, judgement)
+                and not tracked.hold_has_passed(self._hold)
+            )
         }

@@ -1,8 +1,9 @@
-"""Finds the faults that dcgm-exporter's page shows: failed memory, and a request for a reset."""
+"""Finds the requests for a reset that dcgm-exporter's page shows."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from gpuvigil.core.checks.gpu import memory_failed
 from gpuvigil.core.health.fault_tracking import FROM_A_PAGE, FaultObservation, TrackedFaults
 from gpuvigil.core.health.recovery import HardwareState
 from gpuvigil.core.model.agent_report import RECOVERY_ACTIONS, Fault, GpuStatus, Health
@@ -41,17 +42,14 @@ class PageFaults:
         }
         faults, gpus = [], []
         for uuid, series in scrapes.gpu_series.items():
-            pci, failed = slot_of(series.gpu.pci), series.memory_failed
+            pci = slot_of(series.gpu.pci)
             names: dict[str, Any] = {
                 "gpu": uuid,
                 "pci": pci,
                 "index": int(series.gpu.index) if series.gpu.index.isdecimal() else None,
                 "dra_device": node.name_gpu(None, uuid, pci).dra_device,
             }
-            if failed:
-                detail = "row remapping has failed"
-                faults.append(Fault(FROM_A_PAGE + uuid, Code.MEMORY_FAILED, detail, now, **names))
-            elif identity := self.resets.get(uuid):
+            if identity := self.resets.get(uuid):
                 detail = f"the driver asks for {RECOVERY_ACTIONS[series.recovery or 0]}"
                 faults.append(Fault(identity, Code.XID, detail, now, reset_asked=True, **names))
             if (
@@ -60,6 +58,7 @@ class PageFaults:
                 and scrapes.page
                 and uuid in scrapes.page.gpus
             ):
+                failed = memory_failed.has_failed(series.gpu.values)
                 gpus.append(
                     GpuStatus(
                         uuid, pci, Health.RESPONDING, recovery=series.recovery, memory_failed=failed

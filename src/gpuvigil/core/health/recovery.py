@@ -1,6 +1,6 @@
 """Decides whether a GPU has recovered from a fault. The agent and the watch share these rules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -11,19 +11,25 @@ OFF_THE_BUS, RECOVERY_CHANGED = 79, 154
 REBOOTED = "the node has rebooted"
 
 
+def _nothing_passes(_: Fault, __: str) -> bool:
+    return False
+
+
 class HardwareState(Struct, frozen=True):
     """A node's GPUs, boot ID and driver load ID now. An empty string means unknown."""
 
     gpus: Sequence[GpuStatus]
     boot: str = ""
     load: str = ""
+    check_passes: Callable[[Fault, str], bool] = _nothing_passes
+    """Whether a fault's check passes now, for the GPU with this UUID."""
 
 
 def priority(fault: Fault) -> int:
     if fault.code is Code.XID:
         # XID 154, or no XID, only says that some other error happened.
         return {OFF_THE_BUS: 5, RECOVERY_CHANGED: 1, None: 1}.get(fault.xid, 2)
-    return {Code.GPU_LOST: 4, Code.MEMORY_FAILED: 3}.get(fault.code, 0)
+    return {Code.GPU_LOST: 4, Code.MEMORY_FAILED: 3, Code.CHECK_FAILED: -1}.get(fault.code, 0)
 
 
 def recovery_evidence_for(fault: Fault, hardware: HardwareState) -> str:
@@ -31,6 +37,9 @@ def recovery_evidence_for(fault: Fault, hardware: HardwareState) -> str:
 
     A GPU that answers again is not enough, because NVML does not report resets.
     """
+    if fault.check:
+        # A reboot is no evidence: a broken link is still broken after it.
+        return f"the check {fault.check} passes" if is_healthy(fault, hardware) else ""
     gpu = _subject(fault, hardware)
     if gpu and fault.gpu and gpu.uuid not in ("", fault.gpu):
         return "the GPU was replaced"
@@ -51,9 +60,14 @@ def recovery_evidence_for(fault: Fault, hardware: HardwareState) -> str:
 def is_healthy(fault: Fault, hardware: HardwareState) -> bool:
     """Return whether the fault's GPU, or every GPU for a node fault, is healthy now."""
     if not fault.device_key:
-        return bool(hardware.gpus) and all(gpu.is_healthy for gpu in hardware.gpus)
+        passes = not fault.check or hardware.check_passes(fault, "")
+        return passes and bool(hardware.gpus) and all(gpu.is_healthy for gpu in hardware.gpus)
     gpu = _subject(fault, hardware)
-    if not gpu or not gpu.is_healthy:
+    if (
+        not gpu
+        or not gpu.is_healthy
+        or (fault.check and not hardware.check_passes(fault, gpu.uuid))
+    ):
         return False
     # In MIG mode NVML does not report row remapping, and missing data never clears a fault.
     unanswered = gpu.uuid == fault.gpu and gpu.memory_failed is None

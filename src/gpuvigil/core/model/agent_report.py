@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from gpuvigil.core.model.check_report import CheckReport
 from gpuvigil.core.model.findings import Code, Kind
 from gpuvigil.core.model.gpu_name import GpuName
 
@@ -123,6 +124,8 @@ class Fault(
     index: int | None = None
     dra_device: Name = ""
     """The receiver of a report fills in these two."""
+    check: Name = ""
+    """Set for `check-failed`. An agent reports no such fault: an older watch would reject it."""
 
     def __post_init__(self) -> None:
         if self.code.kind is not Kind.GPU:
@@ -131,6 +134,11 @@ class Fault(
     @property
     def device_key(self) -> str:
         return self.pci or self.gpu
+
+    @property
+    def what(self) -> str:
+        """Its check's name, or else its code."""
+        return self.check or self.code.value
 
     @property
     def gpu_name(self) -> GpuName:
@@ -198,6 +206,8 @@ class AgentReport(Struct, frozen=True, rename={"gpu_events": "sightings"}):
     """GPUs that are bound to vfio for virtual machines. `expected` does not count them."""
     policy_error: Detail = ""
     """Why the agent's policy file could not be reloaded."""
+    checks: CheckReport | None = None
+    """None means that the agent does not check, and never that the checks pass."""
 
     def index_of(self, uuid: str, pci: str) -> int | None:
         same = (it for it in self.gpus if (it.uuid == uuid if uuid else it.pci == pci != ""))

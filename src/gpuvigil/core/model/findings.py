@@ -27,6 +27,7 @@ class Code(StrEnum):
     XID = "xid", Kind.GPU
     MEMORY_FAILED = "memory-failed", Kind.GPU
     DRIVER_HUNG = "driver-hung", Kind.GPU
+    CHECK_FAILED = "check-failed", Kind.GPU
 
     PAUSED_TOO_LONG = "paused-too-long", Kind.MONITORING
     DRIVER_NOT_READY = "driver-not-ready", Kind.MONITORING

@@ -17,6 +17,7 @@ TAINT_KEYS = {
     Code.GPU_LOST: "gpu.nvidia.com/gpu-lost",
     Code.MEMORY_FAILED: "gpuvigil/memory-failed",
     Code.DRIVER_HUNG: "gpuvigil/driver-hung",
+    Code.CHECK_FAILED: "gpuvigil/unhealthy",
 }
 TOLERATED_TAINTS = tuple(TAINT_KEYS.values())
 TOLERATED_EFFECT = "NoSchedule"

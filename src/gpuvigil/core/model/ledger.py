@@ -12,10 +12,11 @@ from msgspec.structs import replace
 
 from gpuvigil.core.health.page_faults import closing_ids
 from gpuvigil.core.model.agent_report import Fault
+from gpuvigil.core.model.check_report import result_id_of
 from gpuvigil.core.model.inventory import Node
 from gpuvigil.core.model.restart_targets import Component
 
-VERSION = 2
+VERSION = 3
 HOUR = 3600.0
 DAY = 24 * HOUR
 WEEK = 7 * DAY
@@ -123,6 +124,8 @@ class Ledger(Struct, frozen=True, rename={"known_issues": "scars", "quarantine_t
     """When each GPU was quarantined in the last week, by UUID."""
     intervals: dict[str, int] | UnsetType = UNSET
     """The measured collect interval of each exporter that is slower than its setting."""
+    accepted: dict[str, tuple[str, ...]] = {}
+    """The ids of the check results that a `release` has accepted, until their checks pass."""
 
     def held(self, node: str) -> tuple[Fault, ...]:
         return self.quarantines[node].faults if node in self.quarantines else ()
@@ -176,10 +179,23 @@ def with_acknowledged(ledger: Ledger, node: str, faults: Sequence[Fault]) -> Led
     quarantine_times = {
         gpu: times for gpu, times in ledger.quarantine_times.items() if gpu not in gpus
     }
-    return (
-        with_closed(replace(ledger, quarantine_times=quarantine_times), node, faults)
-        if faults
-        else ledger
+    if not faults:
+        return ledger
+    ledger = with_results(ledger, node, (result_id_of(it.id) for it in faults if it.check))
+    return with_closed(replace(ledger, quarantine_times=quarantine_times), node, faults)
+
+
+def with_results(ledger: Ledger, node: str, ids: Iterable[str]) -> Ledger:
+    """Accept these results of the node's checks."""
+    return with_accepted_results(
+        ledger, {node: tuple(sorted({*ledger.accepted.get(node, ()), *ids}))}
+    )
+
+
+def with_accepted_results(ledger: Ledger, ids: Mapping[str, tuple[str, ...]]) -> Ledger:
+    """Replace the accepted results of these nodes."""
+    return replace(
+        ledger, accepted={name: it for name, it in {**ledger.accepted, **ids}.items() if it}
     )
 
 
@@ -232,7 +248,10 @@ def with_knowledge(
     ]
     # If they do not all fit, keep those that forbid a restart.
     marked.sort(key=lambda each: (not (each[1].failed_memory or each[1].suspected_dead), each[0]))
-    return replace(ledger, counts=counts, known_issues=dict(marked[:_MOST_KNOWN_ISSUES]))
+    gone = ledger.counts.keys() - counts.keys()
+    accepted = {name: it for name, it in ledger.accepted.items() if name not in gone}
+    kept = dict(marked[:_MOST_KNOWN_ISSUES])
+    return replace(ledger, counts=counts, known_issues=kept, accepted=accepted)
 
 
 def with_intervals(ledger: Ledger, seen: Mapping[str, float]) -> Ledger:

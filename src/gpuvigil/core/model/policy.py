@@ -1,10 +1,12 @@
-"""The policy in force: which XIDs are fatal, and the budgets of the fleet and its pools."""
+"""The policy in force: fatal XIDs, the checks' severities, and the budgets."""
 
 import math
+from collections.abc import Mapping
 
 from msgspec import Struct
 
 from gpuvigil.core.health.xid_policy import XidPolicy
+from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.inventory import Node
 from gpuvigil.core.model.labels import Labels
 
@@ -47,6 +49,8 @@ class Policy(Struct, frozen=True):
     xids: XidPolicy
     quarantine: Limit = DEFAULT_QUARANTINE
     pools: tuple[Pool, ...] = ()
+    checks: Mapping[str, Severity] = {}
+    """The severities that differ from the default."""
 
     def pool_of(self, node: Node) -> Pool | None:
         return next((pool for pool in self.pools if pool.has(node)), None)

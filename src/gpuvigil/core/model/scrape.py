@@ -6,6 +6,7 @@ from typing import Self
 from msgspec import Struct
 
 from gpuvigil.core.model.agent_report import Fault, Unknown
+from gpuvigil.core.model.check_report import CheckResult
 from gpuvigil.core.model.findings import Code
 
 ENERGY = "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION"
@@ -55,6 +56,7 @@ class AgentRows(Struct, frozen=True):
     unknowns: tuple[Unknown, ...]
     indexes: Mapping[str, int] = {}
     """The index of each GPU, by PCI address."""
+    checks: tuple[CheckResult, ...] = ()
 
     def index_of(self, uuid: str, pci: str) -> int | None:
         return self.indexes.get(pci or uuid)
@@ -73,6 +75,13 @@ class Page(Struct, frozen=True):
     """GPUs with no value but their last XID. DCGM blanks all others after an XID 119."""
     rejected: str | None = None
     """Why Prometheus drops the whole page, if it does."""
+    driver: str = ""
+    vbios: str = ""
+    """The versions in the rows' labels."""
+    links: Mapping[str, Mapping[int, float]] = {}
+    """The state of each NVLink that has a row of its own, by the UUID of its GPU."""
+    switches: Mapping[str, Values] = {}
+    """The fields of each NVSwitch that a check reads, by its index."""
 
 
 class Failure(Struct, frozen=True):

@@ -21,6 +21,16 @@ class FindingStatus(Struct, frozen=True):
     gpu: str | None = None
 
 
+class CheckStatus(Struct, frozen=True):
+    check: str
+    severity: str
+    gpu: str | None
+    evidence: str
+    remedy: str
+    accepts: str = ""
+    """The id of the result, if a `release` accepts it."""
+
+
 class FaultStatus(Struct, frozen=True, omit_defaults=True):
     fault: Fault
     fix: str = ""
@@ -38,6 +48,8 @@ class NodeStatus(Struct, frozen=True, omit_defaults=True):
     faults: tuple[FaultStatus, ...] = ()
     refusal: str = ""
     refusal_detail: str = ""
+    checks: tuple[CheckStatus, ...] = ()
+    checks_skipped: tuple[str, ...] = ()
 
 
 class BudgetStatus(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from gpuvigil.core.checks.past import CheckTimes
 from gpuvigil.core.model.findings import Code, Kind
 from gpuvigil.core.model.inventory import Exporter, Node
 
@@ -28,6 +29,7 @@ class DetectionConfig(Struct, frozen=True):
     grace: float = DEFAULT_GRACE
     """A container that is younger than this is starting, and not broken."""
     memory_ceiling: float | None = None
+    check_times: CheckTimes = CheckTimes()
 
     def interval(self, node: Node) -> float:
         observed = node.source.observed_interval if isinstance(node.source, Exporter) else 0.0

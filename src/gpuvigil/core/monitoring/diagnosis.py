@@ -6,6 +6,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuvigil.core.checks.judgement import Judgement
 from gpuvigil.core.model.agent_report import RECOVERY_ACTIONS
 from gpuvigil.core.model.findings import ABOUT_THE_AGENT, Code, Finding, Kind
 from gpuvigil.core.model.inventory import Node, SavedPage
@@ -40,6 +41,7 @@ class Diagnosis(Struct, frozen=True):
     asked_prometheus: bool = False
     may_be_hung: bool = False
     """DCGM has stopped polling the driver, so only an agent or a person can check the GPUs."""
+    checks: Judgement = Judgement()
 
     @property
     def problems(self) -> frozenset[Code]:
@@ -215,10 +217,6 @@ def _devices(
 
 def _faults_on_the_page(node: Node, scrapes: ScrapeState) -> Iterator[Finding]:
     for uuid, series in scrapes.gpu_series.items():
-        if series.memory_failed:
-            evidence = f"{node.title(series.gpu)} reports that row remapping has failed"
-            remedy = remedies.replace_gpu(node.runbook, uuid)
-            yield Finding(Code.MEMORY_FAILED, evidence, remedy, uuid)
         # An agent reports this itself, and names the XID.
         if series.needs_reset and not scrapes.by_agent:
             action = RECOVERY_ACTIONS[series.recovery or 0]

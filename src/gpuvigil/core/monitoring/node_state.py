@@ -6,7 +6,10 @@ from collections.abc import Callable, Set
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core.health.fault_findings import RemedyContext, reported, with_faults
+from gpuvigil.core.checks.gpu import memory_failed
+from gpuvigil.core.checks.judgement import Judgement
+from gpuvigil.core.checks.node_checks import CheckRules, NodeChecks
+from gpuvigil.core.health.fault_findings import RemedyContext, reported, with_faults, with_judgement
 from gpuvigil.core.health.fault_tracking import TrackedFaults
 from gpuvigil.core.health.node_faults import NodeFaults
 from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
@@ -56,6 +59,7 @@ class NodeState:
         self._memory: leak.Samples = ()
         self._memory_finding: Finding | None = None
         self.node_faults = NodeFaults(node.name, config.hold)
+        self.checks = NodeChecks(config.detection.check_times)
         self.scrapes = ScrapeState()
         self.diagnostics: Diagnostics | None = None
         self.forget()
@@ -66,6 +70,11 @@ class NodeState:
         return self.debounced.shown.findings if self.debounced else ()
 
     @property
+    def judgement(self) -> Judgement:
+        """The checks as they are shown."""
+        return self.debounced.shown.checks if self.debounced else Judgement()
+
+    @property
     def host(self) -> str:
         """What the node's agent calls it, if that says more than its name."""
         told = self.node_faults.agents_name
@@ -74,7 +83,10 @@ class NodeState:
     @property
     def known_issues(self) -> KnownIssues | None:
         gpu_series = self.scrapes.gpu_series
-        failed = tuple(sorted(uuid for uuid, series in gpu_series.items() if series.memory_failed))
+        results = self.checks.page.report.results
+        failed = tuple(
+            sorted(it.part.gpu for it in results if it.check == memory_failed.CHECK.name)
+        )
         lost = {
             uuid: tuple(sorted(it.lost_fields)) for uuid, it in gpu_series.items() if it.lost_fields
         }
@@ -107,6 +119,7 @@ class NodeState:
         self.scrapes = ScrapeState(
             by_agent=self.scrapes.by_agent, agent_answer=self.scrapes.agent_answer
         )
+        self.checks.forget_page()
         self.most_exported = 0
         self._suspected_dead = False
         self._suspect_since: float | None = None
@@ -127,6 +140,8 @@ class NodeState:
             gpu_series = recalled(
                 known_issues.failed_memory, known_issues.lost_fields if same_version else {}
             )
+            for gpu in known_issues.failed_memory:
+                self.checks.page.recall(memory_failed.CHECK.name, gpu, memory_failed.FAILED)
             self.scrapes, self._suspected_dead = (
                 replace(self.scrapes, gpu_series=gpu_series),
                 known_issues.suspected_dead,
@@ -138,6 +153,7 @@ class NodeState:
         old, before, after = self.node, self.node.restart_targets, node.restart_targets
         if node.machine != old.machine:
             self.node_faults = NodeFaults(node.name, self._config.hold)
+            self.checks = NodeChecks(self._config.detection.check_times)
             self.forget()
         if not after.version:
             # There is no version while the pod is replaced, so keep the last one to compare with.
@@ -157,6 +173,11 @@ class NodeState:
         if isinstance(scrape.result, Page) and not self.node.partly_hidden:
             self.most_exported = max(self.most_exported, len(scrape.result.gpus))
 
+    def note_page(self, rules: CheckRules) -> None:
+        """Run the checks on the latest page."""
+        frozen_after = self._config.detection.frozen_after(self.scrapes.informed(self.node))
+        self.checks.note_page(self.node, self.scrapes, frozen_after, rules)
+
     def note_agent_answer(
         self, agent_answer: ReceivedReport | AgentUnreachable | None, now: float
     ) -> None:
@@ -164,6 +185,7 @@ class NodeState:
             self.scrapes = with_agent_answer(self.scrapes, agent_answer, self.node, now)
         else:
             self.scrapes = replace(self.scrapes, agent_answer=None)
+        self.checks.note_agent_answer(self.scrapes.agent_answer)
 
     def note_memory(self, used: float | None, now: float) -> None:
         """Note the exporter's memory use. If the platform does not know it, use the page."""
@@ -186,15 +208,19 @@ class NodeState:
         """Finish a check, and return the diagnosis that is now shown for the node."""
         node, config = diagnosis.node, self._config
         self.diagnostics = diagnostics
-        found = [*self.node_faults.findings(node, remedy_context)]
+        found, judgement = [*self.node_faults.findings(node, remedy_context)], self.checks.judgement
         if (rows := self.scrapes.agent_rows) and not self.scrapes.received:
-            found = [*reported(rows, node, remedy_context), *found]
+            found = [*reported(rows, node, remedy_context, judgement), *found]
         has_agent = node.agent or self.scrapes.by_agent or Code.AGENT_UNHEARD in diagnosis.problems
         # Only a scrape shows whether the exporter is an agent.
         is_unasked = node.source and not self.scrapes.tries
         if config.needs_agent and not (has_agent or is_unasked or node.unavailable):
             found.append(agent_findings.NO_AGENT)
-        diagnosis = explain(with_faults(diagnosis, found), diagnostics)
+        tracked = (
+            it.fault for it in self.node_faults.tracked_faults.values() if not it.acknowledged
+        )
+        diagnosis = with_judgement(with_faults(diagnosis, found), judgement, tracked)
+        diagnosis = explain(diagnosis, diagnostics)
         if self._memory_finding and node.source and not self.scrapes.by_agent:
             diagnosis = diagnosis.with_findings(self._memory_finding)
         if coverage:

@@ -18,6 +18,10 @@ def numbered(lead: str, runbook: Runbook, *steps: str) -> str:
     return " ".join(filter(None, (lead, runbook.where, *lines)))
 
 
+def with_step(remedy: str, step: str) -> str:
+    return f"{remedy} ({len(step_lines(remedy))}) {step}"
+
+
 def step_lines(remedy: str) -> list[str]:
     """Split a remedy into its lead and its numbered steps."""
     return _STEP.split(remedy)
@@ -82,13 +86,13 @@ def reset_gpu(runbook: Runbook, gpu: str, lead: str = "Reset the GPU, or reboot 
     )
 
 
-def replace_gpu(runbook: Runbook, gpu: str) -> str:
-    return numbered(
-        "The GPU must be replaced. No restart or reboot helps.",
-        _without_where(runbook),
-        f"Confirm it on the node: `{runbook.nvidia_smi} -q -d ROW_REMAPPER -i {shlex.quote(gpu)}`",
-        "Send that output to your vendor.",
-    )
+def for_hardware(lead: str, *steps: str) -> str:
+    return numbered(lead, _without_where(Runbook()), *steps)
+
+
+def query(runbook: Runbook, gpu: str, sections: str) -> str:
+    """Return the command that shows these sections of `nvidia-smi -q`, between backticks."""
+    return f"`{runbook.nvidia_smi} -q -d {sections} -i {shlex.quote(gpu)}`"
 
 
 def after_failed_reboot(runbook: Runbook) -> str:

@@ -9,6 +9,8 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuvigil.core.checks.judgement import Judgement
+from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.findings import Code, Finding, Kind
 from gpuvigil.core.model.inventory import Inventory, State
 from gpuvigil.core.monitoring.diagnosis import Device, Diagnosis
@@ -26,6 +28,7 @@ class AuditRequirements(Struct, frozen=True):
 
     expect_total: int | None = None
     strict: bool = False
+    fail_on: str = Severity.FAILED.value
 
 
 class Counts(Struct, frozen=True):
@@ -45,6 +48,7 @@ class NodeReport(Struct, frozen=True):
     gpus: Counts
     devices: tuple[Device, ...]
     findings: tuple[Finding, ...]
+    checks: Judgement = Judgement()
 
 
 class Report(Struct, frozen=True):
@@ -132,6 +136,7 @@ def _node_report(diagnosis: Diagnosis, requirements: AuditRequirements) -> NodeR
         gpus,
         diagnosis.devices,
         tuple(sorted(findings, key=Finding.sort_key)),
+        Judgement(skipped=()) if node.is_excluded else diagnosis.checks,
     )
 
 
@@ -226,6 +231,8 @@ def _verdict(
     states = {node.state for node in nodes}
     kinds = {finding.kind for finding in findings}
     if states & {State.BLIND, State.FAULTY} or Kind.MONITORING in kinds:
+        return Verdict.FAILING
+    if requirements.fail_on == Severity.DEGRADED and any(node.checks.degraded for node in nodes):
         return Verdict.FAILING
     if (
         states & {State.DOWN, State.PAUSED, State.UNKNOWN}

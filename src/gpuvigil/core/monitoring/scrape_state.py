@@ -13,7 +13,6 @@ from gpuvigil.core.model.scrape import (
     ENERGY,
     LAST_XID,
     RECOVERY_ACTION,
-    ROW_REMAP_FAILURE,
     AgentRows,
     Failure,
     Gpu,
@@ -49,7 +48,6 @@ class GpuSeries(Struct, frozen=True):
     still_since: float
     seen_at: float
     has_moved: bool
-    memory_failed: bool
     lost_fields: frozenset[str]
     from_before: bool = False
     """The values are from before the exporter's last restart."""
@@ -65,10 +63,6 @@ class GpuSeries(Struct, frozen=True):
     @property
     def needs_reset(self) -> bool:
         return self.recovery in RESET_OR_REBOOT
-
-    @property
-    def is_faulty(self) -> bool:
-        return self.memory_failed or self.needs_reset
 
 
 class ScrapeState(Struct, frozen=True):
@@ -134,7 +128,7 @@ def after_restart(scrapes: ScrapeState, new_version: bool = False) -> ScrapeStat
                 lost_fields=_NOTHING if new_version else series.lost_fields,
             )
             for uuid, series in scrapes.gpu_series.items()
-            if series.is_faulty or not new_version
+            if series.needs_reset or not new_version
         },
         agent_answer=scrapes.agent_answer,
         observed_interval=0.0 if new_version else scrapes.observed_interval,
@@ -142,7 +136,7 @@ def after_restart(scrapes: ScrapeState, new_version: bool = False) -> ScrapeStat
 
 
 def recalled(
-    failed_memory: Collection[str], lost_fields: Mapping[str, Collection[str]]
+    gpus: Collection[str], lost_fields: Mapping[str, Collection[str]]
 ) -> dict[str, GpuSeries]:
     """Return a series for each GPU that has a known issue in the ledger, by UUID."""
     return {
@@ -151,11 +145,10 @@ def recalled(
             still_since=0,
             seen_at=0,
             has_moved=False,
-            memory_failed=uuid in failed_memory,
             lost_fields=frozenset(lost_fields.get(uuid, ())),
             from_before=True,
         )
-        for uuid in {*failed_memory, *lost_fields}
+        for uuid in {*gpus, *lost_fields}
     }
 
 
@@ -320,7 +313,6 @@ def _extend(
 
 def _follow(series: GpuSeries | None, gpu: Gpu, scrape: Scrape, reloaded: bool) -> GpuSeries:
     # A blank field does not clear a fault.
-    failed = gpu.values.get(ROW_REMAP_FAILURE, series is not None and series.memory_failed) > 0
     asked = gpu.values.get(RECOVERY_ACTION, series.recovery if series else None)
     recovery = None if asked is None else int(asked)
     was_recovered = series is not None and (series.was_recovered or series.recovery == 0)
@@ -333,9 +325,7 @@ def _follow(series: GpuSeries | None, gpu: Gpu, scrape: Scrape, reloaded: bool) 
     else:
         counter_is_new = ENERGY in gpu.values and ENERGY not in series.gpu.values
         since, has_moved = scrape.ended if counter_is_new else series.still_since, series.has_moved
-    return GpuSeries(
-        gpu, since, scrape.started, has_moved, failed, lost, False, recovery, was_recovered
-    )
+    return GpuSeries(gpu, since, scrape.started, has_moved, lost, False, recovery, was_recovered)
 
 
 def _lost_fields(series: GpuSeries, gpu: Gpu, reloaded: bool) -> frozenset[str]:

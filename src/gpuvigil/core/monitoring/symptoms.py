@@ -1,9 +1,12 @@
 """Finds the symptoms in one scrape. A symptom becomes a finding only if it lasts."""
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from functools import partial
 
+from gpuvigil.core.checks.signals import ECC_MODE
 from gpuvigil.core.model.findings import Code, Finding
 from gpuvigil.core.model.inventory import Node
 from gpuvigil.core.model.scrape import (
@@ -21,6 +24,7 @@ from gpuvigil.core.text import counted, listed
 
 HIGH_UTILISATION = 50
 NOT_ON_MIG = frozenset(f"DCGM_FI_DEV_{unit}_UTIL" for unit in ("GPU", "MEM_COPY", "ENC", "DEC"))
+_NEEDS_ECC = re.compile("_ECC_|REMAP|RETIRED|_SRM|UNREPAIRABLE")
 _NEED_AN_INSTANCE = NOT_ON_MIG | {ENGINE_ACTIVE}
 
 
@@ -132,9 +136,10 @@ def missing_fields(node: Node, page: Page, lost: Mapping[str, Set[str]]) -> Iter
         for gpu in siblings:
             if gpu.uuid in reported or (len(gpu.values) == len(shared) and gpu.uuid not in lost):
                 continue
-            if lacking := sorted(filter(_is_due, shared - gpu.values.keys())):
+            is_due = partial(_is_due, gpu)
+            if lacking := sorted(filter(is_due, shared - gpu.values.keys())):
                 evidence = f"unlike others of its model, {node.title(gpu)} lacks {listed(lacking)}"
-            elif lacking := sorted(filter(_is_due, lost.get(gpu.uuid, ()))):
+            elif lacking := sorted(filter(is_due, lost.get(gpu.uuid, ()))):
                 evidence = f"{node.title(gpu)} has lost {listed(lacking)}"
             else:
                 continue
@@ -174,8 +179,10 @@ def mig_memory_note(page: Page) -> Iterator[Finding]:
         )
 
 
-def _is_due(field: str) -> bool:
-    # Healthy GPUs differ here: one has had an XID, or only some pairs have an NVLink bridge.
+def _is_due(gpu: Gpu, field: str) -> bool:
+    # Healthy GPUs differ here: one has ECC off, has had an XID, or has no NVLink bridge.
+    if gpu.values.get(ECC_MODE) == 0 and _NEEDS_ECC.search(field):
+        return False
     return field != LAST_XID and "NVLINK" not in field
 
 

@@ -40,6 +40,8 @@ class QuarantineRules(Struct, frozen=True):
     hold: float
     budget: QuarantineBudget
     xids: XidPolicy
+    not_failed: Collection[str] = ()
+    """The checks that the policy does not treat as `failed`."""
 
 
 class IsolationState(Struct, frozen=True):
@@ -110,6 +112,8 @@ def plan_quarantine(
             refusals[name] = _UNTRUSTED
         elif blocker and blocker.why is not SkipReason.PAUSED:
             refusals[name] = blocker
+        elif tracked.fault.what in rules.not_failed:
+            refusals[name] = _lowered(tracked.fault)
         elif is_harmless_by(rules.xids, tracked.fault):
             held = {fault.device_key for fault in ledger.held(name)}
             refusals[name] = _harmless(tracked.fault, tracked.fault.device_key in held)
@@ -188,6 +192,14 @@ def _harmless(fault: Fault, is_held: bool) -> Refusal:
     if is_held:
         detail += ", but the mark is older than that; `gpuvigil release` removes it"
     return Refusal(SkipReason.POLICY, detail)
+
+
+def _lowered(fault: Fault) -> Refusal:
+    return Refusal(
+        SkipReason.POLICY,
+        f"the policy does not treat {fault.what} as failed, but the mark is older than that; "
+        "`gpuvigil release` removes it",
+    )
 
 
 def _may_be_later(marked: Fault, held: Fault | None) -> bool:

@@ -8,8 +8,10 @@ from msgspec import Struct
 
 from gpuvigil.core.text import clipped
 from gpuvigil.formats.metrics.fields import field_of
+from gpuvigil.formats.tables import packaged_text
 from gpuvigil.formats.text import BLANKS, UnreadableError
 
+CHECK_COUNTERS = "check_counters.csv"
 TYPES = ("gauge", "counter", "label", "untyped")
 # Old exporters take these and then serve a single number, which no such type allows.
 _MISNAMED_TYPES = ("histogram", "summary")
@@ -54,6 +56,15 @@ def read_counters(text: str) -> tuple[list[Counter], list[str]]:
     if all(counter.type == "label" for counter in counters.values()):
         raise UnreadableError("it names no metric: each row is a field, a type and a help text")
     return list(counters.values()), warnings
+
+
+def counters_for_checks(dcgm: tuple[int, ...]) -> str:
+    """Return a counters file with the default fields, and the checks' fields that this DCGM has."""
+    text, *sections = re.split(r"(?=\n# From DCGM )", packaged_text(CHECK_COUNTERS))
+    for section in sections:
+        since = section.split()[3].rstrip(":")
+        text += section if tuple(map(int, since.split("."))) <= dcgm else ""
+    return f"{packaged_text('default_counters.csv')}\n{text}"
 
 
 def _rows(text: str) -> Iterator[tuple[int, list[str], str]]:

@@ -13,6 +13,7 @@ from operator import eq
 
 from msgspec.structs import replace
 
+from gpuvigil.core.checks import signals
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.scrape import LAST_XID, RECOVERY_ACTION, Failure, Gpu, Page
 from gpuvigil.core.text import clipped, slot_of
@@ -38,6 +39,8 @@ _FILLERS = (
     "DCGM_FI_DEV_VGPU_LICENSE_STATUS",
     "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL",
 )
+_NEW_DRIVER_LABEL = "DCGM_FI_SYSTEM_DRIVER_VERSION"
+_SMALL_NUMBER = re.compile(r"[0-4]?[0-9]")
 _BLOCK = 1 << 20
 _HELP = "\n# HELP "
 _FAMILY_HEAD = re.compile(r"(\w++).*+(?:\n#.*+)*+(\n\1\{)")
@@ -118,6 +121,10 @@ def _pci_address(bus_id: str) -> str:
     return slot_of(bus_id) + "".join(bus_id.partition(".")[1:])
 
 
+def _joined(versions: Iterable[str | None]) -> str:
+    return clipped(", ".join(sorted({it for it in versions if it and not it.startswith("<<<")})))
+
+
 def _cut_off(line: str) -> UnreadableError:
     return UnreadableError(f'it is cut off in the line "{clipped(line, 60)}"')
 
@@ -152,6 +159,9 @@ class _Reader:
         self._agent_rows: list[tuple[str, rows.Labels, str]] = []
         self._instances: dict[str, dict[str, _Values]] = {}
         self._names: dict[str, tuple[str, str, str]] = {}
+        self._versions: set[tuple[str | None, str | None]] = set()
+        self._links: dict[str, dict[int, float]] = {}
+        self._switches: dict[str, _Values] = {}
 
     def read(self, text: str) -> None:
         """Read a block. Nearly all families have the same labels, so they form a table."""
@@ -189,7 +199,9 @@ class _Reader:
         xid_only = [uuid for uuid, it in gpus.items() if _has_only_an_xid(it.values)]
         apart = {uuid: gpus.pop(uuid) for uuid in xid_only}
         agent = agent_rows.read_agent_rows(self._agent_rows) if self._agent_rows else None
-        return Page(gpus, self._other_dcgm_rows, self._foreign_rows, self._resident, agent, apart)
+        driver, vbios = (_joined(it[n] for it in self._versions) for n in (0, 1))
+        counts = self._other_dcgm_rows, self._foreign_rows, self._resident
+        return Page(gpus, *counts, agent, apart, None, driver, vbios, self._links, self._switches)
 
     def _read_table(self, table: dict[str, _Family]) -> bool:
         """The fast path. Return False unless every row is a plain number about a GPU.
@@ -244,6 +256,9 @@ class _Reader:
             labels.get("modelName", "")[:128],
             _pci_address(labels.get("pci_bus_id", "")[:32]),
         )
+        if uuid not in self._names:
+            driver = labels.get(signals.DRIVER_VERSION) or labels.get(_NEW_DRIVER_LABEL)
+            self._versions.add((driver, labels.get(signals.VBIOS_VERSION)))
         known = self._names.setdefault(uuid, names)
         if known != names:
             index, model, pci = map(max, known, names)
@@ -282,7 +297,18 @@ class _Reader:
         field = field_of(metric)
         values = self._values_for(labels) if field else None
         if not field or values is None:
+            if field in (signals.NVLINK_STATE, signals.SWITCH_FATAL):
+                self._record_link_or_switch(field, labels, value_of(text))
             return False
         if (value := value_of(text)) is not None:
             _keep_highest(values, [(field, value)])
         return True
+
+    def _record_link_or_switch(self, field: str, labels: rows.Labels, value: float | None) -> None:
+        link, switch, gpu = (labels.get(it, "") for it in ("nvlink", "nvswitch", "gpu_uuid"))
+        if value is None or len(self._links) > MAX_GPUS:
+            return
+        if field == signals.NVLINK_STATE and gpu and _SMALL_NUMBER.fullmatch(link):
+            self._links.setdefault(gpu[:128], {})[int(link)] = value
+        elif field == signals.SWITCH_FATAL and not link and _SMALL_NUMBER.fullmatch(switch):
+            _keep_highest(self._switches.setdefault(switch, {}), [(field, value)])

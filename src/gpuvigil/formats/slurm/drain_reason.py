@@ -4,6 +4,8 @@ Version 2: `gpuvigil: xid 79 @18:00 (v2 watch pci=0000:18:00 id=... gpu=... boot
 
 Version 1: `gpuvigil: xid 79 at 0000:18:00 (v1 watch id=... gpu=... boot=... load=...)`
 
+For a failed check, its name stands in place of `xid 79`.
+
 `sinfo -R` shows 20 characters, so version 2 puts the fault and the PCI bus in those. The reason has
 no text from a log: a job chooses part of that, and Soperator replaces a node whose reason has
 certain words. It fits in the 255 bytes that Slurm's accounting keeps.
@@ -15,6 +17,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from gpuvigil.core.checks.registry import CHECKS
 from gpuvigil.core.health.gpu_count import NO_DRIVER
 from gpuvigil.core.health.recovery import priority
 from gpuvigil.core.model.agent_report import Fault
@@ -36,6 +39,7 @@ _CODES = {
     **{code.value: code for code in _WORDS},
     **{word: code for code, word in _WORDS.items()},
     "no driver": Code.GPU_LOST,
+    **{name: check.code for name, check in CHECKS.items()},
 }
 # What slurmctld appends to a reason, each after " : ". Any other addition is a person's.
 _SLURMS_SUFFIX = (
@@ -88,7 +92,8 @@ def read_reason(text: str) -> Drain | None:
     if not (match := _REASON.fullmatch(text)):
         return None
     code, pci = _CODES[match["code"]], match["pci"] or match["pci2"] or ""
-    summary = " ".join(filter(None, (code, match["xid"], pci and f"at {pci}")))
+    check = match["code"] if code is Code.CHECK_FAILED else ""
+    summary = " ".join(filter(None, (check or code, match["xid"], pci and f"at {pci}")))
     summary += match["more"] or ""
     kept = dict(word.split("=") for word in match["kept"].split())
     fault = Fault(
@@ -101,6 +106,7 @@ def read_reason(text: str) -> Drain | None:
         xid=int(match["xid"]) if match["xid"] else None,
         boot=kept.get("boot", ""),
         load=kept.get("load", ""),
+        check=check,
     )
     return Drain(Author(match["author"]), summary, fault, match["suffix"])
 
@@ -108,10 +114,10 @@ def read_reason(text: str) -> Drain | None:
 def _headline(fault: Fault, pci: str) -> str:
     if fault.id.startswith(NO_DRIVER):
         return "no driver"
-    what = _WORDS[fault.code]
+    what = fault.check or _WORDS[fault.code]
     if fault.xid is not None:
         what = f"{'xid' if fault.code is Code.XID else what} {fault.xid}"
-    elif not pci:
+    elif not (pci or fault.check):
         what = f"GPU {what}"
     # If the domain is not 0, it is what identifies a GPU in the node.
     where = pci.removeprefix("0000:") if pci.startswith("0000:") else pci.lstrip("0")

@@ -23,12 +23,23 @@ def log_changes(old: AgentReport, new: AgentReport) -> None:
         if gpu.detail:
             log.warning("%s is %s: %s", gpu.name, gpu.health, gpu.detail)
     _log_faults(old, new)
+    _log_checks(old, new)
     for unknown in set(new.unknowns) - set(old.unknowns):
         log.warning(
             "a fault may have been missed (%s): %s", unknown.cause, printable(unknown.detail)
         )
     for gpu_event in set(new.gpu_events) - set(old.gpu_events):
         log.info("%s", printable(gpu_event.detail))
+
+
+def _log_checks(old: AgentReport, new: AgentReport) -> None:
+    before, after = (
+        {it.id: it for it in each.checks.results} if each.checks else {} for each in (old, new)
+    )
+    for words, results, others in (("ended", before, after), ("found", after, before)):
+        for it in (it for key, it in results.items() if key not in others and not it.has_fault):
+            where = f"GPU {it.part.label} ({it.part.gpu})" if it.part.gpu else it.part.label
+            log.warning("%s %s on %s: %s", it.check, words, where, printable(it.evidence))
 
 
 def _log_faults(old: AgentReport, new: AgentReport) -> None:

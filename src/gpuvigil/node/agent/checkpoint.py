@@ -1,9 +1,5 @@
 """Stores the agent's faults and log position in `agent.json`, across restarts. A stored format."""
 
-import logging
-import os
-from contextlib import suppress
-
 import msgspec
 from msgspec import Struct
 
@@ -11,8 +7,6 @@ from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.model.agent_report import Fault, Unknown
 from gpuvigil.node.agent.text_log import Cursor
 from gpuvigil.node.state import StateFolder
-
-log = logging.getLogger(__name__)
 
 VERSION = 1
 
@@ -40,23 +34,19 @@ class CheckpointFile:
 
     def load(self) -> AgentCheckpoint:
         """Load the file. An unreadable one is copied to `*.unread` before it is overwritten."""
-        try:
-            data = self.state.read(self._name)
-        except PlatformError as error:
-            data, self.loss = None, str(error)
-        if data is not None:
-            self._decode(data)
+        stored, self.loss = self.state.load(self._name, AgentCheckpoint, VERSION)
+        self.saved = stored or self.saved
         try:
             self.state.open_nvml_lock().close()
             self.state.check_writable()
         except PlatformError as error:
             self.trouble = str(error)
             # An earlier agent could not have written a file either.
-            self.loss = self.loss or (self.trouble if data is None else None)
+            self.loss = self.loss or (self.trouble if stored is None else None)
         return self.saved
 
     def needs(self, checkpoint: AgentCheckpoint) -> bool:
-        is_there = os.path.exists(self.state.folder / self._name)  # noqa: PTH110 - it never raises
+        is_there = self.state.changed_at(self._name) > 0
         return checkpoint != self.saved or self.trouble is not None or not is_there
 
     def save(self, checkpoint: AgentCheckpoint) -> None:
@@ -65,17 +55,3 @@ class CheckpointFile:
             self.saved, self.trouble = checkpoint, None
         except PlatformError as error:
             self.trouble = str(error)
-
-    def _decode(self, data: bytes) -> None:
-        try:
-            checkpoint = msgspec.json.decode(data, type=AgentCheckpoint)
-            if checkpoint.version == VERSION:
-                self.saved = checkpoint
-                return
-            trouble = f"has version {checkpoint.version}, and this release reads {VERSION}"
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            trouble = f"is damaged ({error})"
-        self.loss = f"{self.state.folder / self._name} {trouble}"
-        with suppress(PlatformError):
-            self.state.write(aside := f"{self._name}.unread", data)
-            log.warning("%s; a copy is kept as %s", self.loss, aside)

@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
+from gpuvigil.core.checks.gpu import memory_failed
 from gpuvigil.core.model.agent_report import LONGEST_DETAIL, Driver, DriverState, GpuStatus, Health
-from gpuvigil.core.model.scrape import RECOVERY_ACTION, ROW_REMAP_FAILURE
+from gpuvigil.core.model.scrape import RECOVERY_ACTION
 from gpuvigil.core.text import clipped, slot_of, span
 from gpuvigil.node.driver import Module
 from gpuvigil.node.nvml.messages import Counted, Identity, Reading
@@ -29,7 +30,7 @@ class SampleCache:
         self.last_sample: tuple[float, float] | None = None
         """When the last sample ended, and when it began."""
         self._driver = Driver(DriverState.STARTING, since=now)
-        self._count = 0
+        self.count = 0
         self._readings: dict[int, tuple[Reading, float]] = {}
         self._identities: dict[int, Identity] = {}
         self.last_good: dict[str, Reading] = {}
@@ -47,7 +48,7 @@ class SampleCache:
     def note_module(self, module: Module | None) -> None:
         module = module or Module()
         if module.load != self._driver.load:
-            self._count, self._identities, self._suspects = 0, {}, {}
+            self.count, self._identities, self._suspects = 0, {}, {}
         self._driver = replace(self._driver, version=module.version, load=module.load)
 
     def note_sessions(self, is_brief: bool, max_age: float) -> None:
@@ -58,9 +59,9 @@ class SampleCache:
         self._set_state(state, detail, now)
 
     def note_count(self, counted: Counted) -> None:
-        if counted.gpus != self._count:
+        if counted.gpus != self.count:
             self._readings, self._identities, self._suspects = {}, {}, {}
-        self._count, self._driver = counted.gpus, replace(self._driver, version=counted.version)
+        self.count, self._driver = counted.gpus, replace(self._driver, version=counted.version)
 
     def note_reading(self, reading: Reading, now: float) -> None:
         self._suspects.pop(reading.index, None)
@@ -78,7 +79,7 @@ class SampleCache:
 
     def note_round(self, now: float) -> None:
         self.samples += 1
-        self._set_state(DriverState.READY, "" if self._count else "NVML lists no GPU", now)
+        self._set_state(DriverState.READY, "" if self.count else "NVML lists no GPU", now)
 
     def readings(self, now: float) -> list[Reading]:
         """Return the readings that may be served."""
@@ -98,7 +99,7 @@ class SampleCache:
         new, device_keys = self._new(now), self._device_keys()
         found = [
             self._status(index, new.get(index), device_keys.get(index, ""))
-            for index in range(self._count)
+            for index in range(self.count)
         ]
         unlisted = sorted(set(self.on_bus or ()) - set(device_keys.values()))
         is_ready = self._driver.state is DriverState.READY
@@ -129,7 +130,7 @@ class SampleCache:
         device_keys = {
             index: slot_of(it.bus_id) for index, it in self._identities.items() if it.bus_id
         }
-        nameless = [index for index in range(self._count) if index not in device_keys]
+        nameless = [index for index in range(self.count) if index not in device_keys]
         free = sorted(set(self.on_bus or ()) - set(device_keys.values()))
         return device_keys | (
             dict(zip(nameless, free, strict=True)) if len(nameless) == len(free) else {}
@@ -141,7 +142,7 @@ class SampleCache:
         status = GpuStatus(identity.uuid, pci, health, index, identity.model, detail)
         if not reading:
             return status
-        recovery, failed = map(reading.values.get, (RECOVERY_ACTION, ROW_REMAP_FAILURE))
+        recovery = reading.values.get(RECOVERY_ACTION)
         return replace(
             status,
             health=reading.health,
@@ -151,7 +152,7 @@ class SampleCache:
             else None
             if recovery is None
             else int(recovery),
-            memory_failed=None if failed is None else bool(failed),
+            memory_failed=memory_failed.has_failed(reading.values),
             monitored=reading.sends_events and not self.is_brief,
         )
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from gpuvigil.core.checks.past import CheckTimes
 from gpuvigil.core.health.fault_tracker import FaultTracker, PciDevice
 from gpuvigil.core.health.xid_policy import XidPolicy
 from gpuvigil.core.model.agent_report import (
@@ -25,6 +26,8 @@ from gpuvigil.core.text import clipped, slot_of, span
 from gpuvigil.node import host
 from gpuvigil.node.agent import checkpoint
 from gpuvigil.node.agent.change_log import log_changes
+from gpuvigil.node.agent.check_file import AGENTS_FILE, CheckFile
+from gpuvigil.node.agent.checks import HardwareChecks
 from gpuvigil.node.agent.kernel_log import KernelLog
 from gpuvigil.node.agent.metrics.derived import DerivedFields
 from gpuvigil.node.agent.nvml_access import NvmlAccess
@@ -49,6 +52,8 @@ class FaultDetection:
     policy: XidPolicy
     kernel_log: Path
     hung_after: float
+    check_times: CheckTimes
+    check_file: str = AGENTS_FILE
 
 
 class AgentService:
@@ -99,6 +104,13 @@ class AgentService:
             self._on_records,
             self.on_change,
         )
+        self._checks = faults and HardwareChecks(
+            plan,
+            faults.check_times,
+            self.sample_cache,
+            CheckFile(checkpoint_file.state, faults.check_file, node),
+            self.on_change,
+        )
         self._note_bus(host.read_host(plan.host_root))
         if saved.cursor and saved.cursor.boot != tracker.boot:
             tracker.forget_replaced_gpus(self.sample_cache.on_bus or (), len(saved.uuids))
@@ -113,6 +125,8 @@ class AgentService:
             async with asyncio.TaskGroup() as tasks:
                 for loop in loops:
                     tasks.create_task(loop())
+                if self._checks:
+                    tasks.create_task(self._checks.run())
                 if self._log:
                     tasks.create_task(self._follow(self._log))
                     tasks.create_task(self._save(self._log))
@@ -132,9 +146,10 @@ class AgentService:
 
     @property
     def is_settled(self) -> bool:
-        """Whether the log has been read, and every record has been evaluated."""
+        """Whether the log has been read, every record has been evaluated, and the checks ran."""
         is_reading = self._log and not (self._log.is_followed or self._log.trouble)
-        return not is_reading and not self._tracker.has_questions
+        is_checking = self._checks and not self._checks.has_run
+        return not (is_reading or is_checking or self._tracker.has_questions)
 
     @property
     def wants_brief_sessions(self) -> bool:
@@ -271,6 +286,8 @@ class AgentService:
 
     def _note_bus(self, found: host.HostGpus) -> None:
         self._passed_through = found.passed_through
+        if self._checks:
+            self._checks.passed_through = found.passed_through
         self.sample_cache.on_bus = tuple(map(slot_of, found.addresses)) if found.countable else None
         for pci in self.sample_cache.on_bus or ():
             self._tracker.devices.setdefault(pci, PciDevice())
@@ -307,8 +324,8 @@ class AgentService:
             cause = self._log.trouble or "the kernel log is still being read"
             detail = f"{cause}: XIDs 79, 119 and 120 may be missed"
             yield Unknown(UnknownCause.LOG_UNREAD, clipped(detail, LONGEST_DETAIL))
-        if self._checkpoint_file.trouble:
-            detail = f"{self._checkpoint_file.trouble}, so a restart may forget a fault"
+        if trouble := self._checkpoint_file.trouble or (self._checks and self._checks.file.trouble):
+            detail = f"{trouble}, so a restart may forget a fault"
             yield Unknown(UnknownCause.STATE_UNSAVED, clipped(detail, LONGEST_DETAIL))
         for unknown in self._tracker.unknowns:
             yield replace(unknown, gpu=self._tracker.devices.get(unknown.pci, PciDevice()).uuid)
@@ -338,6 +355,7 @@ class AgentService:
             tuple(self._unknowns()),
             self._passed_through,
             self._policy_error,
+            self._checks.report(self._tracker.faults.values()) if self._checks else None,
         )
 
     def _publish(self) -> None:
@@ -348,3 +366,5 @@ class AgentService:
             log_changes(old, new)
             self.news.set()
             self.news = asyncio.Event()
+        if self._checks:
+            self._checks.note_change(new.driver.state)

@@ -1,6 +1,5 @@
 """Reads one GPU through NVML. It keeps unsupported fields, failed fields and a lost GPU apart."""
 
-import ctypes
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 
 from gpuvigil.core.model.agent_report import Health
 from gpuvigil.core.monitoring.value_ranges import is_possible
+from gpuvigil.node.nvml.calls import COMPOSED, field_values, if_supported, sums_of_links
 from gpuvigil.node.nvml.conversions import CONVERSIONS
 from gpuvigil.node.nvml.messages import Identity, Instance, Reading, Shares, Source, Values
 from gpuvigil.node.nvml.rates import Profiler, Traffic
@@ -24,9 +24,7 @@ _TRAFFIC_FIELDS = (
     pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX,
 )
 _ALL_LINKS = 0xFFFFFFFF
-_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 _ABOUT_THE_SYSTEM = ("nvmlSystem", "nvmlDeviceGetCount")
-_FABRIC_FAILED, _FABRIC_UNRECOGNISED = 4, 5
 
 
 class GpuReader:
@@ -65,7 +63,7 @@ class GpuReader:
             if error.value in ENDS_THE_SESSION:
                 raise
             return self._failed_reading(error.value, began)
-        own = [source for source in self._sources if _is_about_the_gpu(source)]
+        own = [it for it in self._sources if _is_about_the_gpu(it) and not it.for_checks]
         answering = {source.function for source in own if source.field in values}
         failing = {source.function for source in own if source.field in self._failed} - answering
         # With an invalid handle, every call fails as unsupported.
@@ -135,7 +133,8 @@ class GpuReader:
                 answers |= self._ask(handle, instance, source, sources)
             answer = answers[key]
             if isinstance(answer, pynvml.NVMLError):
-                self._note_failure(source.field, answer.value)
+                if not (source.for_checks and answer.value == pynvml.NVML_ERROR_NO_PERMISSION):
+                    self._note_failure(source.field, answer.value)
             elif (value := _converted(source, answer)) is not None and (
                 isinstance(value, str) or is_possible(source.field, value)
             ):
@@ -151,11 +150,11 @@ class GpuReader:
         arguments = [it.argument or 0 for it in asked]
         try:
             if function == "field":
-                results = _field_values(handle, [(field, 0) for field in arguments])
+                results = field_values(handle, [(field, 0) for field in arguments])
             elif function == "all-links":
-                results = _field_values(handle, [(field, _ALL_LINKS) for field in arguments])
+                results = field_values(handle, [(field, _ALL_LINKS) for field in arguments])
             elif function == "each-link":
-                results = _sums_of_links(handle, arguments)
+                results = sums_of_links(handle, arguments)
             elif function == "gpm":
                 results = self._profile(instance, arguments)
             else:
@@ -166,11 +165,11 @@ class GpuReader:
 
     def _call(self, handle: Any, source: Source) -> Any:
         if source.function == "nvlink":
-            counters = _field_values(handle, [*product(_TRAFFIC_FIELDS, [source.argument or 0])])
+            counters = field_values(handle, [*product(_TRAFFIC_FIELDS, [source.argument or 0])])
             error = next((it for it in counters if isinstance(it, Exception)), None)
             return error or self._traffic.rate(source.argument or 0, sum(counters))
-        if source.function in _COMPOSED:
-            return _COMPOSED[source.function](handle)
+        if source.function in COMPOSED:
+            return COMPOSED[source.function](handle)
         function = getattr(pynvml, source.function, None)
         if function is None:
             return None
@@ -212,7 +211,7 @@ class GpuReader:
         return tuple(found.values())
 
     def _mig_devices(self) -> Iterator[tuple[int, Any]]:
-        mode = _if_supported(pynvml.nvmlDeviceGetMigMode, self.handle)
+        mode = if_supported(pynvml.nvmlDeviceGetMigMode, self.handle)
         if not mode or not mode[0]:
             return
         for slot in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(self.handle)):
@@ -231,71 +230,3 @@ def _converted(source: Source, answer: Any) -> int | float | str | None:
         member = source.member
         answer = answer[int(member)] if member.isdecimal() else getattr(answer, member, None)
     return None if answer is None else CONVERSIONS[source.conversion](answer)
-
-
-def _if_supported(function: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return function(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value not in UNSUPPORTED:
-            raise
-        return None
-
-
-def _field_values(handle: Any, fields: Sequence[tuple[int, int]]) -> list[Any]:
-    """Read field values. Each has its own return code, which pynvml does not check."""
-    return [*map(_field_value, pynvml.nvmlDeviceGetFieldValues(handle, fields))]
-
-
-def _field_value(field: Any) -> Any:
-    if field.nvmlReturn:
-        return pynvml.NVMLError(field.nvmlReturn)
-    # Driver 545 reports this field as a double, but it is an integer.
-    if field.fieldId == pynvml.NVML_FI_DEV_MEMORY_TEMP:
-        return field.value.uiVal
-    known = field.valueType < len(_VALUE_MEMBERS)
-    return getattr(field.value, _VALUE_MEMBERS[field.valueType]) if known else None
-
-
-def _sums_of_links(handle: Any, fields: Sequence[int]) -> list[Any]:
-    """Add up fields that NVML gives only for one link at a time. DCGM reads only link 0."""
-    (links,) = _field_values(handle, [(pynvml.NVML_FI_DEV_NVLINK_LINK_COUNT, 0)])
-    if isinstance(links, pynvml.NVMLError):
-        return [links] * len(fields)
-    if not links:
-        return [None] * len(fields)
-    scopes = range(min(int(links), pynvml.NVML_NVLINK_MAX_LINKS))
-    return [_sum(_field_values(handle, [(field, link) for link in scopes])) for field in fields]
-
-
-def _sum(answers: Sequence[Any]) -> Any:
-    """Add up the links that have the counter. Return None if no link has it."""
-    for answer in answers:
-        # Without this link the sum would fall, and Prometheus would see a counter reset.
-        if isinstance(answer, pynvml.NVMLError) and answer.value not in UNSUPPORTED:
-            return answer
-    counts = [answer for answer in answers if isinstance(answer, int | float)]
-    return sum(counts) if counts else None
-
-
-def _memory(handle: Any) -> Any:
-    """Read memory use. Drivers before 510 have only version 1, which counts reserved as used."""
-    newer = _if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
-    return newer or pynvml.nvmlDeviceGetMemoryInfo(handle)
-
-
-def _clock_events(handle: Any) -> Any:
-    reasons = _if_supported(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
-    return pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle) if reasons is None else reasons
-
-
-def _fabric(handle: Any) -> int:
-    fabric = pynvml.c_nvmlGpuFabricInfo_v2_t()
-    pynvml.nvmlDeviceGetGpuFabricInfoV(handle, ctypes.byref(fabric))
-    if fabric.state > pynvml.NVML_GPU_FABRIC_STATE_COMPLETED:
-        return _FABRIC_UNRECOGNISED
-    failed = fabric.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and fabric.status
-    return _FABRIC_FAILED if failed else int(fabric.state)
-
-
-_COMPOSED = {"memory": _memory, "clock-events": _clock_events, "fabric": _fabric}

@@ -20,6 +20,8 @@ class Source(Struct, frozen=True):
     per_instance: bool = False
     requested_as: tuple[str, ...] = ()
     """The names in the counters file that need it. Empty if only the agent itself needs it."""
+    for_checks: bool = False
+    """Only the checks need it, so a failure says nothing about whether the GPU answers."""
 
     @property
     def is_text(self) -> bool:

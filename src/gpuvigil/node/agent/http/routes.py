@@ -13,13 +13,13 @@ from urllib.parse import parse_qsl
 import msgspec
 from msgspec.structs import replace
 
+from gpuvigil.core.checks.signals import CLOCK_EVENTS
 from gpuvigil.core.model.agent_report import GpuStatus, Health
 from gpuvigil.core.model.scrape import LAST_XID
 from gpuvigil.formats import agent_report
 from gpuvigil.formats.pod_resources import Allocation
 from gpuvigil.node.agent.http.auth import WebAuth
 from gpuvigil.node.agent.metrics import own_page
-from gpuvigil.node.agent.metrics.field_selection import CLOCK_EVENT_MASK
 from gpuvigil.node.agent.metrics.gpu_page import Derived, PageStyle, Served, gpu_page
 from gpuvigil.node.agent.service import AgentService
 from gpuvigil.node.agent.workloads.mapper import WorkloadMapper
@@ -138,7 +138,7 @@ class Routes:
         fault = next((it for it in report.faults if it.device_key == gpu.device_key), None)
         # Do not serve 0 for a GPU whose XIDs we cannot see.
         sees_xids = gpu.monitored or (fault and not fault.recovered)
-        has_clocks = gpu.health is Health.RESPONDING and CLOCK_EVENT_MASK in reading.values
+        has_clocks = gpu.health is Health.RESPONDING and CLOCK_EVENTS in reading.values
         clocks = counts.of_clocks(gpu.device_key, now) if has_clocks else {}
         return {
             instance: {

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from gpuvigil.core.checks import signals
 from gpuvigil.core.health.recovery import OFF_THE_BUS
 from gpuvigil.core.health.xid_policy import XidPolicy
 from gpuvigil.core.model.agent_report import Fault
@@ -33,7 +34,7 @@ class DerivedFields:
         self._xids[record.pci].add((record.code, record.instance), now, source)
 
     def note_reading(self, pci: str, reading: Reading, now: float) -> None:
-        mask = int(reading.values.get(field_selection.CLOCK_EVENT_MASK, 0))
+        mask = int(reading.values.get(signals.CLOCK_EVENTS, 0))
         for bit, name in enumerate(CLOCK_EVENTS):
             if mask >> bit & 1:
                 self._clock_events[pci].add(name, now)

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from gpuvigil import __version__
+from gpuvigil.core.checks.registry import CHECKS
 from gpuvigil.core.model.agent_report import DriverState, GpuStatus, Health
+from gpuvigil.core.model.check_report import CheckReport, CheckResult
 from gpuvigil.core.model.scrape import AGENT_SAMPLED_AT
 from gpuvigil.formats.metrics.exposition import Pairs, family, labels
 from gpuvigil.node.agent.service import AgentService
@@ -62,6 +64,15 @@ def _steady_families(service: AgentService, now: float) -> Iterator[str]:
         if not it.recovered
     )
     yield _own("fault", "gauge", "1 for each active fault.", faults)
+    checks = report.checks or CheckReport()
+    yield _own(
+        "check",
+        "gauge",
+        "1 for each part that a check finds wrong.",
+        ((_of_check(it), 1) for it in checks.results),
+    )
+    skipped = (([("check", name)], int(name not in checks.judged)) for name in CHECKS)
+    yield _own("check_skipped", "gauge", "1 for a check that cannot judge every part.", skipped)
     xids = (
         ([*_about(by_pci[pci]), ("xid", code)], count)
         for pci, code, count in service.counts.xid_totals()
@@ -86,6 +97,18 @@ def _steady_families(service: AgentService, now: float) -> Iterator[str]:
     yield _own("policy_ok", "gauge", "0 if the changed policy file is not valid.", is_good)
     restarts = (([("cause", cause)], sample_cache.restarts[cause]) for cause in _CAUSES)
     yield _own("worker_restarts_total", "counter", "Workers that had to be replaced.", restarts)
+
+
+def _of_check(result: CheckResult) -> Pairs:
+    part = result.part
+    return [
+        ("check", result.check),
+        ("severity", result.severity),
+        ("part", part.label),
+        ("UUID", part.gpu),
+        ("pci", part.slot),
+        ("fault", "true" if result.has_fault else "false"),
+    ]
 
 
 def _about(gpu: GpuStatus) -> list[tuple[str, object]]:

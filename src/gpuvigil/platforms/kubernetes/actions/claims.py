@@ -4,7 +4,7 @@ On its DRA stack, the DCGM and validator pods claim all GPUs of a node. If one G
 pods stay Pending, and a driver upgrade never finishes.
 """
 
-from gpuvigil.core.model.injection import untolerated
+from gpuvigil.core.model.injection import TOLERATED_TAINTS, untolerated
 from gpuvigil.formats.kubernetes.dra import ClaimObject, DeviceRequest
 from gpuvigil.formats.kubernetes.pods import PodObject
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
@@ -20,8 +20,11 @@ def runs_the_dra_stack(node: NodeFacts) -> bool:
     return any(node.labels.get(DEPLOY + operand, "false") != "false" for operand in _OPERANDS)
 
 
-async def claims_tolerate(api: Api, node: str) -> bool | None:
-    """Return None if the node has no such claim now, as between two pods. Raises ApiError."""
+async def blocking_keys(api: Api, node: str) -> set[str] | None:
+    """Return the keys of our taints that would block such a claim. Raises ApiError.
+
+    Return None if the node has no such claim now, as between two pods.
+    """
 
     def if_here(pod: PodObject) -> PodObject | None:
         return pod if (pod.spec.node_name or meant_for(pod.spec.affinity)) == node else None
@@ -47,15 +50,15 @@ async def claims_tolerate(api: Api, node: str) -> bool | None:
             claim = await api.get(path, Permission("get", "resourceclaims", DRA), ClaimObject)
         except ApiError as error:
             if error.status == 403:
-                return False
+                return set(TOLERATED_TAINTS)
             if error.status != 404:
                 raise
         else:
             requests += claim.spec.devices.requests
-    return not any(map(_is_blocked, requests)) if requests else None
+    return {key for it in requests for key in _blocked_by(it)} if requests else None
 
 
-def _is_blocked(request: DeviceRequest) -> bool:
+def _blocked_by(request: DeviceRequest) -> list[str]:
     request = request.exactly or request
     takes_all = request.admin_access or request.allocation_mode == "All"
-    return takes_all and bool(untolerated(request.tolerations))
+    return untolerated(request.tolerations) if takes_all else []

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from gpuvigil.core.health.node_condition import HEALTHY_REASON, NodeCondition
+from gpuvigil.core.health.node_condition import DEGRADED_REASON, HEALTHY_REASON, NodeCondition
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError
 from gpuvigil.platforms.kubernetes.discovery.nodes import HEALTHY, NodeFacts
 from gpuvigil.platforms.kubernetes.state.lease import Lease
@@ -23,7 +23,10 @@ _ASK_AGAIN_AFTER = 60.0
 
 def says_healthy(node: NodeFacts) -> bool:
     """Return whether we set GPUHealthy=True. Another tool may use the same condition type."""
-    return node.gpu_health is not None and node.gpu_health.reason == HEALTHY_REASON
+    return node.gpu_health is not None and node.gpu_health.reason in (
+        HEALTHY_REASON,
+        DEGRADED_REASON,
+    )
 
 
 async def write(api: Api, node: NodeFacts, node_condition: NodeCondition) -> None:

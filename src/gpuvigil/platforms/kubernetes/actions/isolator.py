@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mappin
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.interfaces import Isolator
 from gpuvigil.core.model.agent_report import Fault
+from gpuvigil.core.model.injection import TAINT_KEYS
 from gpuvigil.core.model.restart_targets import SkipReason
 from gpuvigil.core.remediation.quarantine import IsolationState, MarkChange
 from gpuvigil.core.text import listed
@@ -44,7 +45,7 @@ class KubernetesIsolator(Isolator):
         self._take_snapshot = take_snapshot
         self._removes_only = removes_only
         self._snapshot = DeviceSnapshot((), (), ())
-        self._tolerant: dict[str, tuple[bool | None, float]] = {}
+        self._blocking: dict[str, tuple[set[str] | None, float]] = {}
 
     async def isolation_state(self) -> IsolationState:
         snapshot = self._snapshot = await self._take_snapshot()
@@ -165,17 +166,23 @@ class KubernetesIsolator(Isolator):
             return flaw
         if not claims.runs_the_dra_stack(node):
             return None
-        tolerant = await self._claims_tolerate(node.name)
-        return None if tolerant or (tolerant is None and has_rules) else _BLOCKS_THE_OPERATOR
+        # Claims from before an upgrade lack a newer key. That must not turn an XID into a cordon.
+        keys, blocking = (
+            {TAINT_KEYS[it.code] for it in faults},
+            await self._blocking_keys(node.name),
+        )
+        if blocking is None:
+            return None if has_rules else _BLOCKS_THE_OPERATOR
+        return _BLOCKS_THE_OPERATOR if keys & blocking else None
 
-    async def _claims_tolerate(self, name: str) -> bool | None:
+    async def _blocking_keys(self, name: str) -> set[str] | None:
         now = asyncio.get_running_loop().time()
-        self._tolerant = {node: it for node, it in self._tolerant.items() if it[1] > now}
-        if name not in self._tolerant:
-            answer = await claims.claims_tolerate(self._api, name)
-            self._tolerant[name] = answer, now + _CLAIMS_ARE_KEPT
+        self._blocking = {node: it for node, it in self._blocking.items() if it[1] > now}
+        if name not in self._blocking:
+            answer = await claims.blocking_keys(self._api, name)
+            self._blocking[name] = answer, now + _CLAIMS_ARE_KEPT
             return answer
-        return self._tolerant[name][0]
+        return self._blocking[name][0]
 
 
 def _outdated(

@@ -81,8 +81,8 @@ def blocking_rules(
     node: NodeFacts, devices: Sequence[DeviceFacts], faults: Iterable[Fault]
 ) -> Iterator[Rule]:
     for fault in faults:
-        value = str(fault.xid) if fault.code is Code.XID and fault.xid is not None else ""
-        taint = Taint(TAINT_KEYS.get(fault.code, f"gpuvigil/{fault.code}"), value, BLOCKING)
+        value = str(fault.xid) if fault.code is Code.XID and fault.xid is not None else fault.check
+        taint = Taint(TAINT_KEYS[fault.code], value, BLOCKING)
         yield from (_rule(node, device, taint, fault) for device in _affected(devices, fault))
 
 

@@ -27,6 +27,7 @@ from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
 from gpuvigil.platforms.kubernetes.discovery.nodes import HEALTHY
 from gpuvigil.platforms.kubernetes.state import lease, store
 from gpuvigil.storage.ledger_json import read_ledger
+from gpuvigil.storage.links_json import LINKS
 from gpuvigil.storage.status_json import STATUS
 
 _WATCH_PODS = {
@@ -57,8 +58,9 @@ class Uninstall:
             await self._remove_informing_taints()
             await self._remove_conditions()
             config_maps = f"/api/v1/namespaces/{self._namespace}/configmaps"
-            status = f"{config_maps}/{store.config_map_of(STATUS)}"
-            await self._write_if_there("DELETE", status, "configmaps", {})
+            for document in (STATUS, LINKS):
+                path = f"{config_maps}/{store.config_map_of(document)}"
+                await self._write_if_there("DELETE", path, "configmaps", {})
             # Delete the ledger last, because it says which marks are still needed.
             ledger = f"{config_maps}/{store.NAME}"
             if await self._write_if_there("DELETE", ledger, "configmaps", {}):

@@ -1,0 +1,1 @@
+"""Hardware checks. Each is one pure file, and `registry` lists them."""

@@ -1,0 +1,1 @@
+"""The checks of a GPU's memory, clocks and versions."""

@@ -1,0 +1,1 @@
+"""The checks of PCIe, NVLink, the NVSwitch fabric and network ports."""

@@ -1,0 +1,1 @@
+"""Reads PCIe links and network ports from sysfs."""
