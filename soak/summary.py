@@ -14,7 +14,8 @@ def summary(soak):
         for group in (faults.MONITORING, faults.GPU, hardware.DEGRADED, faults.LOOK_ALIKES)
     )
     yield f"{scale.nodes} nodes for {soak.seconds:.0f} s, with {' '.join(scale.options)}"
-    yield f"{monitoring} monitoring faults, {gpu} GPU faults, {degraded} degraded and {harmless} look-alikes"
+    yield f"{monitoring} monitoring faults, {gpu} GPU faults and {degraded} degraded checks"
+    yield f"{harmless} look-alikes"
     yield f"the watch was killed {scale.kills} times, and the API server {scale.api_restarts}"
     yield (
         f"promised: a monitoring finding in {scale.to_find_darkness:g} s, a GPU finding in "

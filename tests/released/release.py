@@ -9,9 +9,9 @@ COMMIT = "823539b"
 SAMPLES = Path(__file__).with_name("samples")
 
 
-def unpack(folder):
+def unpack(folder, commit=COMMIT):
     """Return the variables under which `gpuvigil` is that release, or None without git history."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", COMMIT], capture_output=True)
+    archive = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
     if archive.returncode:
         return None
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)

@@ -86,10 +86,11 @@ class NodeChecks:
         self._has_agent = bool(self._has_agent or node.agent or scrapes.by_agent)
         self._page_is_stock, rows = not scrapes.by_agent, scrapes.agent_rows
         self._on_the_page = rows.checks if rows and not self._agent_answers else ()
-        if (scrapes.by_agent and self._told) or scrapes.has_several_exporters:
+        is_needed = len(rules.off) < len(CHECKS) and not (scrapes.by_agent and self._told)
+        if not is_needed or scrapes.has_several_exporters:
             self.forget_page()
         sample = None
-        if node.source and not (scrapes.by_agent and self._told):
+        if node.source and is_needed:
             sample = page_sample(node, scrapes, frozen_after, self._sampled_at, self._outages)
         if sample:
             self.page.note(sample, rules.off)
