@@ -86,6 +86,8 @@ def field_of(signal: str) -> str | None:
 
 def link_masks(states: Mapping[int, float]) -> dict[str, float]:
     """Return both masks for NVML's link states: 0 inactive, 1 active, 2 asleep, 3 no traffic."""
-    up = sum(1 << link for link, state in states.items() if state in (1, 2, 3))
-    down = sum(1 << link for link, state in states.items() if state == 0)
+    up = down = 0
+    for link, state in states.items():
+        up |= (state in (1, 2, 3)) << link
+        down |= (state == 0) << link
     return {NVLINKS_UP: up, NVLINKS_DOWN: down} if up or down else {}

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuvigil.core.checks import signals
-from gpuvigil.core.checks.base import PASS, UNKNOWN, UNSUPPORTED, Check, Status, Verdict, Verdicts
+from gpuvigil.core.checks.base import UNKNOWN, Check, Status, Verdict, Verdicts
 from gpuvigil.core.checks.debounce import PASSING, Patience, Standing, Streak, debounced
 from gpuvigil.core.checks.past import Baseline, CheckTimes, Past
 from gpuvigil.core.checks.registry import CHECKS, SIGNALS, fields_of
@@ -185,7 +185,7 @@ class CheckTracker:
         statuses = {it.status for it in verdicts.values()} - {Status.UNSUPPORTED}
         lacks_gpus = not sample.gpus and bool(fields_of(*check.needs))
         waits = any(not it.shown for it in standing.values())
-        is_plain = all(it is PASS or it is UNSUPPORTED for it in verdicts.values())
+        is_plain = statuses.issubset(PASSING) and not any(it.signals for it in verdicts.values())
         self._outcomes[name] = _Outcome(
             tuple(k for k, it in verdicts.items() if it.status in PASSING and k not in standing),
             bool(statuses) and statuses.isdisjoint(_NO_VERDICT) and not (waits or lacks_gpus),
@@ -261,4 +261,5 @@ def result_of(check: Check, part: PartName, verdict: Verdict) -> CheckResult:
 
 def _shape_of(sample: NodeSample) -> tuple[object, ...]:
     ports = None if sample.ports is None else tuple(it.key for it in sample.ports)
-    return sample.expected, sample.driver, sample.vbios, ports, sample.hidden_nics
+    model = sample.gpus[0].model if sample.gpus else ""
+    return sample.expected, model, sample.driver, sample.vbios, ports, sample.hidden_nics

@@ -40,7 +40,9 @@ def _judge(gpu: Part, _: NodeSample, past: Past) -> Verdict:
         return fail(f"heat holds its clock down{clocks.told(gpu)}{at}", signals.CLOCK_EVENTS)
     is_judged = signals.CLOCK_EVENTS in values
     for signal in signals.THERMAL_TIMES:
-        if signal in values and (share := clocks.share_of_time(gpu, past, signal)) is not None:
+        if is_judged and not values.get(signal):
+            continue
+        if (share := clocks.share_of_time(gpu, past, signal)) is not None:
             if share >= _MOST_OF_THE_TIME and not is_cool:
                 return fail(f"heat held its clock down for {share:.0%} of the time", signal)
             is_judged = True
