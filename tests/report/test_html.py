@@ -38,11 +38,11 @@ def show(tmp_path):
 
 def test_each_state_has_its_own_sign(show):
     def check(page):
-        assert page.inner_text("h1").startswith("FAILING 52 of 80 GPUs proven")
+        assert page.inner_text("h1").startswith("FAILING 60 of 88 GPUs proven")
         cells = page.eval_on_selector_all(
             "main i", "all => all.map(i => [i.className, i.innerText])"
         )
-        assert len(cells) == 80
+        assert len(cells) == 88
         signs = dict(cells)
         assert signs.keys() >= {mark.name.lower() for mark in GpuDisplayState} - {
             "away",
@@ -59,11 +59,11 @@ def test_each_state_has_its_own_sign(show):
 def test_2000_nodes_stay_readable(show):
     def check(page):
         assert page.locator("main i").count() == 16_000
-        assert page.locator("#troubled b:visible").count() == 6
+        assert page.locator("#troubled b:visible").count() == 7
         assert page.locator("#troubled").bounding_box()["y"] < 300
         assert page.locator("#healthy").bounding_box()["height"] < 1200
 
-    show(mixed_report(healthy=1993), check)
+    show(mixed_report(healthy=1992), check)
 
 
 def test_markup_in_a_label_stays_text(show):

@@ -12,9 +12,9 @@ from tests.support.reports import HOSTILE, hostile_report, mixed_report
 def test_the_table_leads_with_the_verdict_groups_and_folds():
     table = render_table(mixed_report(healthy=100))
     assert table.startswith(
-        "FAILING  828 of 856 GPUs proven, 1 more exported "
+        "FAILING  836 of 864 GPUs proven, 1 more exported, 1 GPU degraded "
         "(freshness and Prometheus were not checked)\n"
-        "107 nodes: 1 faulty, 4 blind, 1 unknown, 101 ok."
+        "108 nodes: 1 faulty, 4 blind, 1 unknown, 102 ok."
     )
     assert "  empty-1, empty-2  the page has no GPU on it" in table
     assert table.count("exporter-empty") == 1

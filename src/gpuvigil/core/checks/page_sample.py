@@ -53,11 +53,18 @@ def page_sample(
 
 def _part(gpu: Gpu, values: Values, page: Page) -> Part:
     # DCGM gives the state of link 0 as the GPU's.
-    if (links := page.links.get(gpu.uuid)) or signals.NVLINK_STATE in values:
-        values = {**values, **signals.link_masks(links or {0: values[signals.NVLINK_STATE]})}
+    if links := page.links.get(gpu.uuid):
+        values = {**values, **signals.link_masks(links)}
+    elif signals.NVLINK_STATE in values:
+        values = {**values, **_masks_of_link_0(values[signals.NVLINK_STATE])}
     slot = _slot_of(gpu.pci) or f"gpu{gpu.index}"
     is_mig = bool(gpu.instances or values.get(MIG_MODE))
     return Part(gpu.uuid, gpu.index, slot, gpu.model, values, is_mig)
+
+
+@lru_cache(maxsize=8)
+def _masks_of_link_0(state: float) -> Values:
+    return signals.link_masks({0: state})
 
 
 def _believable(values: Values) -> Values:

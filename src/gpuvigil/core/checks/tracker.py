@@ -1,7 +1,9 @@
 """Runs the checks on each sample of one node, and keeps their results."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import lru_cache
 from itertools import chain
+from operator import itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,7 +16,7 @@ from gpuvigil.core.checks.registry import CHECKS, SIGNALS, fields_of
 from gpuvigil.core.checks.sample import NodeSample
 from gpuvigil.core.model.agent_report import LONGEST_DETAIL
 from gpuvigil.core.model.check_report import CheckReport, CheckResult, PartName, Severity, Traits
-from gpuvigil.core.model.scrape import ENERGY, ENGINE_ACTIVE, GPU_UTIL, POWER
+from gpuvigil.core.model.scrape import ENERGY, ENGINE_ACTIVE, GPU_UTIL, POWER, Values
 from gpuvigil.core.monitoring.value_ranges import GPU_TEMP
 from gpuvigil.core.text import clipped
 
@@ -119,11 +121,15 @@ class CheckTracker:
     def _changed(self, sample: NodeSample, read: frozenset[str]) -> set[str]:
         """Return the signals that have another value than in the last sample."""
         earlier, changed = self.memory.past.values, set[str]()
-        names = read - _VARYING
-        for part in sample.parts:
+        names, all_of = _steady(read)
+        for part in sample.parts if names else ():
             values, before = part.values, earlier.get(part.key, {})
-            if [*map(values.get, names)] != [*map(before.get, names)]:
-                changed.update(it for it in names if values.get(it) != before.get(it))
+            try:
+                if all_of(values) == all_of(before):
+                    continue
+            except KeyError:
+                pass
+            changed.update(it for it in names if values.get(it) != before.get(it))
         return changed
 
     def _due(self, changed: set[str], is_new: bool, off: Collection[str]) -> list[Check]:
@@ -257,6 +263,13 @@ def result_of(check: Check, part: PartName, verdict: Verdict) -> CheckResult:
         verdict.state,
         verdict.by_siblings,
     )
+
+
+@lru_cache(maxsize=64)
+def _steady(read: frozenset[str]) -> tuple[frozenset[str], Callable[[Values], object]]:
+    """Return the signals that seldom change, and a fast way to get them all from a GPU."""
+    names = read - _VARYING - _VERSIONS
+    return names, itemgetter(*names or ("",))
 
 
 def _shape_of(sample: NodeSample) -> tuple[object, ...]:

@@ -29,7 +29,7 @@ def _judge(gpu: Part, _: NodeSample, past: Past) -> Verdict:
         return fail(f"the power brake was on for {share:.0%} of the time", signals.BRAKE_TIME)
     if int(gpu.values.get(signals.CLOCK_EVENTS, 0)) & (clocks.POWER_BRAKE | clocks.HW_SLOWDOWN):
         # The clock may fall with no change of the reasons, so the check must run again.
-        return Verdict(Status.PASS)
+        return Verdict(Status.PASS, signals=(signals.SM_CLOCK,))
     return PASS if share is not None or signals.CLOCK_EVENTS in gpu.values else UNKNOWN
 
 
