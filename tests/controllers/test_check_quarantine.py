@@ -145,3 +145,17 @@ async def test_a_watch_remembers_a_pages_links_while_it_is_down():
     async with fleet.watched():
         await sleep(100)
         assert fleet.checks() == []
+
+
+@virtual
+async def test_a_mark_stays_while_the_stored_links_cannot_be_read(tmp_path):
+    fleet, policy = Fleet(agents=False, checks=True), tmp_path / "policy.yaml"
+    policy.write_text("version: 1\nchecks: {pcie-width: {severity: failed}}")
+    async with fleet.watched(policy=policy):
+        for gpu in fleet.hosts[0].exporter.gpus:
+            gpu.overrides = ((s.PCIE_WIDTH, 8),)
+        await sleep(200)
+    fleet.store.documents["links.json.gz"] = b"damaged"
+    async with fleet.watched(policy=policy):
+        await sleep(3 * HOLD)
+    assert fleet.marked() == ["n0"]

@@ -45,7 +45,7 @@ class LinkMemory:
             self._stored, self._trouble = current, ""
         except PlatformError as error:
             if str(error) != self._trouble:
-                log.warning("a link that is lost while no watch runs may be missed: %s", error)
+                log.warning("a lost link may be missed, and its mark may stay: %s", error)
             self._trouble = str(error)
 
     def _merged(self, stored: dict[str, NodeLinks]) -> dict[str, NodeLinks]:

@@ -1,4 +1,5 @@
 import msgspec
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -118,3 +119,52 @@ def test_what_was_accepted_beside_like_nodes_is_kept_while_they_are_unknown():
     restarted.run(narrow)
     assert restarted.checks.accepted == first.checks.accepted != ()
     assert names(restarted.beside([State()] * 3).run(narrow)) == []
+
+
+@pytest.mark.parametrize(
+    ("broken", "later"),
+    [
+        (State(links(3)), State(links(3), reboot=True, minutes=8)),
+        (State(links(3)), State(links(3), each={s.NVLINKS_UP: None, s.NVLINKS_DOWN: None})),
+        (State(links(3)), State(links(3) | {s.NVLINKS_DOWN: 0})),
+        (State({s.PCIE_WIDTH: 8}), State({s.PCIE_WIDTH: 8}, each={s.PCIE_WIDTH: None})),
+        (
+            State({s.ECC_CORRECTED: 2e6}),
+            State({s.ECC_CORRECTED: 2e6}, each={s.ECC_CORRECTED: None}),
+        ),
+        (State(each={s.PCIE_WIDTH: 8}), State(each={s.PCIE_WIDTH: None}, reboot=True)),
+    ],
+)
+def test_what_a_comparison_found_stays_while_it_cannot_be_made(broken, later):
+    checked = Checked().beside([State()] * 3 * bool(broken.each))
+    results = [it.result for it in checked.run(broken).found]
+    judgement = checked.run(later)
+    assert [it.result for it in judgement.found] == results != []
+    assert not judgement.has_ended(results[0].id)
+
+
+def test_one_other_broken_node_does_not_hide_a_link():
+    assert names(Checked().beside([State(links(4)), State()]).run(State(links(8)))) == [
+        "nvlink-down"
+    ]
+
+
+def test_the_fabric_gets_its_grace_again_after_a_driver_load():
+    checked, starting = Checked(), {s.FABRIC_STATUS: 2}
+    checked.run(State(starting, minutes=9))
+    severities = [
+        checked.run(State(starting, sample={"load": "2"}, minutes=6)).found[0].severity
+        for _ in "12"
+    ]
+    assert severities == ["note", "failed"]
+
+
+def test_a_note_ends_a_failure_of_the_fabric():
+    checked = Checked()
+    (failed,) = checked.run(State({s.FABRIC_STATUS: 4})).found
+    assert not checked.run(State({s.FABRIC_STATUS: 2}, reboot=True)).has_ended(failed.result.id)
+    assert checked.run(State({s.FABRIC_HEALTH: 0xA9})).has_ended(failed.result.id)
+
+
+def test_a_gpu_that_does_not_answer_is_not_judged():
+    assert "ecc-uncorrectable" in Checked().run(State(answering=3)).skipped

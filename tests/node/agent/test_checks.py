@@ -227,3 +227,10 @@ def test_the_health_check_fails_only_for_a_failed_check_until_it_passes_or_is_re
     node.set_uptime(900)
     assert gpuvigil("release", "gpu1", "--platform=local", f"--state-dir={node.state}").code == 0
     assert [node.check() for _ in range(4)] == [(0, "ok: 2 GPUs\n")] * 4
+
+
+def test_a_port_that_cannot_be_read_stops_nothing(tmp_path):
+    node = with_ports(Node(tmp_path / "gpu1"))
+    (link := node.root / "sys/class/infiniband/mlx5_0/device").unlink()
+    link.symlink_to(link)
+    assert node.check() == (0, "ok: 2 GPUs\n")

@@ -22,6 +22,8 @@ class Norm(Struct, frozen=True):
     usual: Usual
     can_judge: bool
     """There are enough like nodes, and no upgrade explains their differences."""
+    shared: Usual = {}
+    """The usual values that are still usual without one of the nodes that have them."""
 
 
 Norms = Mapping[str, Norm]
@@ -51,8 +53,9 @@ class _Group:
             values = self.values[check] = +self.values[check]
             least = max(2, _MOST_OTHERS * (nodes - 1))
             usual = {label: value for (label, value), count in values.items() if count >= least}
+            shared = {label: it for label, it in usual.items() if values[label, it] - 1 >= least}
             waits = is_upgrading and check in _UPGRADED
-            norms[check] = Norm(usual, nodes >= LEAST_NODES and not waits)
+            norms[check] = Norm(usual, nodes >= LEAST_NODES and not waits, shared)
         self.norms_are_for = is_upgrading
         if norms != self.norms:
             self.norms = norms

@@ -136,7 +136,7 @@ class NodeChecks:
 
     def judge(self, node: Node, rules: CheckRules, norms: Norms, now: float) -> Judgement:
         sources = self._told, self.page.report, self._on_the_page, self._accepted, self._accepting
-        states = self._agent_answers, self._has_agent, self._page_is_current
+        states = self._agent_answers, self._has_agent, self._page_is_current, self.has_recalled
         judged_from = (*sources, *states, rules, norms)
         # A remedy also depends on the node, so only an empty judgement is used again.
         if self.judgement.found or judged_from != self._judged_from:
@@ -151,6 +151,9 @@ class NodeChecks:
         assert current
         own, same, compared = self._with_like_nodes(norms)
         passed = _passed(current, own, same)
+        if not (self._told or self.has_recalled):
+            # Without the stored links, a link that is still down looks like one that never was up.
+            passed = {name: it for name, it in passed.items() if not CHECKS[name].remembers}
         may_quarantine = bool(self._told) or not self._has_agent
         results = {(it.check, it.part.key): (it, may_quarantine) for it in own}
         for it in (*(self.page.report.results if self._told else ()), *self._on_the_page):
@@ -193,12 +196,18 @@ class NodeChecks:
             same[name] = [part for part, it in verdicts if it.status is Status.PASS]
             if norm.can_judge or check.comparison.waits_for_upgrades:
                 failed = (it for it in verdicts if norm.can_judge and it[1].status is Status.FAIL)
+                read = {it.part.label for it in traits.values()}
                 self._unlike[name] = [
-                    replace(result_of(check, *it), by_like_nodes=True) for it in failed
+                    *(replace(result_of(check, *it), by_like_nodes=True) for it in failed),
+                    *(
+                        it
+                        for it in self._unlike.get(name, ())
+                        if it.part.gpu and it.part.label not in read
+                    ),
                 ]
             if norm.can_judge:
                 compared.append(name)
-        results = [it for it in own.results if not _is_overruled(it, same)]
+        results = [it for it in own.results if not _is_built_so(it, own, norms)]
         # Ports are renamed when one is lost, so like nodes could blame another port for it.
         taken = {(it.check, it.part.gpu) for it in results}
         for name, unlike in self._unlike.items():
@@ -214,6 +223,15 @@ class NodeChecks:
         return name in _HAVE_FIELDS and self.page.read.isdisjoint(CHECKS[name].needs)
 
 
+def _is_built_so(result: CheckResult, own: CheckReport, norms: Norms) -> bool:
+    """Whether enough other nodes have the same difference between siblings."""
+    check, norm = CHECKS.get(result.check), norms.get(result.check)
+    if not (result.by_siblings and check and check.comparison and norm):
+        return False
+    verdicts = check.comparison.compare(own.traits.get(result.check, {}), norm.shared)
+    return result.part in verdicts and verdicts[result.part].status is Status.PASS
+
+
 def _is_overruled(result: CheckResult, same: Mapping[str, list[PartName]]) -> bool:
     return result.by_siblings and result.part in same.get(result.check, ())
 
@@ -227,7 +245,7 @@ def _passed(
             it.part.key for it in current.results if it.check == check and _is_overruled(it, same)
         )
         passed[check] = (*passed.get(check, ()), *overruled, *map(like_key, parts))
-    for it in results:
+    for it in (it for it in results if it.severity != Severity.NOTE or it.by_like_nodes):
         keys = it.part.key, like_key(it.part)
         passed[it.check] = tuple(key for key in passed.get(it.check, ()) if key not in keys)
     return passed

@@ -67,6 +67,11 @@ class NodeSample(Struct, frozen=True):
         others = (it for it in self.parts if it.model == part.model and it is not part)
         return [it.values[signal] for it in others if signal in it.values]
 
+    def lacks_siblings(self, gpu: Part, signal: str) -> bool:
+        """Whether a comparison with its siblings could miss a difference now."""
+        others = (it for it in self.parts if it.model == gpu.model)
+        return not self.has_all_gpus or any(signal not in it.values for it in others)
+
 
 @lru_cache(maxsize=64)
 def _is_card(model: str) -> bool:

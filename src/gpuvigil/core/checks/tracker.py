@@ -103,6 +103,8 @@ class CheckTracker:
         if past.is_from_another_boot(sample):
             self._note_reboot()
         was_reset, phase = past.begin(sample), (past.is_booting, past.links_train)
+        if was_reset:
+            self._restart_grace()
         if is_new := was_reset or shape != self._shape or phase != self._phase:
             self._shape, self._phase, self.read = shape, phase, read
             self._note_parts(sample, off)
@@ -153,6 +155,12 @@ class CheckTracker:
             for name, of_check in self.memory.standing.items()
         }
 
+    def _restart_grace(self) -> None:
+        for of_check in self.memory.standing.values():
+            for key, it in of_check.items():
+                if it.pending and it.pending[0].status is Status.STARTING:
+                    of_check[key] = Standing(it.part, it.shown)
+
     def _note_parts(self, sample: NodeSample, off: Collection[str]) -> None:
         memory, present = self.memory, {gpu.key for gpu in sample.gpus}
         # If the count is the same, a GPU that is absent was replaced and not lost.
@@ -189,11 +197,11 @@ class CheckTracker:
         standing = self._debounce(check, verdicts, sample)
         traits_wait = self._debounce_traits(name, traits)
         statuses = {it.status for it in verdicts.values()} - {Status.UNSUPPORTED}
-        lacks_gpus = not sample.gpus and bool(fields_of(*check.needs))
+        lacks_gpus = not sample.has_all_gpus and bool(fields_of(*check.needs))
         waits = any(not it.shown for it in standing.values())
         is_plain = statuses.issubset(PASSING) and not any(it.signals for it in verdicts.values())
         self._outcomes[name] = _Outcome(
-            tuple(k for k, it in verdicts.items() if it.status in PASSING and k not in standing),
+            tuple(k for k, it in verdicts.items() if _has_passed(it, standing.get(k))),
             bool(statuses) and statuses.isdisjoint(_NO_VERDICT) and not (waits or lacks_gpus),
             not (standing or traits_wait) and (is_plain or self.read.isdisjoint(check.needs)),
         )
@@ -251,6 +259,13 @@ class CheckTracker:
             for it in self.memory.standing.get(name, {}).values():
                 if it.shown:
                     yield result_of(check, it.part, it.shown)
+
+
+def _has_passed(verdict: Verdict, standing: Standing | None) -> bool:
+    """A note also ends a failure, unless it only says that the part is starting."""
+    if standing is None:
+        return verdict.status in PASSING
+    return verdict.status is Status.NOTE and not standing.pending
 
 
 def result_of(check: Check, part: PartName, verdict: Verdict) -> CheckResult:

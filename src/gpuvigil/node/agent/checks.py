@@ -128,9 +128,12 @@ class HardwareChecks:
         root = self._plan.host_root
         bus = root / "sys/bus/pci/devices"
         errors = {slot: pcie.read_errors(bus / f"{slot}.0") for slot in self._cache.on_bus or ()}
-        found = ports.read_ports(root)
-        has_nics = found or self._tracker.baseline.ports
-        return _Sysfs(found, ports.hidden_nics(root) if has_nics else frozenset(), errors)
+        try:
+            found = ports.read_ports(root)
+            has_nics = found or self._tracker.baseline.ports
+            return _Sysfs(found, ports.hidden_nics(root) if has_nics else frozenset(), errors)
+        except (OSError, RuntimeError):  # No permission, or a loop of symbolic links.
+            return _Sysfs(errors=errors)
 
     def _sample(self, readings: list[Reading], time: float, sysfs: _Sysfs) -> NodeSample:
         root, cache = self._plan.host_root, self._cache

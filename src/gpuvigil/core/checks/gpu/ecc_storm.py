@@ -39,6 +39,8 @@ def _judge(gpu: Part, node: NodeSample, past: Past) -> Verdict:
         if not siblings and errors >= _MANY_ALONE:
             return fail(told, signals.ECC_CORRECTED)
     verdict = judge_growth(gpu, past, [_GROWTH])
+    if errors >= _MANY and not verdict.evidence and node.lacks_siblings(gpu, signals.ECC_CORRECTED):
+        return UNKNOWN
     return PASS if verdict is UNKNOWN and errors < _GROWTH.in_window else verdict
 
 

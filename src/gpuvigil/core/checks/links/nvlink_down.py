@@ -55,16 +55,20 @@ def _judge(gpu: Part, node: NodeSample, past: Past) -> Verdict:
     up, down = int(gpu.values[signals.NVLINKS_UP]), int(gpu.values[signals.NVLINKS_DOWN])
     before = past.best(gpu, signals.NVLINKS_UP)
     if down and past.links_train:
-        return PASS if before and not before & ~up else UNKNOWN
+        # Its best state can be a broken one, which only its siblings show.
+        return PASS if gpu.is_card and before and not before & ~up else UNKNOWN
     if lost := before & down:
         evidence = f"{_links(lost)} down; it had {before.bit_count()} up before"
         return fail(evidence, signals.NVLINKS_UP, state=up)
-    if down and not gpu.is_card:
+    if not gpu.is_card:
         siblings = [int(it).bit_count() for it in node.siblings(gpu, signals.NVLINKS_UP)]
-        if usual := most_have(siblings, above=up.bit_count()):
+        usual = most_have(siblings, above=up.bit_count())
+        if usual and down:
             count = sum(it >= usual for it in siblings)
             evidence = f"{_links(down)} down; {siblings_have(count, len(siblings), f'{usual} up')}"
             return fail(evidence, signals.NVLINKS_UP, state=up, by_siblings=True)
+        if usual or (down and node.lacks_siblings(gpu, signals.NVLINKS_UP)):
+            return UNKNOWN
     if before & ~up:
         return UNKNOWN
     return _ONLY_LINK_0 if up | down == 1 else PASS if up else UNSUPPORTED

@@ -39,7 +39,8 @@ def _judge(part: Part, node: NodeSample, past: Past) -> Verdict:
     if width and (narrow := _narrow(part, width, node, past)):
         return UNKNOWN if _saves_power(part) else narrow
     speed = _speed(part, node, past)
-    return speed if width or speed.status is Status.FAIL else UNKNOWN
+    is_known = width and (_is_highest(part) or not node.lacks_siblings(part, signals.PCIE_WIDTH))
+    return speed if is_known or speed.status is Status.FAIL else UNKNOWN
 
 
 def _narrow(part: Part, width: float, node: NodeSample, past: Past) -> Verdict | None:
