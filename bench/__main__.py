@@ -1,6 +1,6 @@
 import sys
 
-from bench import agent, cluster, quarantine, reader, targets, watch, xid
+from bench import agent, cluster, history, quarantine, reader, targets, watch, xid
 
 BENCHMARKS = {
     "reader": reader.run,
@@ -15,6 +15,8 @@ BENCHMARKS = {
     "xid": xid.run,
     "quarantine": quarantine.real_agents,
     "quarantine-fleet": quarantine.simulated_agents,
+    "history": history.run,
+    "history-delay": quarantine.with_history,
 }
 
 

@@ -1,6 +1,7 @@
 """From a line in the kernel log to the stored rule, on a real API server."""
 
 import asyncio
+import base64
 import multiprocessing
 import resource
 import statistics
@@ -17,7 +18,9 @@ from gpuvigil.sim import agent as sim_agents
 from gpuvigil.sim import exporter as sim_exporters
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.host import SimHost
+from tests.released.release import unpack
 from tests.support.agent import Agent
+from tests.support.history import full_history
 from tests.support.kubernetes import dra
 from tests.support.kubernetes.control_plane import control_plane
 from tests.support.nvml.machine import Machine
@@ -26,12 +29,13 @@ from tests.support.watcher import Watcher
 
 NODES = 2000
 REAL_NODES = 5
+_BEFORE_HISTORY = "4519c57"
 
 
-def _p95(plane, faults):
+def _times(plane, faults):
     """Each fault is a function that writes a line. They are a little more than 0.5 s apart."""
-    times = []
-    with plane.stream(f"{dra.RULES}?watch=true&resourceVersion=0") as stored:
+    times, version = [], plane.call("GET", dra.RULES)["metadata"]["resourceVersion"]
+    with plane.stream(f"{dra.RULES}?watch=true&resourceVersion={version}") as stored:
         for write in faults:
             time.sleep(0.53)
             started = time.perf_counter()
@@ -41,19 +45,23 @@ def _p95(plane, faults):
     print(
         f"  {len(times)} faults: median {statistics.median(times):.0f} ms, most {max(times):.0f} ms"
     )
+    return times
+
+
+def _p95(times):
     return statistics.quantiles(times, n=20, method="inclusive")[-1]
 
 
 @contextmanager
-def _watching(plane, nodes):
+def _watching(plane, nodes, env=None):
     cluster = ("--kubeconfig", plane.kubeconfig, "--via=direct", "--interval=15s")
-    with Watcher(*cluster, "--quarantine", "--max-quarantine-percent=100") as watcher:
+    with Watcher(*cluster, "--quarantine", "--max-quarantine-percent=100", env=env) as watcher:
         eventually(lambda: time.sleep(2) or watcher.metric("nodes", state="ok") == nodes, 300)
         eventually(lambda: watcher.metric("acting"))
         yield watcher
 
 
-def real_agents():
+def _with_real_agents(documents=(), env=None):
     with (
         tempfile.TemporaryDirectory() as folder,
         control_plane(folder, api_only=True) as plane,
@@ -66,9 +74,35 @@ def real_agents():
             dra.add_node(plane, machine.name)
             dra.add_agent_pod(plane, machine.name, (agent.host, agent.port))
             dra.publish(plane, machine.name, dra.devices_of(machine.uuids))
-        with _watching(plane, REAL_NODES):
-            p95 = _p95(plane, (partial(it.log_xid, gpu, 79) for gpu in range(8) for it in machines))
-    yield Goal("ms at the 95th percentile", p95, at_most=250)
+        for name, data in documents:
+            _store(plane, name, data)
+        with _watching(plane, REAL_NODES, env):
+            faults = (partial(it.log_xid, gpu, 79) for gpu in range(8) for it in machines)
+            return _times(plane, faults)
+
+
+def real_agents():
+    yield Goal("ms at the 95th percentile", _p95(_with_real_agents()), at_most=250)
+
+
+def with_history():
+    """Beside the last watch that had no history."""
+    with tempfile.TemporaryDirectory() as folder:
+        old, documents = unpack(Path(folder), _BEFORE_HISTORY), full_history(time.time()).items()
+        without, full = [], []
+        for _ in range(2):
+            without += _with_real_agents(env=old)
+            full += _with_real_agents(documents)
+    for name, figure in (("median", statistics.median), ("95th percentile", _p95)):
+        print(f"  {name}: {figure(full):.0f} ms with a full history, {figure(without):.0f} without")
+    share = 100 * statistics.median(full) / statistics.median(without)
+    yield Goal("% of the median with no history", share, at_most=120)
+
+
+def _store(plane, name, data):
+    metadata = {"name": f"gpuvigil-{name.partition('.')[0]}"}
+    body = {"metadata": metadata, "binaryData": {name: base64.b64encode(data).decode()}}
+    plane.call("POST", "/api/v1/namespaces/default/configmaps", body)
 
 
 def _serve(pipe):
@@ -111,7 +145,8 @@ def simulated_agents():
             with ThreadPoolExecutor(4) as pool:
                 list(pool.map(_add_node, [plane] * NODES, range(NODES), ours.recv()))
             with _watching(plane, NODES) as watcher:
-                p95 = _p95(plane, (partial(ours.send, number) for number in range(0, NODES, 20)))
+                faults = (partial(ours.send, number) for number in range(0, NODES, 20))
+                p95 = _p95(_times(plane, faults))
                 print(f"  the watch: {mib(watcher.process, 'VmHWM'):.0f} MiB at its peak")
     finally:
         fleet.terminate()

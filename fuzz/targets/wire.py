@@ -59,7 +59,7 @@ def agent_request(data):
 
 
 def _request_of(pieces):
-    request = Request()
+    request = Request("")
     try:
         for piece in pieces:
             request.feed(piece)

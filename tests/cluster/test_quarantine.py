@@ -2,6 +2,7 @@
 
 import json
 import re
+import tarfile
 
 import pytest
 
@@ -400,3 +401,53 @@ def test_a_failed_check_is_tainted_until_it_passes(plane, gpu_node, quarantining
     assert (taints(plane), gpu_health(plane, "a")) == (taint, "False")
     machine.set(0, links_down=0)
     assert "the check nvlink-down passes" in watcher.wait_for(action="untaint")["detail"]
+
+
+def test_an_incident_names_its_pods_and_outlives_a_crash_and_a_leader(
+    plane, gpu_node, quarantining, tmp_path
+):
+    running, cluster = gpu_node("a"), ("--kubeconfig", plane.kubeconfig)
+    broken, well = running.machine.uuids
+    dra.add_workload(plane, "hit", [broken])
+    dra.add_workload(plane, "beside", [well])
+    for name, limits in (("plugin", {"nvidia.com/gpu": "1"}), ("no-gpu", {})):
+        containers = [{"name": "main", "image": "work", "resources": {"limits": limits}}]
+        pod = {"metadata": {"name": name}, "spec": {"nodeName": "a", "containers": containers}}
+        plane.call("POST", "/api/v1/namespaces/default/pods", pod)
+    eventually(lambda: placement(plane, "hit") and placement(plane, "beside"))
+    first = quarantining()
+    eventually(lambda: first.metric("acting"))
+    second = quarantining()
+
+    def faults():
+        answer = json.loads(gpuvigil("history", *cluster, "--format=json").out)
+        return [it for it in answer["incidents"] if it["kind"] == "gpu"]
+
+    def told():
+        events = plane.items("/api/v1/namespaces/default/events")
+        return sorted(
+            it["involvedObject"]["name"] for it in events if it["reason"] == "GpuvigilGpuFault"
+        )
+
+    running.machine.log_xid(0, 79, "GPU has fallen off the bus.")
+    eventually(lambda: told() == ["hit", "plugin"])
+    first.kill()
+    eventually(lambda: second.metric("acting"))
+    (incident,) = eventually(lambda: [it for it in faults() if it["workloads"]])
+    assert (incident["gpu"], incident["xid"], incident["end"]) == (broken, 79, None)
+    assert incident["workloads"] == ["default/hit", "default/plugin"]
+    assert incident["workloads_on_gpu"] == ["default/hit"]
+    assert "A GPU that this pod uses has failed" in plane.kubectl("describe", "pod", "hit")
+
+    assert gpuvigil("bundle", "a", *cluster, "--via=direct", "-o", "a.tar.gz").code == 0
+    with tarfile.open(tmp_path / "a.tar.gz") as tar:
+        summary = tar.extractfile("gpuvigil-a/SUMMARY.txt").read().decode()
+    assert "affected: default/hit (on that GPU)" in summary
+    assert "agent log" in summary.partition("Not collected")[2].replace("-", " ")
+
+    second.kill()
+    running.reboot()
+    quarantining()
+    (ended,) = eventually(lambda: [it for it in faults() if it["end"]])
+    assert (faults(), ended["start"]) == ([ended], incident["start"])
+    assert (ended["ending"], told()) == ("recovered: the node has rebooted", ["hit", "plugin"])

@@ -151,18 +151,20 @@ tests:
         eval_time: 55m
         exp_samples: [{labels: '{alertname="GpuvigilWatchGone"}', value: 1}]
 
-  - name: a bad policy and a notification URL that fails
+  - name: a bad policy, and notifications and a history that fail
     interval: 1m
     input_series:
       - *watch
       - {series: 'gpuvigil_findings{kind="note", code="policy-invalid"}', values: 1x20 0x9}
       - {series: gpuvigil_notify_ok, values: 0x20 1x9}
+      - {series: gpuvigil_history_ok, values: 0x20 1x9}
     promql_expr_test:
       - expr: *firing
         eval_time: 15m
         exp_samples:
           - {labels: '{alertname="GpuvigilPolicyInvalid"}', value: 1}
           - {labels: '{alertname="GpuvigilNotifyFailing"}', value: 1}
+          - {labels: '{alertname="GpuvigilHistoryFailing"}', value: 1}
       - {expr: *firing, eval_time: 22m, exp_samples: []}
 
   - name: one replica stands by for 20 minutes, and then nobody leads

@@ -119,6 +119,7 @@ tests:
       - {series: 'gpuvigil_last_sweep_timestamp_seconds', values: 0x70}
       - {series: 'gpuvigil_ledger_ok', values: 0x70}
       - {series: 'gpuvigil_notify_ok', values: 0x70}
+      - {series: 'gpuvigil_history_ok', values: 0x70}
       - {series: 'gpuvigil_may_act', values: 1x70}
       - {series: 'gpuvigil_acting', values: 0x70}
     alert_rule_test:
@@ -230,6 +231,15 @@ tests:
               description: "The watch's log says which --notify URL fails."
               runbook: docs/alerts.md#gpuvigilnotifyfailing
               runbook_url: http://watch:9401/runbook#gpuvigilnotifyfailing
+      - alertname: GpuvigilHistoryFailing
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "The watch cannot store its history"
+              description: "The watch's log says why."
+              runbook: docs/alerts.md#gpuvigilhistoryfailing
+              runbook_url: http://watch:9401/runbook#gpuvigilhistoryfailing
 
   - name: degraded parts
     interval: 1m

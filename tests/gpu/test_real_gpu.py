@@ -72,6 +72,13 @@ def test_it_reads_what_nvidia_smi_reads_on_an_idle_gpu(running):
     assert audit(running.target, f"--expect-gpus={len(gpus)}").code == 0
 
 
+def test_it_reports_the_serial_that_nvidia_smi_reads(running):
+    told = {
+        it["uuid"]: it["serial"] for it in nvidia_smi("uuid", "serial") if "N/A" not in it["serial"]
+    }
+    assert {it["uuid"]: it["serial"] for it in running.report()["gpus"] if it["serial"]} == told
+
+
 def test_it_lets_go_of_the_real_driver(running):
     assert gpuvigil("pause", f"--state-dir={running.state}").code == 0
     assert running.workers() == []

@@ -1,16 +1,12 @@
 """In a real browser."""
 
-import os
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
+from msgspec.structs import replace
 
 from gpuvigil.report.html import render_html
 from gpuvigil.report.summary import GpuDisplayState
+from tests.support.browser import browser_page
 from tests.support.reports import hostile_report, mixed_report
-
-BROWSERS = (os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome")
 
 
 @pytest.fixture
@@ -20,14 +16,7 @@ def show(tmp_path):
     def show(report, check, width=1280):
         path = tmp_path / "report.html"
         path.write_text(render_html(report), encoding="utf-8")
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(
-                executable_path=next(filter(None, map(shutil.which, BROWSERS))),
-                args=["--host-resolver-rules=MAP * ~NOTFOUND"],
-            )
-            page = browser.new_page(viewport={"width": width, "height": 900})
-            requests = []
-            page.on("request", lambda request: requests.append(request.url))
+        with browser_page(width) as (page, requests):
             page.goto(path.as_uri())
             check(page)
             assert page.evaluate("document.documentElement.scrollWidth") <= width
@@ -75,3 +64,15 @@ def test_markup_in_a_label_stays_text(show):
         assert "<img src=x" in page.get_attribute("main i.faulty", "title")
 
     show(hostile_report(), check)
+
+
+def test_a_missing_gpu_is_drawn_at_its_index(show):
+    report = mixed_report()
+    node = next(it for it in report.nodes if it.state == "ok" and not it.checks.found)
+    node = replace(node, devices=tuple(it for it in node.devices if it.index not in ("0", "5")))
+
+    def check(page):
+        cells = page.eval_on_selector_all("main i", "all => all.map(i => i.className)")
+        assert [index for index, it in enumerate(cells) if it == "missing"] == [0, 5]
+
+    show(replace(report, nodes=(node,)), check)

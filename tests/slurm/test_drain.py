@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 
 import pytest
 
@@ -186,3 +187,39 @@ def test_a_failed_check_drains_until_it_passes(slurm, agents_on, quarantining, k
     assert "gpu1" in slurm.drains()
     running.machine.set(fabric_status=0)
     eventually(lambda: not slurm.drains())
+
+
+def test_an_incident_names_its_jobs_and_outlives_a_crash_and_a_leader(
+    slurm, agents_on, quarantining, key, state
+):
+    late, whole = agents_on("gpu1", "gpu2")
+    slurm.finish(slurm.start_job("gpu1"))
+    options = key, "--max-quarantine-percent=100"
+    first = quarantining(*options)
+    eventually(lambda: first.metric("acting"))
+    second, jobs = quarantining(*options), [slurm.start_job("gpu1"), slurm.start_job("gpu2", 8)]
+    second.sweep(3)
+
+    def faults():
+        answer = json.loads(gpuvigil("history", state, "--format=json").out)
+        return sorted((it for it in answer["incidents"] if it["xid"]), key=lambda it: it["node"])
+
+    whole.machine.log_xid(0, 79)
+    assert first.wait_for(event="affected", node="gpu2")["workloads"] == [jobs[1]]
+    eventually(lambda: [it["workloads_on_gpu"] for it in faults()] == [[jobs[1]]])
+    # No watch runs when this fault comes, and its job has ended before one does.
+    first.process.send_signal(signal.SIGSTOP)
+    late.machine.log_xid(3, 79)
+    for job in jobs:
+        slurm.finish(job)
+    first.kill()
+    eventually(lambda: [it["workloads"] for it in faults()] == [[job] for job in jobs])
+    assert [it["workloads_on_gpu"] for it in faults()] == [[], [jobs[1]]]
+
+    second.kill()
+    whole.reboot()
+    late.reboot()
+    quarantining(*options)
+    eventually(lambda: [bool(it["end"]) for it in faults()] == [True, True])
+    eventually(lambda: slurm.drains() == {})
+    assert gpuvigil("history", state, "--workload", jobs[0]).out.count("gpu1  xid 79") == 1

@@ -51,10 +51,14 @@ class Watcher:
         eventually(lambda: self.events(**match) or self.process.poll() is not None, 90)
         return self.events(**match)[0]
 
-    def get(self, path):
-        url = eventually(lambda: re.search(r"serving on (\S+)", self.log))[1]
+    @property
+    def url(self):
+        return eventually(lambda: re.search(r"serving on (\S+)", self.log))[1]
+
+    def get(self, path, headers=None):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(url + path, timeout=60) as response:
+        request = urllib.request.Request(self.url + path, headers=headers or {})
+        with opener.open(request, timeout=60) as response:
             return response.read().decode()
 
     def states(self):

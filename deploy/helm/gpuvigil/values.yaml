@@ -34,6 +34,11 @@ watch:
   # Where alerts link to: /runbook of the watch behind your Ingress, or a copy of docs/alerts.md.
   # Empty means the watch's Service, which opens only from inside the cluster's network.
   runbookUrl: ""
+  # Let the watch create Events in every namespace, to tell a pod's owner that its GPU has failed.
+  podEvents: true
+  # A Secret with the key `token`. With that token, the watch's pages show workloads and serials
+  # to clients other than `kubectl port-forward`.
+  tokenSecret: ""
   extraArgs: []
   env: []
   volumes: []

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 
+from gpuvigil.clients.access import Access
 from gpuvigil.clients.files import read_key
 from gpuvigil.clients.http import Http, open_http
 from gpuvigil.clients.prometheus import Prometheus
@@ -21,14 +22,19 @@ from gpuvigil.platforms.registry import factory_for
 @asynccontextmanager
 async def open_fleet(config: Config) -> AsyncIterator[tuple[Backend, CoverageQuery | None]]:
     """Yield the backend, and the query for Prometheus if one is named. Raises InputError."""
-    scrape, restart_command = config.scrape, config.repair.command()
-    key = read_key(scrape.key_file) if scrape.key_file else None
-    access = replace(read_access(scrape.access, config.command, scrape.use_proxy), key=key)
+    restart_command, access = config.repair.command(), scrape_access(config)
     async with open_http(config.detection.timeout) as http:
         prometheus = _prometheus(config, http)
         clients = Clients(http, access, prometheus, restart_command)
         async with factory_for(config).open_backend(config, clients) as backend:
             yield backend, _coverage_query(prometheus, config) if prometheus else None
+
+
+def scrape_access(config: Config) -> Access:
+    """Read the credentials for exporters and agents. Raises InputError."""
+    scrape = config.scrape
+    key = read_key(scrape.key_file) if scrape.key_file else None
+    return replace(read_access(scrape.access, config.command, scrape.use_proxy), key=key)
 
 
 def _coverage_query(prometheus: Prometheus, config: Config) -> CoverageQuery:

@@ -1,12 +1,14 @@
-"""Joins the parts of a watch: the checks, the controllers and the web server."""
+"""Joins the parts of a watch: the checks, the controllers, the history and the web server."""
 
 import asyncio
 import logging
 import socket
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 
 from gpuvigil.app.notifier import Notifier, destinations
 from gpuvigil.app.output import dropped_lines
+from gpuvigil.app.watch_pages import watch_routes
 from gpuvigil.config.fleet import Config
 from gpuvigil.controllers.quarantine import QuarantineController
 from gpuvigil.controllers.repair import RepairController
@@ -18,14 +20,17 @@ from gpuvigil.core.model.events import Emit, Event, EventType, changes
 from gpuvigil.core.model.inventory import narrowed
 from gpuvigil.core.model.restart_targets import Refusal
 from gpuvigil.fleet.audit import CoverageQuery
+from gpuvigil.fleet.history.recorder import HistoryRecorder
+from gpuvigil.fleet.history.workload_lookup import WorkloadLookup
+from gpuvigil.fleet.history.writer import HistoryWriter
 from gpuvigil.fleet.link_memory import LinkMemory
 from gpuvigil.fleet.status import StatusWriter
 from gpuvigil.fleet.watch import Watch
 from gpuvigil.formats.address import spelled_address
 from gpuvigil.node import sockets
+from gpuvigil.node.server import Server
 from gpuvigil.platforms.backend import Backend
 from gpuvigil.report.metrics import Totals, WatchMetrics
-from gpuvigil.report.server import watch_server
 from gpuvigil.storage.ledger_client import LedgerClient
 
 log = logging.getLogger(__name__)
@@ -42,12 +47,13 @@ class WatchApp:
         config: Config,
         on_event: Emit,
         query_coverage: CoverageQuery | None = None,
+        clock: Callable[[], float] | None = None,
     ) -> None:
         platform, leader, repair = backend.platform, backend.leader, config.repair
         self._backend, self._config, self._on_event = backend, config, on_event
         self._may_act = repair.enabled or backend.isolator is not None
         self._totals = Totals()
-        self._ledger_client = client = LedgerClient(backend.store)
+        self._ledger_client = client = LedgerClient(backend.store, clock)
         self._watch = watch = Watch(platform, config, self._emit, client.clock, query_coverage)
         runner = RepairRunner(watch, platform, client, self._emit, repair.timeouts)
         self._repair = RepairController(runner, repair.budget, leader if repair.enabled else None)
@@ -55,7 +61,22 @@ class WatchApp:
         self._quarantine = QuarantineController(
             watch, client, self._emit, config.quarantine, acting
         )
-        self._status = StatusWriter(watch, config, client.clock, self._refusals)
+        interval, clock = config.watch.interval, client.clock
+        self._recorder = recorder = HistoryRecorder(watch, interval, clock)
+        self._workloads = WorkloadLookup(recorder, watch.nodes, backend.workloads, self._emit)
+        self.history = HistoryWriter(
+            recorder,
+            watch.nodes,
+            backend.store,
+            clock,
+            interval,
+            self._speaks_for_all,
+            self._may_act,
+        )
+        self._status = StatusWriter(watch, config, clock, self._refusals, self.history)
+        self._routes = watch_routes(
+            watch, self.history, backend.isolator, self._metrics, clock, config.watch
+        )
         self._notifiers = [
             Notifier(it, self._host_of, config.ledger_flags, self._totals.notifications)
             for it in destinations(config.watch)
@@ -77,8 +98,7 @@ class WatchApp:
             if serve:
                 host, port = self._config.watch.listen
                 listener = listening.enter_context(sockets.listen(host, port))
-                server = watch_server(self._metrics, lambda: watch.scheduler.is_alive, interval)
-                tasks.create_task(server.run(listener))
+                tasks.create_task(Server(self._routes.answer).run(listener))
                 port = listener.getsockname()[1]
                 log.info("serving on http://%s", spelled_address(host, port))
                 name = socket.gethostname() if host in (None, "0.0.0.0", "::") else host
@@ -101,6 +121,8 @@ class WatchApp:
             if self._config.policy.file:
                 tasks.create_task(self._follow_policy())
             tasks.create_task(self._status.run(backend.store, self._speaks_for_all))
+            for part in (self._recorder, self._workloads, self.history):
+                tasks.create_task(part.run())
             tasks.create_task(self._repair.run(interval))
             tasks.create_task(self._quarantine.run(interval))
             await watch.scheduler.run()
@@ -122,11 +144,13 @@ class WatchApp:
             runbook_url=self._runbook_url,
             flags=self._config.ledger_flags,
             notify_works=not any(it.is_failing for it in self._notifiers),
+            history_works=not self.history.trouble,
         )
 
     def _emit(self, event: Event) -> None:
         self._on_event(event)
         self._totals.count(event)
+        self._recorder.note(event)
         self._status.changed.set()
         if self._speaks_for_all() or event.event in (EventType.ACTED, EventType.REMOVED):
             self._publish(event)

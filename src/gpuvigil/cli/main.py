@@ -15,6 +15,8 @@ COMMANDS = (
     "audit",
     "watch",
     "status",
+    "history",
+    "bundle",
     "repair",
     "release",
     "agent",

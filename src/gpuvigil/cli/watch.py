@@ -46,7 +46,12 @@ from gpuvigil.config.fleet import Config
     help="The address of the runbook that alerts link to.  [default: this watch's /runbook]",
 )
 @option("--interval", type=Duration(), help="The time between sweeps.")
-@option("--listen", type=Address(), help="The address for /, /report, /metrics and /healthz.")
+@option("--listen", type=Address(), help="The address for the pages, /metrics and /healthz.")
+@option(
+    "--history-token-file",
+    type=FILE,
+    help="A token with which clients other than localhost see workloads and serial numbers.",
+)
 @option(
     "--memory-ceiling",
     type=Size(),

@@ -1,4 +1,4 @@
-"""The settings of `audit`, `watch`, `repair`, `status` and `release`. Durations are seconds."""
+"""The settings of the commands that work on a fleet. Durations are seconds."""
 
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -15,7 +15,7 @@ from gpuvigil.core.monitoring.report import AuditRequirements
 from gpuvigil.core.remediation.quarantine import QuarantineConfig
 from gpuvigil.formats.address import EXPORTER_PORT
 
-Command = Literal["audit", "watch", "repair", "status", "release"]
+Command = Literal["audit", "watch", "repair", "status", "release", "history", "bundle"]
 
 
 class KubernetesConfig(Struct, frozen=True):
@@ -85,6 +85,7 @@ class WatchConfig(Struct, frozen=True):
     runbook_url: str | None = None
     notify: tuple[str, ...] = ()
     notify_file: Path | None = None
+    history_token_file: Path | None = None
 
 
 class Config(Struct, frozen=True):

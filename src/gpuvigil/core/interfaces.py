@@ -5,6 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from gpuvigil.core.history.incident import Incident
+from gpuvigil.core.history.workloads import ScheduledWorkload
 from gpuvigil.core.model.agent_report import AgentUnreachable, Fault, ReceivedReport
 from gpuvigil.core.model.inventory import Agent, Inventory, Node
 from gpuvigil.core.model.restart_targets import Component
@@ -67,6 +69,16 @@ class Isolator(Protocol):
     async def restore(self, node: str, faults: Sequence[Fault]) -> bool:
         """Write our mark again where the scheduler overwrote it. Return False if too early."""
         return False
+
+
+class WorkloadSource(Protocol):
+    """Knows the pods or jobs that have GPUs."""
+
+    async def workloads_on(self, node: str, since: float) -> Sequence[ScheduledWorkload]:
+        """Return those that run now, or ended after `since`. Raises PlatformError."""
+
+    async def tell_owners(self, fault: Incident, scheduled: Sequence[ScheduledWorkload]) -> None:
+        """Show the fault on its workloads, where the platform can. A failure is only logged."""
 
 
 class StoredLedger(Struct, frozen=True):

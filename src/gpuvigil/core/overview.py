@@ -1,12 +1,11 @@
 """Combines the ledger, our marks and a watch's status into what `gpuvigil status` shows."""
 
-import difflib
 from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuvigil.core.errors import InputError
+from gpuvigil.core.errors import no_such
 from gpuvigil.core.health.fault_names import release_command
 from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.findings import needs_action
@@ -48,9 +47,7 @@ class Overview(Struct, frozen=True):
         hosts = [it.name for it in watch.nodes if it.host == name] if watch else []
         if len(hosts) == 1:
             return hosts[0]
-        nearest = difflib.get_close_matches(name, sorted(names), n=1, cutoff=0.5)
-        hint = f"Did you mean {nearest[0]}?" if nearest else "`gpuvigil audit` lists the nodes."
-        raise InputError(f"there is no node named {name}. {hint}")
+        raise no_such("node", name, names, "`gpuvigil audit` lists the nodes.")
 
     def nodes(self, only: str | None = None) -> list[NodeStatus]:
         """Return the nodes that need attention, or the one that is asked for."""

@@ -19,6 +19,7 @@ from gpuvigil.core.model.restart_targets import Refusal
 from gpuvigil.core.model.status import (
     HEARTBEAT,
     VERSION,
+    AffectedStatus,
     BudgetStatus,
     CheckStatus,
     FaultStatus,
@@ -29,6 +30,7 @@ from gpuvigil.core.model.status import (
 from gpuvigil.core.monitoring.node_state import NodeState
 from gpuvigil.core.monitoring.report import state_of
 from gpuvigil.core.text import natural_order
+from gpuvigil.fleet.history.writer import HistoryWriter
 from gpuvigil.fleet.watch import Watch
 from gpuvigil.storage.status_json import STATUS, load_status, packed_status
 
@@ -48,7 +50,9 @@ class StatusWriter:
         config: Config,
         clock: Callable[[], float],
         refusals: Callable[[], Mapping[str, Refusal]],
+        history: HistoryWriter,
     ) -> None:
+        self._history = history
         self.changed = asyncio.Event()
         """Set it to have the status written soon."""
         self._watch, self._config, self._clock, self._refusals = watch, config, clock, refusals
@@ -80,8 +84,16 @@ class StatusWriter:
             config.quarantine.enabled,
             tuple(BudgetStatus(it.pool, it.used(held), it.most) for it in shares),
             _findings(self._watch.reporter.announced),
-            tuple(troubled),
+            tuple(replace(it, affected=self._affected(it.name)) for it in troubled),
             {state: tuple(names) for state, names in others.items()},
+            self._history.trouble,
+        )
+
+    def _affected(self, node: str) -> tuple[AffectedStatus, ...]:
+        return tuple(
+            AffectedStatus(it.code, it.gpu.uuid or None, it.workloads or (), it.process)
+            for it in self._history.open_on(node)
+            if it.affected
         )
 
     async def run(self, store: Store, is_ours: Callable[[], bool]) -> None:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 MOST_CONNECTIONS = 128
 LONGEST_REQUEST = 16 * 1024
 _IDLE = 120.0
-_HEADERS_OF_USE = (b"authorization", b"accept-encoding")
+_HEADERS_OF_USE = (b"authorization", b"accept-encoding", b"host", b"forwarded", b"x-forwarded-for")
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ def refusal(status: HTTPStatus) -> Response:
 class Request:
     """httptools calls the `on_` methods."""
 
-    def __init__(self) -> None:
+    def __init__(self, peer: str) -> None:
+        self.peer = peer
         self.target = self.method = ""
         self.headers: dict[str, str] = {}
         self.is_whole = self.keeps_alive = False
@@ -144,7 +145,7 @@ class Server:
 
     async def _exchange(self, connection: socket.socket, client: _Client) -> bool:
         """Answer one request. Return whether the connection stays open."""
-        request = Request()
+        request = Request(client.address)
         try:
             response = await self._receive(
                 connection, request, _IDLE if client.served else self.read_timeout

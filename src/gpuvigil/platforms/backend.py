@@ -13,7 +13,7 @@ from gpuvigil.clients.user_command import UserCommand
 from gpuvigil.config.fleet import Config
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.health.node_condition import NodeConditions
-from gpuvigil.core.interfaces import Isolator, LeaderElection, Restarter, Store
+from gpuvigil.core.interfaces import Isolator, LeaderElection, Restarter, Store, WorkloadSource
 from gpuvigil.core.model.events import Event
 from gpuvigil.core.model.inventory import Node
 from gpuvigil.node.agent.check_file import checked_nodes
@@ -70,6 +70,7 @@ class Backend:
     """A watch runs these for as long as it runs."""
     reload: Callable[[], None] | None = None
     """Reads the list of nodes again, on SIGHUP."""
+    workloads: WorkloadSource | None = None
 
 
 @dataclass(frozen=True)

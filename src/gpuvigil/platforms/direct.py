@@ -45,5 +45,5 @@ class DirectPlatform:
         return await agents.fetch_report(self.http, agent, self.access, long_poll)
 
     async def evidence(self, node: Node) -> dict[str, str]:
-        assert isinstance(node.source, Exporter)
-        return await exporter.page_evidence(self.http.request(node.source.url, self.access))
+        url = node.url
+        return await exporter.page_evidence(self.http.request(url, self.access)) if url else {}

@@ -69,6 +69,7 @@ class WatchMetrics:
     flags: Sequence[str] = ()
     """Those of `gpuvigil status`."""
     notify_works: bool = True
+    history_works: bool = True
 
     def collect(self) -> Iterator[Metric]:
         report, totals = self.report, self.totals
@@ -141,6 +142,7 @@ class WatchMetrics:
             ("repairs_in_progress", "Open attempts in the ledger.", len(self.ledger.open_attempts)),
             ("ledger_ok", "Whether the ledger can be read and written.", self.ledger_works),
             ("notify_ok", "0 while a --notify URL does not take messages.", self.notify_works),
+            ("history_ok", "0 while the history cannot be stored.", self.history_works),
             ("may_act", "Whether this replica has --repair or --quarantine.", self.may_act),
             ("acting", "Whether this replica may act and is the leader.", self.acts),
             (

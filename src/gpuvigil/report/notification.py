@@ -93,6 +93,8 @@ def _detail(event: Event) -> str:
 def _what(event: Event) -> str:
     if event.event is EventType.ACTED:
         return f"{event.action} for {event.code}"
+    if event.event is EventType.AFFECTED:
+        return f"workloads affected by {event.code}"
     if event.reason:
         return f"no action for {event.code} ({event.reason})"
     return f"{event.code} ended" if event.event is EventType.CLEARED else event.code

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from gpuvigil.core.health.fault_names import described, release_command, status_command
+from gpuvigil.core.history.incident import named
 from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.inventory import State
 from gpuvigil.core.model.ledger import Attempt
@@ -67,6 +68,8 @@ def _head(overview: Overview) -> Iterator[str]:
     for budget in watch.budgets if watch.quarantine else ():
         whose = f"the pool {budget.pool}" if budget.pool else "the fleet"
         yield f"Quarantine budget of {whose}: {budget.used} of {counted(budget.most, 'node')} used."
+    if watch.history_error:
+        yield f"The history is not stored: {watch.history_error}"
     for finding in watch.findings:
         yield from _finding(finding, "", with_remedy=True)
 
@@ -106,6 +109,7 @@ def _node(
     for finding in findings.values():
         yield from _finding(finding, "  ", with_remedies)
     yield from _checks(node, with_remedies)
+    yield from _affected(node)
 
     yield from (f"  mark: {mark}" for mark in marks)
     if not marks and (node.faults or node.state == State.FAULTY):
@@ -118,6 +122,12 @@ def _node(
         yield from _remedy("  next: ", step)
     elif node.state in (State.FAULTY, State.BLIND, State.UNKNOWN):
         yield "  next: see its findings in the watch's report, or audit this node"
+
+
+def _affected(node: NodeStatus) -> Iterator[str]:
+    for it in node.affected:
+        of_gpu = f" of {it.gpu}" if it.gpu and len(node.affected) > 1 else ""
+        yield f"  affected by {it.code}{of_gpu}: {named(it.workloads, it.process)}"
 
 
 def _checks(node: NodeStatus, with_remedies: bool) -> Iterator[str]:

@@ -8,6 +8,7 @@ from gpuvigil.core.model.agent_report import Fault
 from gpuvigil.core.model.ledger import Attempt
 from gpuvigil.core.model.status import FaultStatus, NodeStatus
 from gpuvigil.core.overview import Overview
+from gpuvigil.report.history.data import workload_fields
 from gpuvigil.report.status import steps_done
 from gpuvigil.report.times import Stamps
 from gpuvigil.storage.ledger_json import unpack_evidence
@@ -29,6 +30,7 @@ def status_json(overview: Overview, stamp: Stamps, node: str | None) -> str:
             "quarantine": watch.quarantine,
             "budgets": msgspec.to_builtins(watch.budgets),
             "findings": msgspec.to_builtins(watch.findings),
+            "history_error": watch.history_error or None,
         },
         "nodes": [_node(overview, it) for it in overview.nodes(node)],
         "gpus": {name: it.gpus for name, it in ledger.counts.items() if node in (None, name)},
@@ -61,6 +63,11 @@ def _node(overview: Overview, node: NodeStatus) -> dict[str, object]:
         "faults": [_fault(it.fault) | _recovery(overview, node, it) for it in node.faults],
         "checks": [{key: getattr(it, key) for key in _CHECK_KEYS} for it in node.checks],
         "checks_skipped": sorted(node.checks_skipped),
+        "affected": [
+            {"code": it.code, "gpu": it.gpu, "process": it.process or None}
+            | workload_fields(it.workloads)
+            for it in node.affected
+        ],
         "marks": marks,
         "why_no_mark": overview.why_no_mark(node) if node.faults and not marks else None,
         "refusal": node.refusal or None,

@@ -64,14 +64,24 @@ def gpu_states(
     else:
         absent = GpuDisplayState.UNSEEN if node.gpus.exported is None else GpuDisplayState.MISSING
     degraded = {it.gpu for it in node.checks.degraded} if with_checks else ()
-    for device in node.devices:
-        state = _gpu_state(device, node, absent)
-        yield (
-            GpuDisplayState.DEGRADED if device.uuid in degraded and state in _SEEN else state,
-            device,
-        )
-    for _ in range(len(node.devices), node.gpus.expected or 0):
-        yield absent, None
+    for device in _by_index(node):
+        state = _gpu_state(device, node, absent) if device else absent
+        is_degraded = device and device.uuid in degraded and state in _SEEN
+        yield GpuDisplayState.DEGRADED if is_degraded else state, device
+
+
+def _by_index(node: NodeReport) -> list[Device | None]:
+    """Put each GPU at its index. GPUs with no index, and then missing ones, fill the gaps."""
+    numbered = [it for it in node.devices if it.index]
+    missing = [None] * ((node.gpus.expected or 0) - len(node.devices))
+    others = [*(it for it in node.devices if not it.index), *missing]
+    placed: list[Device | None] = []
+    for device in numbered:
+        if others and device.index and device.index.isascii() and device.index.isdecimal():
+            gap = max(0, int(device.index) - len(placed))
+            placed, others = placed + others[:gap], others[gap:]
+        placed.append(device)
+    return placed + others
 
 
 def _gpu_state(device: Device, node: NodeReport, absent: GpuDisplayState) -> GpuDisplayState:

@@ -63,10 +63,14 @@ def write_file(path: Path, text: str) -> None:
 
 
 def publish(report: Report, form: str, path: Path | None = None) -> None:
+    on_terminal = path is None and bool(sys.stdout) and sys.stdout.isatty()
+    write_text(_render(report, form, on_terminal), form, path)
+
+
+def write_text(text: str, form: str, path: Path | None) -> None:
+    """Write to the file, or else to standard output. Raises InputError."""
     if not path and not sys.stdout:
         raise InputError("cannot write the report: standard output is closed")
-    on_terminal = path is None and sys.stdout.isatty()
-    text = _render(report, form, on_terminal)
     if path:
         write_file(path, text)
         return

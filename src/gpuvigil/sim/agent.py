@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
+from zlib import crc32
 
 import msgspec
 from aiohttp import web
@@ -93,7 +94,7 @@ class SimAgent:
             self.host.name,
             nonce,
             self.sequence,
-            time.time(),
+            self._clock(),
             self.tracker.boot,
             _INTERVAL,
             _INTERVAL,
@@ -104,6 +105,7 @@ class SimAgent:
             tuple(self.tracker.gpu_events),
             tuple(self.tracker.unknowns),
             checks=self.checks.report if self.checks else None,
+            kernel_lines=tuple(self.tracker.kernel_lines),
         )
 
     def _node_sample(self) -> NodeSample:
@@ -123,7 +125,16 @@ class SimAgent:
     def _statuses(self) -> tuple[GpuStatus, ...]:
         health = Health.RESPONDING if self.host.driver_up else Health.UNSEEN
         return tuple(
-            GpuStatus(it.uuid, it.pci, health, it.index, it.model, recovery=0, monitored=True)
+            GpuStatus(
+                it.uuid,
+                it.pci,
+                health,
+                it.index,
+                it.model,
+                recovery=0,
+                monitored=True,
+                serial=f"165{crc32(it.uuid.encode()):010}",
+            )
             for it in self.host.gpus
         )
 

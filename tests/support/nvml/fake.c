@@ -224,7 +224,7 @@ CONSTANT(nvmlDeviceGetFanSpeed, 35)
 CONSTANT(nvmlDeviceGetMaxMigDeviceCount, 7)
 CONSTANT(nvmlDeviceGetGpuInstanceId, 6 + instance_of(device))
 CONSTANT(nvmlDeviceIsMigDeviceHandle, instance_of(device) > 0)
-TEXT(nvmlDeviceGetSerial, "1650000000001")
+TEXT(nvmlDeviceGetSerial, text("%d.serial", gpu_of(device)))
 TEXT(nvmlDeviceGetVbiosVersion, "96.00.74.00.01")
 TEXT(nvmlDeviceGetInforomImageVersion, "G520.0200.00.05")
 

@@ -36,6 +36,7 @@ class Machine:
         for gpu, its_uuid in enumerate(self.uuids):
             # Minors run the other way, so that nothing can take one for an index.
             self.set(gpu, uuid=its_uuid, bus=0x18 + gpu, minor=gpus - 1 - gpu)
+            self.set(gpu, serial=1650000000000 + gpu)
             self._write(f"{self._device(gpu)}/vendor", "0x10de\n")
             self._write(f"{self._device(gpu)}/class", "0x030200\n")
             self._write(f"{self._device(gpu)}/power/runtime_status", "active\n")
@@ -56,7 +57,7 @@ class Machine:
         """Set values of the fake.
 
         For the host: count, model, gpm, licensed, fabric_state, fabric_status, fabric_health, wsl.
-        For a GPU: uuid, domain, bus, minor, mig, temperature, clock_events, processes,
+        For a GPU: uuid, serial, domain, bus, minor, mig, temperature, clock_events, processes,
         compute_mode, persistence, width, max_width, generation, max_generation, replays,
         full_banks, sram_exceeded, unrepairable, links (count), nvlink (its version), the masks
         links_down and links_asleep, and field<id>, where a negative value is its return code.

@@ -317,3 +317,13 @@ groups:
           description: The watch's log says which --notify URL fails.
           runbook: docs/alerts.md#gpuvigilnotifyfailing
           runbook_url: '{{ range query "gpuvigil:runbook" }}{{ .Labels.runbook_url }}#gpuvigilnotifyfailing{{ end }}'
+
+      - alert: GpuvigilHistoryFailing
+        expr: min by (job) (gpuvigil_history_ok) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The watch cannot store its history
+          description: *log
+          runbook: docs/alerts.md#gpuvigilhistoryfailing
+          runbook_url: '{{ range query "gpuvigil:runbook" }}{{ .Labels.runbook_url }}#gpuvigilhistoryfailing{{ end }}'

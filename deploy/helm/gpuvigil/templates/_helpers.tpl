@@ -135,3 +135,8 @@ annotations:
   helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
 {{- end }}
 {{- end }}
+
+{{/* The ConfigMaps that the watch writes. */}}
+{{- define "gpuvigil.configMaps" -}}
+[gpuvigil-ledger, gpuvigil-status, gpuvigil-links, gpuvigil-history{{ range until 4 }}, gpuvigil-history-{{ . }}{{ end }}]
+{{- end }}

@@ -11,7 +11,7 @@ does not keep the release installed. Its rights do not follow the switches, whic
 {{- end }}
 
 {{- define "gpuvigil.rules.uninstall-ledger" }}
-- {apiGroups: [""], resources: [configmaps], resourceNames: [gpuvigil-ledger, gpuvigil-status, gpuvigil-links], verbs: [get, delete]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: {{ include "gpuvigil.configMaps" . }}, verbs: [get, delete]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuvigil], verbs: [get, delete]}
 {{- end }}
 

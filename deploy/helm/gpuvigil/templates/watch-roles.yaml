@@ -1,6 +1,7 @@
 {{- define "gpuvigil.rules.cluster" }}
 - {apiGroups: [""], resources: [nodes, pods], verbs: [list, watch]}
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 - {apiGroups: [metrics.k8s.io], resources: [pods], verbs: [list]}
 {{- if include "gpuvigil.writesConditions" . }}
 - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
@@ -8,7 +9,6 @@
 {{- if .Values.quarantine.enabled }}
 - {apiGroups: [""], resources: [nodes], verbs: [patch]}
 - {apiGroups: [resource.k8s.io], resources: [devicetaintrules], verbs: [list, watch, create, delete]}
-- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 # It shows whether the feature gate for device taints is on.
 - {nonResourceURLs: [/metrics], verbs: [get]}
 {{- end }}
@@ -23,7 +23,7 @@
 
 {{- define "gpuvigil.rules.ledger" }}
 - {apiGroups: [""], resources: [configmaps], verbs: [create]}
-- {apiGroups: [""], resources: [configmaps], resourceNames: [gpuvigil-ledger, gpuvigil-status, gpuvigil-links], verbs: [get, patch]}
+- {apiGroups: [""], resources: [configmaps], resourceNames: {{ include "gpuvigil.configMaps" . }}, verbs: [get, patch]}
 {{- if or .Values.repair.enabled (include "gpuvigil.writesConditions" .) }}
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuvigil], verbs: [get, update]}
@@ -44,7 +44,7 @@ metadata: {{- include "gpuvigil.metadata" $it | nindent 2 }}
   "cluster" (list "")
   "exporters" (.Values.exporterNamespaces | default (list ""))
   "ledger" (list .Release.Namespace)
-  "events" (list "default")
+  "events" (list (ternary "" "default" .Values.watch.podEvents))
 }}
 {{- range $rules, $namespaces := $scopes }}
 {{- range $namespace := $namespaces }}

@@ -32,6 +32,9 @@ spec:
             {{- if .Values.quarantine.enabled }}
             - --quarantine
             {{- end }}
+            {{- if $watch.tokenSecret }}
+            - --history-token-file=/etc/gpuvigil-token/token
+            {{- end }}
             {{- with $watch.prometheus }}
             - {{ printf "--prometheus=%s" . | quote }}
             {{- end }}
@@ -57,8 +60,14 @@ spec:
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             - {name: gpuvigil-policy, mountPath: /etc/gpuvigil-policy, readOnly: true}
+            {{- if $watch.tokenSecret }}
+            - {name: gpuvigil-token, mountPath: /etc/gpuvigil-token, readOnly: true}
+            {{- end }}
             {{- include "gpuvigil.items" $watch.volumeMounts | indent 12 }}
       volumes:
         - {name: tmp, emptyDir: {}}
         - {name: gpuvigil-policy, configMap: {name: gpuvigil-policy}}
+        {{- with $watch.tokenSecret }}
+        - {name: gpuvigil-token, secret: {secretName: {{ quote . }}}}
+        {{- end }}
         {{- include "gpuvigil.items" $watch.volumes | indent 8 }}

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import shlex
 import sys
+import time
 from pathlib import Path
 
 import click
@@ -11,7 +12,7 @@ import click
 from gpuvigil.app.audit import run_with_progress
 from gpuvigil.app.demo.gate import show_gate
 from gpuvigil.app.demo.slurm import login_pod_audit
-from gpuvigil.app.demo.watch import TIMEOUTS, keep_watch, show_quarantine, show_repair
+from gpuvigil.app.demo.watch import TIMEOUTS, keep_watch, show_history, show_quarantine, show_repair
 from gpuvigil.app.signals import until_interrupted
 from gpuvigil.clients.http import open_http
 from gpuvigil.config.fleet import Config
@@ -23,7 +24,7 @@ from gpuvigil.fleet.audit import Audit
 from gpuvigil.report import terminal
 from gpuvigil.sim.demo import COLLECT_INTERVAL, GPUS_PER_NODE, DemoNode, demo_fleet, running
 from gpuvigil.sim.host import SimHost
-from gpuvigil.sim.platform import SimPlatform
+from gpuvigil.sim.platform import MemoryStore, SimPlatform
 
 
 async def run_demo(output: Path, listen: tuple[str | None, int] | None) -> bool:
@@ -35,18 +36,20 @@ async def run_demo(output: Path, listen: tuple[str | None, int] | None) -> bool:
         report = await run_with_progress(Audit(platform, Config(detection=detection)))
         terminal.publish(report, "table")
         terminal.publish(report, "html", output)
+        store, began = MemoryStore(), time.time()
         worked = (
             _compare(report, parts)
-            and await show_repair(platform)
-            and await show_quarantine(platform)
+            and await show_repair(platform, store)
+            and await show_quarantine(platform, store)
             and await asyncio.to_thread(show_gate)
             and await login_pod_audit()
+            and await show_history(store, began)
         )
         click.echo(f"\nThe audit's HTML report is {output}")
         if listen:
             _invite(fleet, output.with_name(f"{output.stem}-targets.txt"))
             logging.basicConfig(level=logging.INFO, format="A watch of the fleet is %(message)s")
-            await until_interrupted(keep_watch(platform, listen))
+            await until_interrupted(keep_watch(platform, store, listen))
     return worked
 
 

@@ -94,8 +94,11 @@ scrape_options = several(
     option("--use-proxy", is_flag=True, help="Use http_proxy, https_proxy and no_proxy."),
     access_options("the exporters"),
 )
+targets_argument = click.argument(
+    "targets", nargs=-1, type=click.Path(readable=False), metavar="[TARGET]..."
+)
 fleet_options = several(
-    click.argument("targets", nargs=-1, type=click.Path(readable=False), metavar="[TARGET]..."),
+    targets_argument,
     option(
         "--node",
         multiple=True,

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from gpuvigil.core.checks.gpu import memory_failed
 from gpuvigil.core.health.gpu_events import NOTE_LIFE, GpuEvents
+from gpuvigil.core.health.kernel_lines import KernelLines
 from gpuvigil.core.health.record_text import (
     FAILS_TO_START,
     code_of,
@@ -85,6 +86,7 @@ class FaultTracker:
         self.devices: dict[str, PciDevice] = {}
         self.faults = {fault.device_key: fault for fault in faults}
         self.gpu_events = GpuEvents()
+        self.kernel_lines = KernelLines()
         self.unknowns = Unknowns(unknowns)
         self.failed_starts: set[str] = set()
         self.policy = policy
@@ -123,6 +125,7 @@ class FaultTracker:
 
     def note_record(self, record: Record, now: float) -> None:
         device_key, severity = device_key_of(record), self.policy.judge_record(record)
+        self.kernel_lines.add(record, self.epoch + now)
         if self._note_about_the_log(record, now):
             if record.topic is Topic.LOADED:
                 self._note_recovery_evidence(self.faults, "the driver was reloaded")
@@ -148,6 +151,7 @@ class FaultTracker:
         if self._note_about_the_log(record, now):
             return
         self._note_event(record, now, _BEFORE_FIRST_START)
+        self.kernel_lines.add(record, self.epoch + now)
         device_key = device_key_of(record)
         if _ends_a_recovery(record):
             self._drop_unconfirmed(device_key)

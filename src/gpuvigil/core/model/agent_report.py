@@ -72,6 +72,9 @@ class GpuStatus(Struct, frozen=True):
     memory_failed: bool | None = None
     monitored: bool = False
     """Whether the agent would see an XID on this GPU."""
+    serial: Name = ""
+    minor: int | None = None
+    """The number of its device file."""
 
     @property
     def device_key(self) -> str:
@@ -172,6 +175,14 @@ class Unknown(Struct, frozen=True, omit_defaults=True):
     load: Name = ""
 
 
+class KernelLine(Struct, frozen=True):
+    """A recent message of the kernel about a GPU or an NVSwitch, as it was logged."""
+
+    time: float
+    pci: Name
+    text: Detail
+
+
 class UnknownCause(StrEnum):
     LOG_UNREAD = "log-unread"
     LOG_GAP = "log-gap"
@@ -208,6 +219,7 @@ class AgentReport(Struct, frozen=True, rename={"gpu_events": "sightings"}):
     """Why the agent's policy file could not be reloaded."""
     checks: CheckReport | None = None
     """None means that the agent does not check, and never that the checks pass."""
+    kernel_lines: Annotated[tuple[KernelLine, ...], Meta(max_length=1024)] = ()
 
     def index_of(self, uuid: str, pci: str) -> int | None:
         same = (it for it in self.gpus if (it.uuid == uuid if uuid else it.pci == pci != ""))

@@ -15,6 +15,7 @@ class EventType(StrEnum):
     REFUSED = "refused"
     PROPOSED = "proposed"
     REMOVED = "removed"
+    AFFECTED = "affected"
 
 
 class Event(Struct, frozen=True, omit_defaults=True):
@@ -29,6 +30,8 @@ class Event(Struct, frozen=True, omit_defaults=True):
     """With `refused` and `proposed`."""
     remedy: str | None = None
     """With `raised`."""
+    workloads: tuple[str, ...] | None = None
+    """With `affected`."""
 
 
 Emit = Callable[[Event], None]

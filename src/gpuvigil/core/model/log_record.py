@@ -32,3 +32,5 @@ class Record(Struct, frozen=True):
     """The GPU instance, under MIG."""
     host: str = ""
     """The host or file, in a log that combines several."""
+    message: str = ""
+    """The kernel's own words. Empty for an event from NVML."""

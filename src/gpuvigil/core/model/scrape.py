@@ -36,6 +36,9 @@ class Gpu(Struct, frozen=True):
     """The highest value of each field over all of the GPU's rows."""
     instances: Mapping[str, Values]
     """The same for each MIG instance, with "" for the GPU's own rows. Empty without MIG."""
+    workloads: tuple[str, ...] = ()
+    """The pods and jobs that its rows name."""
+    serial: str = ""
 
     @property
     def must_change(self) -> bool:

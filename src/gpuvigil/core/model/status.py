@@ -6,6 +6,7 @@ that an older release can show new ones.
 
 from msgspec import Struct
 
+from gpuvigil.core.history.incident import Workload
 from gpuvigil.core.model.agent_report import Fault
 
 VERSION = 1
@@ -38,6 +39,13 @@ class FaultStatus(Struct, frozen=True, omit_defaults=True):
     healthy_since: float | None = None
 
 
+class AffectedStatus(Struct, frozen=True):
+    code: str
+    gpu: str | None
+    workloads: tuple[Workload, ...]
+    process: str
+
+
 class NodeStatus(Struct, frozen=True, omit_defaults=True):
     name: str
     state: str
@@ -50,6 +58,7 @@ class NodeStatus(Struct, frozen=True, omit_defaults=True):
     refusal_detail: str = ""
     checks: tuple[CheckStatus, ...] = ()
     checks_skipped: tuple[str, ...] = ()
+    affected: tuple[AffectedStatus, ...] = ()
 
 
 class BudgetStatus(Struct, frozen=True):
@@ -72,6 +81,7 @@ class WatchStatus(Struct, frozen=True):
     """The nodes that need attention, the worst first."""
     others: dict[str, tuple[str, ...]]
     """The names of all other nodes, by state."""
+    history_error: str = ""
 
     @property
     def names(self) -> set[str]:

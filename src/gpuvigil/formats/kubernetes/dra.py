@@ -71,6 +71,23 @@ class ClaimSpec(ApiObject, frozen=True):
     devices: Devices = Devices()
 
 
+class AllocatedDevice(DeviceSelector, frozen=True):
+    admin_access: bool | None = None
+
+
+class AllocatedDevices(ApiObject, frozen=True):
+    results: tuple[AllocatedDevice, ...] = ()
+
+
+class Allocation(ApiObject, frozen=True):
+    devices: AllocatedDevices = AllocatedDevices()
+
+
+class ClaimStatus(ApiObject, frozen=True):
+    allocation: Allocation | None = None
+
+
 class ClaimObject(ApiObject, frozen=True):
     spec: ClaimSpec
     metadata: Metadata = Metadata()
+    status: ClaimStatus = ClaimStatus()

@@ -121,3 +121,8 @@ class PodObject(ApiObject, frozen=True):
     metadata: Metadata
     spec: PodSpec
     status: PodStatus = PodStatus()
+
+    @property
+    def claim_names(self) -> list[str]:
+        claims = (*self.spec.resource_claims, *self.status.resource_claim_statuses)
+        return [it.resource_claim_name for it in claims if it.resource_claim_name]

@@ -103,7 +103,7 @@ class DriverMessages:
                 return None
             record = self._take_subject(host)
         elif not _CUT.match(message) and (whole := _record_of(message)):
-            record = replace(whole, host=host)
+            record = replace(whole, host=host, message=message)
             self._subjects.pop(host, None)
         else:
             return unknown_record(message)

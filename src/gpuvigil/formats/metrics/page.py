@@ -40,6 +40,8 @@ _FILLERS = (
     "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL",
 )
 _NEW_DRIVER_LABEL = "DCGM_FI_SYSTEM_DRIVER_VERSION"
+_MORE_LABELS = ("pod", "pod_name", "hpc_job", "DCGM_FI_DEV_SERIAL", "DCGM_FI_DEV_BOARD_SERIAL")
+_MOST_WORKLOADS = 64
 _SMALL_NUMBER = re.compile(r"[0-4]?[0-9]")
 _BLOCK = 1 << 20
 _HELP = "\n# HELP "
@@ -160,6 +162,8 @@ class _Reader:
         self._instances: dict[str, dict[str, _Values]] = {}
         self._names: dict[str, tuple[str, str, str]] = {}
         self._versions: set[tuple[str | None, str | None]] = set()
+        self._workloads: dict[str, tuple[str, ...]] = {}
+        self._serials: dict[str, str] = {}
         self._links: dict[str, dict[int, float]] = {}
         self._switches: dict[str, _Values] = {}
 
@@ -189,13 +193,14 @@ class _Reader:
         gpus = {}
         for uuid, instances in self._instances.items():
             index, model, pci = self._names[uuid]
+            workloads, serial = self._workloads.get(uuid, ()), self._serials.get(uuid, "")
             if instances.keys() == {""}:
-                gpus[uuid] = Gpu(uuid, index, model, pci, instances[""], {})
+                gpus[uuid] = Gpu(uuid, index, model, pci, instances[""], {}, workloads, serial)
                 continue
             highest: _Values = {}
             for values in instances.values():
                 _keep_highest(highest, values.items())
-            gpus[uuid] = Gpu(uuid, index, model, pci, highest, instances)
+            gpus[uuid] = Gpu(uuid, index, model, pci, highest, instances, workloads, serial)
         xid_only = [uuid for uuid, it in gpus.items() if _has_only_an_xid(it.values)]
         apart = {uuid: gpus.pop(uuid) for uuid in xid_only}
         agent = agent_rows.read_agent_rows(self._agent_rows) if self._agent_rows else None
@@ -259,6 +264,8 @@ class _Reader:
         if uuid not in self._names:
             driver = labels.get(signals.DRIVER_VERSION) or labels.get(_NEW_DRIVER_LABEL)
             self._versions.add((driver, labels.get(signals.VBIOS_VERSION)))
+        if not labels.keys().isdisjoint(_MORE_LABELS):
+            self._note_more_labels(uuid, labels)
         known = self._names.setdefault(uuid, names)
         if known != names:
             index, model, pci = map(max, known, names)
@@ -266,6 +273,16 @@ class _Reader:
         if len(self._names) > MAX_GPUS:
             raise UnreadableError(f"it is past the limit of {MAX_GPUS:,} GPUs on a page")
         return self._instances.setdefault(uuid, {}).setdefault(labels.get("GPU_I_ID", ""), {})
+
+    def _note_more_labels(self, uuid: str, labels: rows.Labels) -> None:
+        serial = labels.get("DCGM_FI_DEV_SERIAL") or labels.get("DCGM_FI_DEV_BOARD_SERIAL", "")
+        if serial.isalnum():
+            self._serials[uuid] = max(serial[:64], self._serials.get(uuid, ""))
+        pod = labels.get("pod") or labels.get("pod_name")
+        namespace = labels.get("namespace") or labels.get("pod_namespace")
+        for name in (pod and namespace and f"{namespace}/{pod}", labels.get("hpc_job")):
+            if name and name not in (known := self._workloads.get(uuid, ())):
+                self._workloads[uuid] = tuple(sorted({*known, name[:320]}))[:_MOST_WORKLOADS]
 
     def _read_line(self, line: str) -> None:
         self._count(1)

@@ -140,6 +140,7 @@ class SampleCache:
         identity = self._identities.get(index) or Identity("", "", "", None)
         health, detail = self._suspects.get(index, (Health.UNSEEN, ""))
         status = GpuStatus(identity.uuid, pci, health, index, identity.model, detail)
+        status = replace(status, serial=identity.serial, minor=identity.minor)
         if not reading:
             return status
         recovery = reading.values.get(RECOVERY_ACTION)

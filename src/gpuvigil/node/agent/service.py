@@ -356,6 +356,7 @@ class AgentService:
             self._passed_through,
             self._policy_error,
             self._checks.report(self._tracker.faults.values()) if self._checks else None,
+            tuple(self._tracker.kernel_lines),
         )
 
     def _publish(self) -> None:

@@ -92,6 +92,10 @@ class GpuReader:
         if not self.identity:
             self.handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
             self.identity = Identity(pynvml.nvmlDeviceGetUUID(self.handle), "", "", None)
+            # Only the history needs it, so no error counts against the GPU.
+            with suppress(pynvml.NVMLError):
+                serial = pynvml.nvmlDeviceGetSerial(self.handle)
+                self.identity = replace(self.identity, serial=serial)
         handle, known = self.handle, self.identity
         if not known.bus_id and (pci := self._optional("PCI", pynvml.nvmlDeviceGetPciInfo, handle)):
             known = replace(known, bus_id=pci.busId)

@@ -66,6 +66,7 @@ class Identity(Struct, frozen=True):
     bus_id: str
     model: str
     minor: int | None
+    serial: str = ""
 
 
 class Reading(Struct, frozen=True, tag=True):

@@ -30,6 +30,7 @@ from gpuvigil.platforms.kubernetes.discovery.inventory import InventoryOptions
 from gpuvigil.platforms.kubernetes.discovery.pod_client import PodClient
 from gpuvigil.platforms.kubernetes.state.lease import Lease
 from gpuvigil.platforms.kubernetes.state.store import ConfigMapStore, ledger_namespace
+from gpuvigil.platforms.kubernetes.workloads import KubernetesWorkloads
 
 _API_TIMEOUT = 10.0
 _SHORTEST_STREAM, _LONGEST_STREAM = 5.0, 60.0
@@ -52,7 +53,7 @@ async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backen
     async with open_cluster(config, clients) as cluster:
         api, settings = cluster.api, config.platform.kubernetes
         namespace = settings.namespace
-        if config.command == "repair":
+        if config.command in ("repair", "bundle"):
             namespace = namespace or await ledger_namespace(api)
         namespace = namespace or cluster.home
         lease = Lease(api, namespace, settings.lease_duration)
@@ -62,6 +63,7 @@ async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backen
             yield backend
             return
 
+        backend = replace(backend, workloads=KubernetesWorkloads(api))
         interval = config.watch.interval
         window = min(max(4 * interval, _SHORTEST_STREAM), _LONGEST_STREAM)
         tasks = [events.run, *(informer.run for informer in cluster.informers(window))]

@@ -29,6 +29,7 @@ from gpuvigil.platforms.slurm.exporter_discovery import DEFAULT_SERVICE, Exporte
 from gpuvigil.platforms.slurm.nodes import NodeDefaults
 from gpuvigil.platforms.slurm.scontrol import Scontrol, is_slurm_host
 from gpuvigil.platforms.slurm.service import LONGEST_REQUEST
+from gpuvigil.platforms.slurm.workloads import SlurmWorkloads
 from gpuvigil.storage.file_store import FileStore
 
 # These two variables come from the ClusterMAX audit.
@@ -82,7 +83,7 @@ async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backen
         if config.quarantine.enabled:
             interval = config.watch.interval
             drainer = SlurmDrainer(Scontrol(timeout), Author.WATCH, interval, cluster.blockers)
-        yield Backend(cluster, store, store, drainer)
+        yield Backend(cluster, store, store, drainer, workloads=SlurmWorkloads(timeout))
 
 
 @asynccontextmanager

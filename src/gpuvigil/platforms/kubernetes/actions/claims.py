@@ -39,10 +39,9 @@ async def blocking_keys(api: Api, node: str) -> set[str] | None:
     slices = await slice_collection(api)
     root = slices.path.rpartition("/")[0] if slices else ""
     paths = [
-        f"{root}/namespaces/{pod.metadata.namespace}/resourceclaims/{claim.resource_claim_name}"
+        f"{root}/namespaces/{pod.metadata.namespace}/resourceclaims/{name}"
         for pod in pods
-        for claim in (*pod.spec.resource_claims, *pod.status.resource_claim_statuses)
-        if claim.resource_claim_name
+        for name in pod.claim_names
     ]
     requests: list[DeviceRequest] = []
     for path in paths:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -48,22 +48,30 @@ class NodeEvents:
                 await self._post(event)
 
     async def _post(self, event: Event) -> None:
-        node, now = event.node or "", f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        node = {"kind": "Node", "name": event.node or "", "uid": self._uid_of(event.node or "")}
         good = event.event in (EventType.CLEARED, EventType.ACTED) and event.action not in _WARNINGS
-        body = {
-            "metadata": {"generateName": "gpuvigil-", "labels": OURS},
-            "involvedObject": {
-                "apiVersion": "v1",
-                "kind": "Node",
-                "name": node,
-                "uid": self._uid_of(node),
-            },
-            "type": "Normal" if good else "Warning",
-            "reason": "Gpuvigil" + (event.action or event.event).title().replace("-", ""),
-            "message": clipped(f"{event.code}: {event.detail}", 1000),
-            "source": {"component": "gpuvigil"},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
+        body = event_body(
+            {"generateName": "gpuvigil-"},
+            node,
+            "Normal" if good else "Warning",
+            "Gpuvigil" + (event.action or event.event).title().replace("-", ""),
+            f"{event.code}: {event.detail}",
+        )
         await self._api.write("POST", _PATH, "events", body)
+
+
+def event_body(
+    name: Mapping[str, str], subject: Mapping[str, str], level: str, reason: str, message: str
+) -> dict[str, object]:
+    now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+    return {
+        "metadata": {**name, "labels": OURS},
+        "involvedObject": {"apiVersion": "v1", **subject},
+        "type": level,
+        "reason": reason,
+        "message": clipped(message, 1000),
+        "source": {"component": "gpuvigil"},
+        "firstTimestamp": now,
+        "lastTimestamp": now,
+        "count": 1,
+    }

@@ -26,6 +26,7 @@ from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
 from gpuvigil.platforms.kubernetes.discovery.nodes import HEALTHY
 from gpuvigil.platforms.kubernetes.state import lease, store
+from gpuvigil.storage.history_json import HEAD, PARTS
 from gpuvigil.storage.ledger_json import read_ledger
 from gpuvigil.storage.links_json import LINKS
 from gpuvigil.storage.status_json import STATUS
@@ -58,7 +59,7 @@ class Uninstall:
             await self._remove_informing_taints()
             await self._remove_conditions()
             config_maps = f"/api/v1/namespaces/{self._namespace}/configmaps"
-            for document in (STATUS, LINKS):
+            for document in (STATUS, LINKS, HEAD, *PARTS):
                 path = f"{config_maps}/{store.config_map_of(document)}"
                 await self._write_if_there("DELETE", path, "configmaps", {})
             # Delete the ledger last, because it says which marks are still needed.

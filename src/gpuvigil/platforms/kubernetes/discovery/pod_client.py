@@ -113,7 +113,8 @@ class PodClient:
             texts = await exporter.page_evidence(
                 self.api.send(f"{_proxy_path(operands, url)}/metrics")
             )
-        for pod in filter(None, (operands.exporter, operands.hostengine, operands.driver)):
+        agent = None if operands.agent_is_exporter else operands.agent
+        for pod in filter(None, (operands.exporter, operands.hostengine, operands.driver, agent)):
             texts[f"{pod.role} status"] = f"{pod.title} {msgspec.json.encode(pod.status).decode()}"
             try:
                 texts[f"{pod.role} log"] = await self.log_tail(pod)

@@ -1,0 +1,55 @@
+"""Connects the watch's HTTP routes to what the watch knows."""
+
+from collections.abc import Callable
+from functools import partial
+
+from gpuvigil.clients.files import read_key
+from gpuvigil.clients.reloading_file import ReloadingFile
+from gpuvigil.config.fleet import WatchConfig
+from gpuvigil.core.health.fault_names import described
+from gpuvigil.core.history.node_incidents import driver_of, gpus_of
+from gpuvigil.core.interfaces import Isolator
+from gpuvigil.fleet.history.writer import HistoryWriter
+from gpuvigil.fleet.nodes import FleetNodes
+from gpuvigil.fleet.watch import Watch
+from gpuvigil.report.html import NodeFacts
+from gpuvigil.report.metrics import WatchMetrics
+from gpuvigil.report.server import WatchRoutes
+
+
+def watch_routes(
+    watch: Watch,
+    history: HistoryWriter,
+    isolator: Isolator | None,
+    metrics: Callable[[], WatchMetrics],
+    clock: Callable[[], float],
+    config: WatchConfig,
+) -> WatchRoutes:
+    """Raises InputError if the token cannot be read."""
+    file = config.history_token_file
+    return WatchRoutes(
+        report=watch.reporter.report,
+        metrics=metrics,
+        history=history.history,
+        node_facts=partial(_node_facts, watch.nodes, isolator),
+        pools=partial(_pools, watch.nodes),
+        is_alive=lambda: watch.scheduler.is_alive,
+        clock=clock,
+        token=ReloadingFile(lambda: (read_key(file), [file])) if file else lambda: None,
+        refresh=config.interval,
+    )
+
+
+def _pools(nodes: FleetNodes) -> dict[str, str]:
+    states = nodes.states.items() if nodes.policy.pools else ()
+    return {name: pool.name for name, it in states if (pool := nodes.policy.pool_of(it.node))}
+
+
+def _node_facts(nodes: FleetNodes, isolator: Isolator | None, name: str) -> NodeFacts:
+    if not (state := nodes.states.get(name)):
+        return NodeFacts()
+    # Only the leader reads the marks. Every watch reads the ledger.
+    held = [f"In quarantine for {described(it)}" for it in nodes.ledger.held(name)]
+    marks = isolator.marks().get(name, ()) if isolator else ()
+    pool = nodes.policy.pool_of(state.node)
+    return NodeFacts(gpus_of(state), [*held, *marks], pool.name if pool else "", driver_of(state))

@@ -1,0 +1,119 @@
+"""An incident: one problem of one node or GPU, from its start to its end.
+
+These types are a stored format. Codes and kinds are plain strings, so that an older release can
+show new ones. Times are Unix timestamps from the ledger's clock.
+"""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpuvigil.core.model.check_report import Severity
+from gpuvigil.core.model.findings import Kind
+from gpuvigil.core.model.gpu_name import GpuName
+
+FAULT, DEGRADED = Kind.GPU.value, Severity.DEGRADED.value
+HARDWARE = (FAULT, DEGRADED)
+KINDS = (*HARDWARE, Kind.MONITORING.value, Kind.SIGHT.value)
+WHOLE_FLEET = ""
+"""The node of an incident that is about no single node."""
+
+_MARKS_ON_A_NODE = ("cordon", "drain", "quarantine")
+
+
+class GpuFacts(Struct, frozen=True, omit_defaults=True):
+    """An empty string means unknown."""
+
+    uuid: str = ""
+    index: str = ""
+    pci: str = ""
+    dra_device: str = ""
+    serial: str = ""
+    model: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.uuid or self.pci)
+
+    @property
+    def name(self) -> GpuName:
+        return GpuName(self.index, self.uuid, self.pci, self.dra_device)
+
+    def is_same(self, other: "GpuFacts") -> bool:
+        if self.uuid and other.uuid:
+            return self.uuid == other.uuid
+        return self.pci == other.pci and bool(self) == bool(other)
+
+    def completed(self, other: "GpuFacts") -> "GpuFacts":
+        return GpuFacts(*(getattr(self, it) or getattr(other, it) for it in self.__struct_fields__))
+
+
+class Workload(Struct, frozen=True, array_like=True):
+    name: str
+    """`namespace/pod`, or a Slurm job id."""
+    on_gpu: bool
+    """False if it is only known to be on the node."""
+
+    def __str__(self) -> str:
+        return f"{self.name} (on {'that GPU' if self.on_gpu else 'its node'})"
+
+
+def named(workloads: Iterable[Workload], process: str) -> str:
+    return ", ".join(filter(None, (*map(str, workloads), process and f"the process {process}")))
+
+
+class Action(Struct, frozen=True, array_like=True):
+    time: float
+    action: str
+    detail: str
+
+
+class Incident(Struct, frozen=True, omit_defaults=True):
+    node: str
+    code: str
+    """A finding's code, or a check's name."""
+    kind: str
+    start: float
+    evidence: str
+    gpu: GpuFacts = GpuFacts()
+    xid: int | None = None
+    fault_id: str = ""
+    pool: str = ""
+    detected: float | None = None
+    """When the watch saw it. None if nothing shows that it began before that."""
+    end: float | None = None
+    ending: str = ""
+    """How it ended. While it is open: the recovery that the hold time has to confirm."""
+    times: int = 1
+    """More than 1 if it came back and was counted here."""
+    workloads: tuple[Workload, ...] | None = None
+    """None until they were looked up."""
+    workloads_error: str = ""
+    process: str = ""
+    kernel_lines: tuple[str, ...] = ()
+    actions: tuple[Action, ...] = ()
+    number: int = 0
+
+    @property
+    def holds_the_node(self) -> bool:
+        """Whether our mark keeps work off all GPUs of the node."""
+        marks = (it.action for it in reversed(self.actions))
+        last = next((it for it in marks if it.removeprefix("un") in _MARKS_ON_A_NODE), "")
+        return last in _MARKS_ON_A_NODE
+
+    @property
+    def described(self) -> str:
+        return f"{self.gpu.name}: {self.evidence}" if self.gpu else self.evidence
+
+    @property
+    def affected(self) -> str:
+        """Name the workloads and the process. Empty if there are none."""
+        return named(self.workloads or (), self.process)
+
+    def is_about_the_same(self, other: "Incident") -> bool:
+        return self.code == other.code and self.gpu.is_same(other.gpu)
+
+    def redacted(self) -> "Incident":
+        """Return it without what only an administrator may see."""
+        gpu = replace(self.gpu, serial="")
+        return replace(self, gpu=gpu, workloads=None, process="", kernel_lines=())
