@@ -9,7 +9,7 @@ from gpuvigil.formats.resolv import pod_domain
 from gpuvigil.formats.slurm.drain_reason import read_reason, write_reason
 from gpuvigil.formats.slurm.gres import read_gres
 from gpuvigil.formats.slurm.host_list import expanded, folded
-from gpuvigil.formats.slurm.jobs import gres_indexes, jobs_since
+from gpuvigil.formats.slurm.jobs import gres_indexes, jobs_between
 from gpuvigil.formats.slurm.nodes import read_nodes
 
 
@@ -36,13 +36,13 @@ def gres(data):
 
 
 @target(
-    "12 11_1 1800000000\n13 13 Unknown\n",
+    "12 11_1 1 1800000000\n13 13 N/A Unknown\n",
     "JobId=12 TresPerNode=gres:gpu:3\n     Nodes=a[1-2] CPU_IDs=0 Mem=1 GRES=gpu:3(IDX:0,2-3)\n",
 )
 def slurm_jobs(data):
     """A later start never adds a job."""
-    jobs, indexes = jobs_since(received(data), 0), gres_indexes(received(data), "a1")
-    assert jobs_since(received(data), 2e9).keys() <= jobs.keys()
+    jobs, indexes = jobs_between(received(data), 0, 3e9), gres_indexes(received(data), "a1")
+    assert jobs_between(received(data), 2e9, 3e9).keys() <= jobs.keys()
     assert len(indexes or ()) <= 1000
     return jobs or indexes
 

@@ -82,6 +82,7 @@ def test_the_commands_and_who_may_see_what(fleet, tmp_path):
     assert "complete since" in as_csv.err
     assert "Did you mean" in gpuvigil("history", f"{name}x", state).err
 
+    (tmp_path / "a.tar.gz").touch(0o644)
     made = gpuvigil("bundle", name, name, state, "-o", "a.tar.gz")
     assert (made.code, (tmp_path / "a.tar.gz").stat().st_mode & 0o777) == (0, 0o600)
     with tarfile.open(tmp_path / "a.tar.gz") as tar:

@@ -11,8 +11,11 @@ from gpuvigil.config.fleet import Config, WatchConfig
 from gpuvigil.core.checks.signals import PCIE_WIDTH
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.history.incident import Workload
+from gpuvigil.core.history.workloads import ScheduledWorkload
+from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.inventory import State, Unavailability
 from gpuvigil.core.model.ledger import DAY, HOUR, WEEK
+from gpuvigil.core.model.scrape import Failure
 from gpuvigil.core.remediation.quarantine import QuarantineConfig
 from gpuvigil.fleet.history.recorder import HistoryRecorder
 from gpuvigil.fleet.history.writer import HistoryWriter
@@ -133,7 +136,7 @@ async def test_a_history_that_cannot_be_written_blocks_nothing_and_is_written_la
         assert (len(await fleet.incidents()), app.history.trouble) == (1, "")
 
 
-@pytest.mark.parametrize("content", [b"\0 damaged", gzip.compress(b'{"version": 2}')])
+@pytest.mark.parametrize("content", [b"\0 damaged", gzip.compress(b'{"version": 2}', mtime=0)])
 @pytest.mark.parametrize("name", [HEAD, PARTS[2]])
 @virtual
 async def test_a_damaged_or_newer_history_is_not_overwritten(name, content):
@@ -191,6 +194,94 @@ async def test_workloads_that_cannot_be_listed_are_unknown():
     assert (await fleet.history(workload="train-0")).without_workloads == 1
 
 
+def run_only(fleet, pod):
+    async def workloads_on(node, _since):
+        return [ScheduledWorkload(pod, uuids=frozenset(it.uuid for it in fleet.by_name[node].gpus))]
+
+    fleet.workloads.workloads_on = workloads_on
+
+
+@virtual
+async def test_each_later_fault_names_its_own_workload():
+    fleet = Fleet()
+    async with fleet.running(acts=False):
+        for pod, xid in (("a/first", 119), ("a/second", 79), ("a/in-the-hold", 95)):
+            if xid == 95:
+                fleet.agents["n0"].reboot()
+                await sleep(60)
+            run_only(fleet, pod)
+            fleet.xid(xid)
+            await sleep(600)
+    first, second = await fleet.incidents()
+    assert ({it.name for it in first.workloads}, first.end) == (
+        {"a/first", "a/second"},
+        second.start,
+    )
+    assert ([it.name for it in second.workloads], second.xid) == (["a/in-the-hold"], 95)
+    assert len(fleet.workloads.told) == 3
+
+
+@virtual
+async def test_a_late_lookup_says_that_workloads_may_be_missing():
+    fleet = Fleet()
+    fleet.xid(79)
+    await sleep(HOUR)
+    async with fleet.running():
+        (it,) = await fleet.incidents()
+    assert it.workloads_error == "they were looked up 60m after it happened"
+
+
+@virtual
+async def test_a_watch_that_cannot_write_from_its_start_loses_nothing():
+    fleet = Fleet()
+    async with fleet.running():
+        fleet.xid(79)
+        await sleep(100)
+    fleet.store.refusal = "no space left"
+    async with fleet.running():
+        fleet.agents["n0"].reboot()
+        await sleep(HOLD + 200)
+        fleet.xid(79)
+        await sleep(100)
+        fleet.store.refusal = ""
+        await sleep(100)
+        assert [bool(it.end) for it in await fleet.incidents()] == [True, False]
+        del fleet.store.documents[PARTS[1]]
+        await sleep(1000)
+        assert len(await fleet.incidents()) == 2
+
+
+@virtual
+async def test_a_gpu_that_vanishes_has_not_passed_its_check():
+    fleet = Fleet(2, checks=True)
+    host = fleet.by_name["n0"]
+    async with fleet.running():
+        await sleep(900)
+        host.gpus[0].overrides = ((PCIE_WIDTH, 8),)
+        await sleep(900)
+        del host.gpus[0]
+        host.boot()
+        await sleep(900)
+    assert [it.end for it in await fleet.incidents(code="pcie-width")] == [None]
+
+
+@pytest.mark.parametrize(("case", "share"), [("cordon", "out_of_service"), ("off", "unknown")])
+@virtual
+async def test_no_gpu_of_such_a_node_is_in_service(case, share):
+    async def unreachable(_node):
+        return Failure(Code.EXPORTER_DOWN, "no route to host")
+
+    fleet = Fleet(agents=case == "cordon")
+    async with fleet.running():
+        if case == "cordon":
+            fleet.isolator.holds_whole = lambda _: True
+            fleet.xid(79)
+        else:
+            fleet.scrape = unreachable
+        await sleep(900)
+        assert (await fleet.history(since=600)).gpu_time.service[share] == 1
+
+
 @pytest.mark.slow
 @virtual
 async def test_the_availability_of_a_week_equals_the_figure_worked_out_by_hand():
@@ -204,7 +295,7 @@ async def test_the_availability_of_a_week_equals_the_figure_worked_out_by_hand()
     def start():
         config = Config(watch=WatchConfig(interval), quarantine=QuarantineConfig(HOUR))
         watch = Watch(fleet, config, lambda event: recorder.note(event), now)
-        recorder = HistoryRecorder(watch, interval, now)
+        recorder = HistoryRecorder(watch, None, interval, now)
         writer = HistoryWriter(
             recorder, watch.nodes, fleet.store, now, interval, lambda: True, False
         )

@@ -145,6 +145,8 @@ def _secrets(config: Config) -> list[str]:
 def _write(path: Path, data: bytes) -> None:
     try:
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            if path.is_file():
+                path.chmod(0o600)
             file.write(data)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -62,8 +62,10 @@ class WatchApp:
             watch, client, self._emit, config.quarantine, acting
         )
         interval, clock = config.watch.interval, client.clock
-        self._recorder = recorder = HistoryRecorder(watch, interval, clock)
-        self._workloads = WorkloadLookup(recorder, watch.nodes, backend.workloads, self._emit)
+        self._recorder = recorder = HistoryRecorder(watch, backend.isolator, interval, clock)
+        self._workloads = WorkloadLookup(
+            recorder, watch.nodes, backend.workloads, self._emit, clock
+        )
         self.history = HistoryWriter(
             recorder,
             watch.nodes,

@@ -63,6 +63,10 @@ class Isolator(Protocol):
     def marks(self) -> Mapping[str, Sequence[str]]:
         """Describe our marks on each node, as of the last `isolation_state`."""
 
+    def holds_whole(self, node: str) -> bool:
+        """Return whether our mark keeps work off all of the node's GPUs, as of that time too."""
+        return node in self.marks()
+
     def reconcile(self, node: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
         """Make our marks on the node match these faults. If they match, send no request."""
 
@@ -75,7 +79,7 @@ class WorkloadSource(Protocol):
     """Knows the pods or jobs that have GPUs."""
 
     async def workloads_on(self, node: str, since: float) -> Sequence[ScheduledWorkload]:
-        """Return those that run now, or ended after `since`. Raises PlatformError."""
+        """Return those that ran at the time `since`. Raises PlatformError."""
 
     async def tell_owners(self, fault: Incident, scheduled: Sequence[ScheduledWorkload]) -> None:
         """Show the fault on its workloads, where the platform can. A failure is only logged."""

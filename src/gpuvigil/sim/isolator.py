@@ -21,6 +21,9 @@ class SimIsolator(Isolator):
     def marks(self) -> dict[str, list[str]]:
         return {node: [*faults] for node, faults in self.tainted.items() if faults}
 
+    def holds_whole(self, node: str) -> bool:
+        return False
+
     async def reconcile(self, node: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
         before = self.tainted.get(node, {})
         after = self.tainted[node] = {fault.device_key: fault for fault in faults}

@@ -10,7 +10,7 @@ from tests.support.history import full_history
 
 
 def happen(log, node, code, kind, start):
-    log.note_found(Incident(node, code, kind, start, "evidence"))
+    log.note_found(Incident(node, code, kind, start, "evidence"), 0)
     log.end_others(node, [], lambda _: "it is gone", start + 10)
     log.trim()
 
@@ -27,7 +27,7 @@ def test_findings_never_push_the_faults_out():
     log = IncidentLog(limit=100)
     for number in range(30):
         happen(log, f"n{number}", "xid", "gpu", number)
-    log.note_found(Incident("open", "exporter-down", "monitoring", 0, "evidence"))
+    log.note_found(Incident("open", "exporter-down", "monitoring", 0, "evidence"), 0)
     for number in range(100, 2000):
         happen(log, f"n{number}", "exporter-down", "monitoring", number)
     kept = [*log.incidents.values()]
@@ -49,7 +49,7 @@ def test_a_gpu_keeps_its_incident_when_its_uuid_becomes_known_but_not_when_it_is
     log = IncidentLog()
     for uuid in ("", "GPU-1", "", "GPU-2"):
         log.note_found(
-            Incident("a", "gpu-lost", "gpu", 0, "lost", GpuFacts(uuid, pci="0000:18:00"))
+            Incident("a", "gpu-lost", "gpu", 0, "lost", GpuFacts(uuid, pci="0000:18:00")), 0
         )
     assert [it.gpu.uuid for it in log.open_on("a")] == ["GPU-1", "GPU-2"]
 
@@ -58,7 +58,7 @@ def test_a_taint_is_about_its_gpu_and_a_cordon_about_all():
     log = IncidentLog()
     for number in (1, 10):
         gpu = GpuFacts(f"GPU-{number}", dra_device=f"gpu-{number}")
-        log.note_found(Incident("a", "xid", "gpu", 0, "XID 79", gpu))
+        log.note_found(Incident("a", "xid", "gpu", 0, "XID 79", gpu), 0)
     log.note_action("a", Action(1, "taint", "tainted gpu-10: XID 79"))
     log.note_action("a", Action(2, "cordon", "cordoned: GPU-1"))
     actions = [[each.action for each in it.actions] for it in log.open_on("a")]

@@ -1,11 +1,11 @@
 import pytest
 
-from gpuvigil.formats.slurm.jobs import gres_indexes, jobs_since
+from gpuvigil.formats.slurm.jobs import gres_indexes, jobs_between
 
 
-def test_jobs_that_had_ended_are_left_out():
-    squeue = "7 7 99\n8 8 100\n12 9_3 NONE\n13 13+1 5000\nsqueue: warning\n"
-    assert jobs_since(squeue, 100) == {"8": "8", "12": "9_3", "13": "13+1"}
+def test_jobs_that_had_ended_or_not_begun_are_left_out():
+    squeue = "7 7 1 99\n8 8 1 100\n12 9_3 N/A NONE\n13 13+1 102 5000\n14 14 103 5000\nsqueue: odd\n"
+    assert jobs_between(squeue, 100, 102) == {"8": "8", "12": "9_3", "13": "13+1"}
 
 
 @pytest.mark.parametrize(

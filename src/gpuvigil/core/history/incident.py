@@ -19,8 +19,6 @@ KINDS = (*HARDWARE, Kind.MONITORING.value, Kind.SIGHT.value)
 WHOLE_FLEET = ""
 """The node of an incident that is about no single node."""
 
-_MARKS_ON_A_NODE = ("cordon", "drain", "quarantine")
-
 
 class GpuFacts(Struct, frozen=True, omit_defaults=True):
     """An empty string means unknown."""
@@ -53,6 +51,8 @@ class Workload(Struct, frozen=True, array_like=True):
     """`namespace/pod`, or a Slurm job id."""
     on_gpu: bool
     """False if it is only known to be on the node."""
+    job_id: str = ""
+    """The own id of a Slurm job whose name is that of a part, such as 123_4."""
 
     def __str__(self) -> str:
         return f"{self.name} (on {'that GPU' if self.on_gpu else 'its node'})"
@@ -89,17 +89,12 @@ class Incident(Struct, frozen=True, omit_defaults=True):
     workloads: tuple[Workload, ...] | None = None
     """None until they were looked up."""
     workloads_error: str = ""
+    repeated: float | None = None
+    """When it happened again, until the workloads of that time are looked up too."""
     process: str = ""
     kernel_lines: tuple[str, ...] = ()
     actions: tuple[Action, ...] = ()
     number: int = 0
-
-    @property
-    def holds_the_node(self) -> bool:
-        """Whether our mark keeps work off all GPUs of the node."""
-        marks = (it.action for it in reversed(self.actions))
-        last = next((it for it in marks if it.removeprefix("un") in _MARKS_ON_A_NODE), "")
-        return last in _MARKS_ON_A_NODE
 
     @property
     def described(self) -> str:
@@ -109,6 +104,11 @@ class Incident(Struct, frozen=True, omit_defaults=True):
     def affected(self) -> str:
         """Name the workloads and the process. Empty if there are none."""
         return named(self.workloads or (), self.process)
+
+    @property
+    def lookup_time(self) -> float | None:
+        """The time whose workloads are still to be looked up."""
+        return self.start if self.workloads is None else self.repeated
 
     def is_about_the_same(self, other: "Incident") -> bool:
         return self.code == other.code and self.gpu.is_same(other.gpu)

@@ -55,11 +55,14 @@ class IncidentLog:
             if not self.open[node]:
                 del self.open[node]
 
-    def note_found(self, found: Incident) -> None:
+    def note_found(self, found: Incident, now: float) -> None:
         """Open an incident for a problem, or update the one that it has."""
         known = next((it for it in self.open_on(found.node) if it.is_about_the_same(found)), None)
+        if known and _is_a_new_fault(known, found):
+            self.put(replace(known, end=max(known.start, found.start)))
+            known = None
         if known := known or self._continued_by(found):
-            self.put(_updated(known, found))
+            self.put(_updated(known, found, now))
         else:
             self.put(replace(found, number=self._last + 1))
 
@@ -144,12 +147,12 @@ class IncidentLog:
             return last
         lately = sum(it.times for it in earlier if found.start - (it.end or 0) < _FLAP_WINDOW)
         is_flapping = found.kind != FAULT and lately >= _FLAPS
-        return replace(last, times=last.times + 1) if is_flapping else None
+        return replace(last, times=last.times + 1, repeated=found.start) if is_flapping else None
 
 
-def _updated(known: Incident, found: Incident) -> Incident:
+def _updated(known: Incident, found: Incident, now: float) -> Incident:
     """The first evidence stays. What was not known at the start is added."""
-    is_back = known.end is None and bool(known.ending) and not found.ending
+    lines = tuple(dict.fromkeys((*known.kernel_lines, *found.kernel_lines)))[:_MOST_LINES]
     return replace(
         known,
         kind=FAULT if found.kind == FAULT else known.kind,
@@ -158,10 +161,15 @@ def _updated(known: Incident, found: Incident) -> Incident:
         fault_id=found.fault_id or known.fault_id,
         end=None,
         ending=found.ending if found.fault_id or known.end else known.ending,
-        times=known.times + (is_back and found.fault_id not in ("", known.fault_id)),
+        repeated=known.repeated if lines == known.kernel_lines else now,
         process=known.process or found.process,
-        kernel_lines=tuple(dict.fromkeys((*known.kernel_lines, *found.kernel_lines)))[:_MOST_LINES],
+        kernel_lines=lines,
     )
+
+
+def _is_a_new_fault(known: Incident, found: Incident) -> bool:
+    """Return whether the GPU had recovered, and has failed again during its hold."""
+    return bool(known.ending) and not found.ending and found.fault_id not in ("", known.fault_id)
 
 
 def _is_in_repair(incident: Incident) -> bool:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gpuvigil.core.checks.registry import CHECKS
 from gpuvigil.core.history.incident import DEGRADED, FAULT, HARDWARE, GpuFacts, Incident
-from gpuvigil.core.model.agent_report import AgentReport, Fault
+from gpuvigil.core.model.agent_report import AgentReport, Fault, Health, KernelLine
 from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.findings import Code, Finding, Kind
 from gpuvigil.core.model.ledger import Ledger
@@ -18,7 +18,7 @@ NOT_FOUND = "it is no longer found"
 
 _RELEASED = "released by a person"
 _LONGEST_EVIDENCE = 400
-_LINES_BEFORE = 60.0
+_NEAR = 60.0
 _GPU_NAME = re.compile(r"(?:GPU \S+|the GPU) \([^)]*\): ")
 _PCI = re.compile(r"[^)]*?PCI ([0-9a-f:]+)")
 _XID = re.compile(r"\bXID (\d{1,9})\b")
@@ -48,6 +48,12 @@ def gpus_of(state: NodeState) -> list[GpuFacts]:
         at = next((at for at, it in enumerate(gpus) if it.is_same(gpu)), len(gpus))
         gpus[at : at + 1] = [gpus[at].completed(gpu) if at < len(gpus) else gpu]
     return gpus
+
+
+def answering(state: NodeState) -> set[str]:
+    """Return the UUIDs of the GPUs that answer the node's agent."""
+    told = state.scrapes.received.report.gpus if state.scrapes.received else ()
+    return {it.uuid for it in told if it.health is Health.RESPONDING}
 
 
 def driver_of(state: NodeState) -> str:
@@ -127,11 +133,21 @@ def _hardware_ending(state: NodeState, ledger: Ledger, incident: Incident) -> st
     ):
         return _RELEASED
     if incident.code in CHECKS:
+        if _is_unseen(state, incident.gpu):
+            return None
         if incident.code in judgement.passed:
             return "the check passes again"
         return None if incident.code in judgement.skipped else NOT_FOUND
     assert state.debounced
     return None if Code.UNDECIDED in state.debounced.shown.problems else NOT_FOUND
+
+
+def _is_unseen(state: NodeState, gpu: GpuFacts) -> bool:
+    """Return whether the GPU has no readings, and no other GPU has taken its slot."""
+    on_page = state.scrapes.page.gpus if state.scrapes.page else ()
+    seen = {*answering(state), *on_page}
+    in_its_slot = {it.uuid for it in gpus_of(state) if it.pci == gpu.pci}
+    return bool(gpu.uuid) and seen.isdisjoint({gpu.uuid, *in_its_slot})
 
 
 def _faults(state: NodeState, now: float, uptime: float) -> Iterator[Incident]:
@@ -157,8 +173,8 @@ def _faults(state: NodeState, now: float, uptime: float) -> Iterator[Incident]:
             fault.id,
             detected=now if is_timed else None,
             ending="" if tracked.healthy_since is None else _recovery(fault),
-            process=_process(lines, fault.xid),
-            kernel_lines=lines,
+            process=_process(lines, fault),
+            kernel_lines=tuple(it.text for it in lines),
         )
 
 
@@ -194,17 +210,18 @@ def _recovery(fault: Fault) -> str:
     return f"recovered: {fault.recovery_evidence}"
 
 
-def _kernel_lines(report: AgentReport, fault: Fault) -> tuple[str, ...]:
+def _kernel_lines(report: AgentReport, fault: Fault) -> tuple[KernelLine, ...]:
     return tuple(
-        it.text
+        it
         for it in report.kernel_lines
-        if it.time >= fault.time - _LINES_BEFORE and (it.pci == fault.pci or not fault.device_key)
+        if it.time >= fault.time - _NEAR and (it.pci == fault.pci or not fault.device_key)
     )
 
 
-def _process(lines: Sequence[str], xid: int | None) -> str:
-    """Return the process that the line of this XID names, or else the first that any line names."""
-    found = [it for line in lines if (it := _PROCESS.search(line))]
-    if not (first := min(found, key=lambda it: int(it[1]) != xid, default=None)):
+def _process(lines: Sequence[KernelLine], fault: Fault) -> str:
+    """Return the process that the line of this XID names, or else another line of that time."""
+    texts = (it.text for it in lines if it.time <= fault.time + _NEAR)
+    found = [it for text in texts if (it := _PROCESS.search(text))]
+    if not (first := min(found, key=lambda it: int(it[1]) != fault.xid, default=None)):
         return ""
     return f"{first[3]} (pid {first[2]})" if first[3] else f"with pid {first[2]}"

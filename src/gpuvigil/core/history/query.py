@@ -1,6 +1,7 @@
 """Answers a question about the history: incidents, availability, delays and repeat offenders."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -11,7 +12,7 @@ from msgspec import Struct
 
 from gpuvigil.core.errors import no_such
 from gpuvigil.core.history.availability import GpuTime, gpu_times
-from gpuvigil.core.history.incident import FAULT, HARDWARE, KINDS, Incident, Workload
+from gpuvigil.core.history.incident import HARDWARE, KINDS, Incident, Workload
 from gpuvigil.core.history.stored import History
 from gpuvigil.core.history.timeline import Timeline
 from gpuvigil.core.model.ledger import DAY, HOUR, WEEK
@@ -34,7 +35,9 @@ class Question(Struct, frozen=True):
         return [
             it
             for it in incident.workloads or ()
-            for names in [(it.name, it.name.partition("/")[2], it.name.partition("_")[0])]
+            for names in [
+                (it.name, it.job_id, it.name.partition("/")[2], re.split("[_+]", it.name)[0])
+            ]
             if any(fnmatchcase(name, self.workload or "*") for name in names if name)
         ]
 
@@ -135,14 +138,14 @@ def answer(history: History, question: Question, now: float) -> Answer:
         is_recorded,
         chosen,
         sum(
-            it.workloads is None or bool(it.workloads_error)
+            it.lookup_time is not None or bool(it.workloads_error)
             for it in in_scope
             if it.kind in HARDWARE
         ),
         periods,
         {pool: sum(it, GpuTime()) for pool, it in by_pool.items()},
         _delays(chosen, lambda it: it.detected),
-        _delays(chosen, lambda it: it.end if it.times == 1 or it.kind == FAULT else None),
+        _delays(chosen, lambda it: it.end if it.times == 1 else None),
         _offenders(hardware, chosen, lambda it: serials.get(it.gpu.uuid) or it.gpu.uuid),
         _offenders(hardware, chosen, lambda it: it.node),
     )

@@ -3,7 +3,7 @@
 These types are a stored format. Only changes are stored, so a healthy node has one span.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from msgspec import Struct
 
@@ -78,8 +78,10 @@ class Timeline(Struct):
         return True
 
 
-def gpu_counts(shown: Diagnosis, incidents: Sequence[Incident]) -> GpuCounts:
-    """`incidents` are the node's open ones."""
+def gpu_counts(
+    shown: Diagnosis, incidents: Sequence[Incident], answering: Set[str], is_held_whole: bool
+) -> GpuCounts:
+    """`incidents` are the node's open ones. `answering` has the GPUs that answer its agent."""
     node, devices = shown.node, shown.devices
     if node.is_excluded:
         return GpuCounts()
@@ -89,11 +91,13 @@ def gpu_counts(shown: Diagnosis, incidents: Sequence[Incident]) -> GpuCounts:
 
     problems = shown.problems if shown.findings else ()
     faults = [it for it in incidents if it.kind == FAULT]
-    is_all_out = any(it.holds_the_node or not it.gpu for it in faults)
+    is_all_out = is_held_whole or not all(it.gpu for it in faults)
     out = gpus if is_all_out else min(gpus, len({it.gpu.uuid or it.gpu.pci for it in faults}))
     if not shown.seen or Code.UNDECIDED in problems:
         return GpuCounts(gpus, out_of_service=out)
-    in_service = 0 if Code.AGENT_UNHEARD in problems else gpus - out
+    working = {*answering, *(it.uuid for it in devices if it.exported)}
+    working -= {it.gpu.uuid for it in faults}
+    in_service = 0 if Code.AGENT_UNHEARD in problems else min(gpus - out, len(working))
     if Code.PAGE_REJECTED in problems:
         return GpuCounts(gpus, 0, gpus, in_service, out)
     wrong = {it.gpu for it in shown.findings if it.kind is Kind.MONITORING}

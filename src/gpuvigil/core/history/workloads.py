@@ -16,6 +16,7 @@ class ScheduledWorkload(Struct, frozen=True):
 
     name: str
     uid: str = ""
+    job_id: str = ""
     uuids: frozenset[str] = frozenset()
     gres_indexes: frozenset[int] = frozenset()
     gres_count: int = 0
@@ -50,13 +51,19 @@ def affected(
     gpus_by_name = {**use.labelled}
     for it in scheduled:
         gpus_by_name[it.name] = _uuids(it, use) or use.labelled.get(it.name, set())
+    job_ids = {it.name: it.job_id for it in scheduled}
     found = [
-        Workload(name, bool(gpu.uuid) and gpu.uuid in uuids)
+        Workload(name, bool(gpu.uuid) and gpu.uuid in uuids, job_ids.get(name, ""))
         for name, uuids in gpus_by_name.items()
         if not (gpu.uuid and uuids) or gpu.uuid in uuids
     ]
     found.sort(key=lambda it: (not it.on_gpu, natural_order(it.name)))
     return tuple(found[:_MOST_WORKLOADS])
+
+
+def merged(earlier: Sequence[Workload], later: Sequence[Workload]) -> tuple[Workload, ...]:
+    by_name = {it.name: it for it in (*later, *earlier, *(it for it in later if it.on_gpu))}
+    return tuple(by_name.values())[:_MOST_WORKLOADS]
 
 
 def _uuids(workload: ScheduledWorkload, use: GpuUse) -> set[str]:

@@ -11,11 +11,13 @@ from gpuvigil.core.history.incident import WHOLE_FLEET, Action
 from gpuvigil.core.history.incident_log import IncidentLog
 from gpuvigil.core.history.node_incidents import (
     NOT_FOUND,
+    answering,
     current_incidents,
     ending_of,
     of_findings,
 )
 from gpuvigil.core.history.timeline import GpuCounts, Timeline, gpu_counts
+from gpuvigil.core.interfaces import Isolator
 from gpuvigil.core.model.events import Event, EventType
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.monitoring.node_state import NodeState
@@ -32,7 +34,10 @@ _LONGEST_DETAIL = 200
 class HistoryRecorder:
     """It compares states and not events, so another watch can go on from the stored history."""
 
-    def __init__(self, watch: Watch, interval: float, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, watch: Watch, isolator: Isolator | None, interval: float, clock: Callable[[], float]
+    ) -> None:
+        self._isolator = isolator
         self.log, self.timeline = IncidentLog(), Timeline()
         self.on_change: list[Callable[[], None]] = []
         self._is_on = False
@@ -135,7 +140,7 @@ class HistoryRecorder:
         else:
             found, ending = [], partial(_if, nodes.has_every_node, "the node has left the fleet")
         for incident in found:
-            self.log.note_found(incident)
+            self.log.note_found(incident, now)
         self.log.end_others(name, found, ending, now)
 
     def _record_gpu_time(self, now: float) -> None:
@@ -157,7 +162,8 @@ class HistoryRecorder:
         name, counts = state.node.name, GpuCounts(state.node.expected or 0)
         if state.debounced:
             incidents = self.log.open_on(name) if name in self.log.open else ()
-            counts = gpu_counts(state.debounced.shown, incidents)
+            is_held = bool(incidents and self._isolator and self._isolator.holds_whole(name))
+            counts = gpu_counts(state.debounced.shown, incidents, answering(state), is_held)
         self.timeline.note(name, counts, self._pool_of(state), now)
 
     def _is_continued(self, now: float) -> bool:

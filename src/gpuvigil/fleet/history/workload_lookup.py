@@ -1,20 +1,21 @@
 """Looks up the pods or jobs that each hardware incident has affected, and tells their owners."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.history.incident import FAULT, HARDWARE, Incident
-from gpuvigil.core.history.workloads import GpuUse, ScheduledWorkload, affected, gpu_use
+from gpuvigil.core.history.workloads import GpuUse, ScheduledWorkload, affected, gpu_use, merged
 from gpuvigil.core.interfaces import WorkloadSource
 from gpuvigil.core.model.events import Emit, Event, EventType
-from gpuvigil.core.text import clipped
+from gpuvigil.core.text import clipped, span
 from gpuvigil.fleet.history.recorder import HistoryRecorder
 from gpuvigil.fleet.nodes import FleetNodes
 
 _AT_A_TIME = 2
+_LATE = 60.0
 _PAUSES = (2.0, 10.0)
 _NO_SOURCE = "there is no scheduler to ask, and the exporter names no pod or job"
 
@@ -26,7 +27,9 @@ class WorkloadLookup:
         nodes: FleetNodes,
         source: WorkloadSource | None,
         emit: Emit,
+        clock: Callable[[], float],
     ) -> None:
+        self._clock = clock
         self._recorder, self._nodes, self._source, self._emit = recorder, nodes, source, emit
         self._changed = asyncio.Event()
         self._running: set[int] = set()
@@ -40,40 +43,57 @@ class WorkloadLookup:
                 self._changed.clear()
                 log = self._recorder.log
                 for it in (it for node in log.open for it in log.open_on(node)):
-                    is_due = it.kind in HARDWARE and it.workloads is None
+                    time = it.lookup_time if it.kind in HARDWARE else None
                     state = self._nodes.states.get(it.node)
-                    if is_due and state and state.context and it.number not in self._running:
-                        self._running.add(it.number)
-                        tasks.create_task(self._look_up(it, gpu_use(state)))
+                    if time is None or it.number in self._running or not (state and state.context):
+                        continue
+                    self._running.add(it.number)
+                    tasks.create_task(self._look_up(it, time, gpu_use(state)))
 
-    async def _look_up(self, incident: Incident, use: GpuUse) -> None:
-        scheduled, error = await self._scheduled(incident)
+    async def _look_up(self, incident: Incident, time: float, use: GpuUse) -> None:
+        delay = self._clock() - time
+        scheduled, error = await self._scheduled(incident, time)
         self._running.discard(incident.number)
         log = self._recorder.log
-        current = log.incidents.get(incident.number)
-        if not (current and current.node == incident.node and current.start == incident.start):
+        known = log.incidents.get(incident.number)
+        if not (known and known.node == incident.node and known.start == incident.start):
             return
-        workloads = affected(current.gpu, use, scheduled)
         error = error if self._source or use.labelled else _NO_SOURCE
-        log.put(current := replace(current, workloads=workloads, workloads_error=error))
+        if delay > _LATE:
+            # The page names the workloads of now, and only the scheduler knows when they began.
+            names = {it.name for it in scheduled}
+            use = replace(use, labelled={it: use.labelled[it] for it in names & {*use.labelled}})
+            error = error or f"they were looked up {span(delay)} after it happened"
+        workloads = affected(known.gpu, use, scheduled)
+        current = replace(
+            known,
+            workloads=merged(known.workloads or (), workloads),
+            workloads_error=known.workloads_error or error,
+            repeated=None if known.repeated == time else known.repeated,
+        )
+        log.put(current)
         self._recorder.announce_change()
+        if known.workloads is not None and {*workloads} <= {*known.workloads}:
+            return
         if current.affected:
             detail = f"{current.described}; affected: {current.affected}"
-            names = tuple(it.name for it in workloads)
+            told = tuple(it.name for it in workloads)
             self._emit(
-                Event(EventType.AFFECTED, current.node, current.code, detail, workloads=names)
+                Event(EventType.AFFECTED, current.node, current.code, detail, workloads=told)
             )
         if self._source and current.kind == FAULT:
             async with self._slots[FAULT]:
                 await self._source.tell_owners(current, scheduled)
 
-    async def _scheduled(self, incident: Incident) -> tuple[Sequence[ScheduledWorkload], str]:
+    async def _scheduled(
+        self, incident: Incident, time: float
+    ) -> tuple[Sequence[ScheduledWorkload], str]:
         """Return the workloads, or why they are unknown."""
         pauses = iter(_PAUSES)
         while self._source:
             try:
                 async with self._slots[incident.kind]:
-                    return await self._source.workloads_on(incident.node, incident.start), ""
+                    return await self._source.workloads_on(incident.node, time), ""
             except PlatformError as error:
                 if (pause := next(pauses, None)) is None:
                     return (), clipped(str(error), 200)

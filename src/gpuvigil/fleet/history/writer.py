@@ -32,6 +32,8 @@ _NODES_PER_SECOND = 1000
 _LEAST_EXPIRY = 15.0
 _LAST_WRITE = 2.0
 _READ_AGAIN = 5.0
+# Someone may have deleted a part.
+_WRITE_ALL = 900.0
 
 
 class HistoryWriter:
@@ -54,7 +56,9 @@ class HistoryWriter:
         self._pause = min(_SWEEPS_PER_WRITE * interval, _LONGEST_PAUSE)
         self._id = secrets.token_hex(8)
         self._is_new, self._is_writer = True, False
-        self._began = math.inf
+        self._began, self._all_written = math.inf, -math.inf
+        self._adopted: float | None = None
+        """The time of the other watch's head that this watch has gone on from."""
         self._parts: set[int] = set()
         self._changed = asyncio.Event()
         self._stored, self._read_at = History(), -math.inf
@@ -121,11 +125,15 @@ class HistoryWriter:
             return False
         if self._is_writer and not head:
             log.warning("%s was deleted, so the history is written again", HEAD)
-            self._parts = set()
-        elif not (self._is_writer and head and head.writer and head.writer.id == self._id):
+            self._parts, self._all_written = set(), -math.inf
+        elif not (self._is_writer and head and self._has_all_of(head)):
             self._adopt(await load_history(self._store, now, is_for_writing=True))
+            self._adopted = head.time if head else None
         self._is_new = False
         return True
+
+    def _has_all_of(self, head: Head) -> bool:
+        return head.time == self._adopted or bool(head.writer and head.writer.id == self._id)
 
     def _adopt(self, stored: History) -> None:
         for problem in stored.problems:
@@ -136,6 +144,7 @@ class HistoryWriter:
             incidents.removed_until = head.complete_since
             incidents.faults_removed_until = head.faults_complete_since
         self._parts = {part_of(it.number) for it in stored.incidents}
+        self._all_written = self._clock()
         self._recorder.adopt(incidents, head.timeline if head else None)
 
     async def _hand_over(self) -> None:
@@ -149,8 +158,8 @@ class HistoryWriter:
         """The head is first: it must not call the history complete when incidents are gone."""
         incidents, store = self._recorder.log, self._store
         due = {*map(part_of, incidents.unsaved)}
-        if len(self._parts) < len(PARTS):
-            due |= {*map(part_of, incidents.incidents)} - self._parts
+        if is_whole := (now := self._clock()) - self._all_written > _WRITE_ALL:
+            due |= {*map(part_of, incidents.incidents)}
         await store.write_document(HEAD, packed_head(self._head(writer)))
         for part in sorted(due):
             data = packed_part(incidents, part)
@@ -162,6 +171,8 @@ class HistoryWriter:
                 incidents.unsaved |= written
                 raise
             self._parts.add(part)
+        if is_whole:
+            self._all_written = now
 
     def _writer(self) -> Writer:
         expires = self._clock() + max(3 * self._pause, _LEAST_EXPIRY)

@@ -58,6 +58,7 @@ _CUT = re.compile(
     r"|.*?SXid \(.*?\): \d++,? ?(?:F|Fa|Fat|Fata)?[>\u2026]?$"
 )
 _FAILURE = re.compile(r"Xid \((?:PCI:|[0-9a-f]{4})|fallen off the bus")
+_PROCESS = re.compile(r"(?<=, )name=[^,]*,? ?")
 _MOST_REMEMBERED, _MOST_SUBJECTS = 100_000, 64
 
 
@@ -66,7 +67,9 @@ def unknown_record(message: str) -> Record | None:
     record = _record_of(message)
     is_routine = record is None or record.topic in (Topic.LOADED, Topic.IDENTITY)
     is_failure = not is_routine or _FAILURE.search(message)
-    return Record(Topic.UNKNOWN, text=clipped(message, 160)) if is_failure else None
+    # This text becomes evidence, which everyone may read.
+    text = clipped(_PROCESS.sub("", message), 160)
+    return Record(Topic.UNKNOWN, text=text) if is_failure else None
 
 
 def last_pcie_error_is_fatal(log: str, host: str) -> bool:
@@ -96,12 +99,15 @@ class DriverMessages:
         if found := _SUBJECT.match(message):
             others = list(self._subjects.items())[-_MOST_SUBJECTS:]
             self._subjects = dict(it for it in others if it[0] != host)
-            self._subjects[host] = Record(Topic.OFF_THE_BUS, slot_of(found["pci"]), host=host)
+            self._subjects[host] = Record(
+                Topic.OFF_THE_BUS, slot_of(found["pci"]), host=host, message=message
+            )
         if found or GOES_ON.match(message):
             # The address comes two lines before what happened to that GPU.
             if "fallen off the bus" not in message:
                 return None
             record = self._take_subject(host)
+            record = replace(record, message=f"{record.message} {message}".lstrip())
         elif not _CUT.match(message) and (whole := _record_of(message)):
             record = replace(whole, host=host, message=message)
             self._subjects.pop(host, None)

@@ -6,23 +6,27 @@ from contextlib import suppress
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.slurm.host_list import expanded
 
-SQUEUE_FORMAT = "%A %i %e"
-"""With SLURM_TIME_FORMAT=%s, the end is a Unix time. For a running job it is in the future."""
+SQUEUE_FORMAT = "%A %i %S %e"
+"""With SLURM_TIME_FORMAT=%s, the times are Unix times. A running job's end is in the future."""
 
-_JOB = re.compile(r"^(\d{1,12}) ([\d_+]{1,32}) (\S+)$", re.MULTILINE | re.ASCII)
+_JOB = re.compile(r"^(\d{1,12}) ([\d_+]{1,32}) (\S+) (\S+)$", re.MULTILINE | re.ASCII)
 _ASKS_FOR_GPUS = re.compile(r"(?:^|\s)\w*(?:Tres\w+|TRES|GRES)=\S*\b(?:gpu|shard|mps)\b")
 _DETAIL = re.compile(r"^ +Nodes=(\S+) CPU_IDs=\S* Mem=\S* GRES=(\S*)", re.MULTILINE)
 _INDEXES = re.compile(r"(?:^|,)gpu\b[^(,]*\(IDX:([\d,-]+)\)", re.ASCII)
 _RANGE = re.compile(r"\b(\d{1,3})(?:-(\d{1,3}))?\b")
 
 
-def jobs_since(squeue: str, since: float) -> dict[str, str]:
-    """Return the jobs that had not ended by then: the id that users know, by the unique id."""
+def jobs_between(squeue: str, since: float, until: float) -> dict[str, str]:
+    """Return the jobs that ran in that time: the id that users know, by the unique id."""
     return {
         number: name
-        for number, name, end in _JOB.findall(squeue)
-        if not (end.isascii() and end.isdecimal() and len(end) < 20) or int(end) >= since
+        for number, name, start, end in _JOB.findall(squeue)
+        if _time(start, until) <= until and _time(end, since) >= since
     }
+
+
+def _time(text: str, if_unknown: float) -> float:
+    return int(text) if text.isascii() and text.isdecimal() and len(text) < 20 else if_unknown
 
 
 def gres_indexes(job: str, node: str) -> frozenset[int] | None:

@@ -30,7 +30,7 @@ class KubernetesWorkloads:
 
     async def workloads_on(self, node: str, since: float) -> list[ScheduledWorkload]:
         def if_running(pod: PodObject) -> PodObject | None:
-            return pod if _has_run_since(pod, since - _CLOCK_SLACK) else None
+            return pod if _ran_at(pod, since) else None
 
         # The API server's cache has an index of pods by node. etcd would read every pod.
         query = {"fieldSelector": f"spec.nodeName={node}", "resourceVersion": "0"}
@@ -91,10 +91,13 @@ class KubernetesWorkloads:
                 gpus.append("")
         known = frozenset(gpus if all(gpus) else ())
         name = f"{namespace}/{pod.metadata.name}"
-        return ScheduledWorkload(name, pod.metadata.uid, known) if gpus else None
+        return ScheduledWorkload(name, pod.metadata.uid, uuids=known) if gpus else None
 
 
-def _has_run_since(pod: PodObject, since: float) -> bool:
+def _ran_at(pod: PodObject, time: float) -> bool:
+    start, since = pod.status.start_time or pod.metadata.creation_timestamp, time - _CLOCK_SLACK
+    if start and start.timestamp() > time + _CLOCK_SLACK:
+        return False
     if pod.status.phase not in ("Succeeded", "Failed"):
         return True
     ends = (it.state.terminated for it in pod.status.container_statuses)

@@ -70,6 +70,9 @@ class SlurmDrainer:
             if drain
         }
 
+    def holds_whole(self, node: str) -> bool:
+        return node in self._records and our_drain(self._records[node]) is not None
+
     async def reconcile(self, name: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
         if name not in self._records or self._matches(self._records[name], faults):
             return

@@ -6,7 +6,7 @@ from gpuvigil.clients.command import run_program
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.history.incident import Incident
 from gpuvigil.core.history.workloads import ScheduledWorkload
-from gpuvigil.formats.slurm.jobs import SQUEUE_FORMAT, gres_indexes, jobs_since
+from gpuvigil.formats.slurm.jobs import SQUEUE_FORMAT, gres_indexes, jobs_between
 from gpuvigil.platforms.slurm.scontrol import Scontrol, one_node
 
 # Slurm's times have whole seconds, and come from the controller's clock.
@@ -25,11 +25,18 @@ class SlurmWorkloads:
         # With MIG, Slurm's indexes are not those of GPUs.
         has_whole_gpus = record and not record.gres.mig_devices
         found = []
-        for number, name in jobs_since(jobs, since - _CLOCK_SLACK).items():
+        for number, name in jobs_between(jobs, since - _CLOCK_SLACK, since + _CLOCK_SLACK).items():
             if (indexes := await self._indexes(number, node)) is not None:
                 indexes = indexes if has_whole_gpus else frozenset()
                 gpus = record.gres.gpus if record else 0
-                found.append(ScheduledWorkload(name, gres_indexes=indexes, gres_count=gpus))
+                found.append(
+                    ScheduledWorkload(
+                        name,
+                        job_id=number if number != name else "",
+                        gres_indexes=indexes,
+                        gres_count=gpus,
+                    )
+                )
         return found
 
     async def tell_owners(self, fault: Incident, scheduled: Sequence[ScheduledWorkload]) -> None:

@@ -75,6 +75,9 @@ class KubernetesIsolator(Isolator):
                 found[name].append("cordon")
         return found
 
+    def holds_whole(self, node: str) -> bool:
+        return node in self._snapshot.nodes and self._snapshot.nodes[node].cordon_is_ours
+
     async def reconcile(self, name: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
         snapshot = self._snapshot
         node = snapshot.nodes.get(name)
