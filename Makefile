@@ -58,9 +58,9 @@ fuzz: .venv/.dev .venv/.fuzz
 # Needs uv. Unlike uv.lock, these files name no package index, so they work behind any mirror.
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 lock:
-	$(COMPILE) pyproject.toml --extra notify --group dev -o requirements/dev.lock
-	$(COMPILE) pyproject.toml --extra notify -c requirements/dev.lock --no-annotate -o requirements/runtime.lock
-	$(COMPILE) pyproject.toml --extra notify --resolution lowest-direct --no-annotate -o requirements/lowest.lock
+	$(COMPILE) pyproject.toml --all-extras --group dev -o requirements/dev.lock
+	$(COMPILE) pyproject.toml --all-extras -c requirements/dev.lock --no-annotate -o requirements/runtime.lock
+	$(COMPILE) pyproject.toml --all-extras --resolution lowest-direct --no-annotate -o requirements/lowest.lock
 	@# 3.1 has no wheel for Python 3.11.
 	echo 'atheris<3.1' | $(COMPILE) - --no-annotate -o requirements/fuzz.lock
 

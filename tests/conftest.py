@@ -24,7 +24,16 @@ def _nothing_of_the_users(monkeypatch, tmp_path):
     """No test may find the user's cluster, proxy, authorities or settings."""
     for name in os.environ:
         if name.upper().startswith(
-            ("GPUVIGIL_", "KUBE", "DCGM_", "ADDITIONAL_XIDS", "NODE_NAME", "SLURM_", "CLUSTERMAX_")
+            (
+                "GPUVIGIL_",
+                "KUBE",
+                "DCGM_",
+                "ADDITIONAL_XIDS",
+                "NODE_NAME",
+                "SLURM_",
+                "CLUSTERMAX_",
+                "CUDA_",
+            )
         ) or name.upper().endswith("_PROXY"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "no-slurm.conf"))

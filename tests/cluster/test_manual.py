@@ -16,6 +16,7 @@ from tests.support.kubernetes.control_plane import TOOLS
 from tests.support.kubernetes.release import Release
 from tests.support.manual import PAGES, commands_in
 from tests.support.prometheus import job, prometheus
+from tests.support.tool_output import nccl
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.xdist_group("manual"), pytest.mark.slow]
@@ -81,6 +82,7 @@ def test_the_gpuvigil_commands(plane, kubelet, machine, tmp_path):
         .split(b"```")[3]
         .removeprefix(b"yaml"),
         "k": b"0123456789abcdef" * 2,
+        "a.log": nccl("a").encode(),
         "kern.log.2.gz": gzip.compress(FATAL_LOG),
     }
     for name, content in files.items():
@@ -90,7 +92,8 @@ def test_the_gpuvigil_commands(plane, kubelet, machine, tmp_path):
     on_a_node = {"HOST_ROOT": machine.root, "DRIVER_ROOT": machine.root, "ADDRESS": "127.0.0.1:0"}
     on_a_node |= {"KERNEL_LOG": machine.kernel_log, "STATE_DIR": tmp_path / "state"}
     env |= defaults(on_a_laptop | {"COLLECT_INTERVAL": "500ms"}, "AUDIT", "WATCH")
-    env |= defaults(on_a_node, "AGENT", "PROBE", "PAUSE", "RESUME")
+    env |= defaults(on_a_node, "AGENT", "PROBE", "PAUSE", "RESUME", "TEST")
+    machine.install_cuda()
 
     def has_a_ledger():
         return plane.items("/api/v1/configmaps?fieldSelector=metadata.name=gpuvigil-ledger")
@@ -103,6 +106,7 @@ def test_the_gpuvigil_commands(plane, kubelet, machine, tmp_path):
             r"http://prom:9090|https://mimir\S+": url,
             r"-a :9402": "-a 127.0.0.1:0",
             r"NODE( \[GPU\])?": "gpu-17",
+            r"results/": "a",
             r"sudo dmesg": "gunzip <kern.log.2.gz",
             r"sudo nvidia-smi [^;]+": "true",
             r"'ssh ": "'echo ",
@@ -119,6 +123,8 @@ def test_the_gpuvigil_commands(plane, kubelet, machine, tmp_path):
                 wanted = 1 if "gpuvigil xid" in command else 0  # Each is shown a fatal XID.
                 assert done.returncode == wanted, f"{command}\n{done.stdout}{done.stderr}"
     assert first in Path("report.html").read_text()
+    manifest = (ROOT / "docs/test.md").read_text().partition("```yaml")[2].partition("```")[0]
+    plane.kubectl("create", "--dry-run=server", "-f-", stdin=manifest.replace(": NODE\n", ": a\n"))
 
 
 @pytest.fixture

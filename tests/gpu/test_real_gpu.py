@@ -134,3 +134,9 @@ def test_links_and_the_fabric_and_sram_agree_with_nvidia_smi(running):
         ):
             if field in gpu.values and (told := re.search(rf"{name} +: (Yes|No)", query)):
                 assert gpu.values[field] == (told[1] == "Yes")
+
+
+def test_an_idle_gpu_passes_the_quick_test(running):
+    done = gpuvigil("test", "--require-all", f"--state-dir={running.state}")
+    print(done.out)
+    assert (done.code, "copy-from-host" in done.out) == (0, True)

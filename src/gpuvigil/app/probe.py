@@ -11,7 +11,8 @@ from gpuvigil.config.access import read_access
 from gpuvigil.config.probe import ProbeConfig
 from gpuvigil.core.text import span
 from gpuvigil.formats.address import EXPORTER_PORT, exporter_url
-from gpuvigil.node.driver_probe import LONGEST_DEADLINE, DriverProbe
+from gpuvigil.node.children import LONGEST_DEADLINE
+from gpuvigil.node.driver_probe import DriverProbe
 from gpuvigil.node.probe import probe_exporter, probe_hostengine
 
 

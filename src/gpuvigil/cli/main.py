@@ -17,6 +17,7 @@ COMMANDS = (
     "status",
     "history",
     "bundle",
+    "test",
     "repair",
     "release",
     "agent",

@@ -1,16 +1,12 @@
 """Checks the driver once, in a new process with a deadline. It never loads the driver."""
 
 import os
-import selectors
 import shutil
-import subprocess
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
 
 import msgspec
 
@@ -18,15 +14,11 @@ from gpuvigil.core.model.agent_report import DriverState
 from gpuvigil.core.model.driver_probe import NO_MODULE, DriverProbeResult
 from gpuvigil.core.text import clipped
 from gpuvigil.formats.smi import read_listing
+from gpuvigil.node import children
+from gpuvigil.node.children import Process
 from gpuvigil.node.driver import LIBRARY, library_under, loaded_module
 
-LONGEST_DEADLINE = 86400.0
-"""Python refuses to wait for much longer in one call."""
-
 _SMI_FOLDERS = ("usr/bin", "bin", "usr/lib/wsl/lib", "")
-_TIME_TO_END, _TIME_TO_DIE = 1.0, 0.5
-
-_Process = subprocess.Popen[bytes]
 
 
 @dataclass
@@ -36,8 +28,8 @@ class DriverProbe:
     """With None, the dynamic loader finds the library, as it will for the gated container."""
     wanted: int = 1
     through_smi: bool = False
-    kill: Callable[[_Process], None] = subprocess.Popen.kill
-    _last: _Process | None = field(default=None, init=False)
+    kill: Callable[[Process], None] = Process.kill
+    _last: Process | None = field(default=None, init=False)
 
     def __call__(self, deadline: float) -> DriverProbeResult:
         if self._last and self._last.poll() is None:
@@ -55,7 +47,7 @@ class DriverProbe:
             )
         ask = self._ask_smi if self.through_smi else self._ask_nvml
         try:
-            return ask(str(library), min(deadline, LONGEST_DEADLINE))
+            return ask(str(library), deadline)
         except OSError as error:
             return DriverProbeResult(DriverState.FAILED, f"a try cannot be started: {error}")
 
@@ -92,32 +84,9 @@ class DriverProbe:
         self, words: Sequence[str], deadline: float, variables: Mapping[str, str] = {}
     ) -> tuple[str, int | None]:
         """Run a program. Return its output and its exit status, or None if it timed out."""
-        process = self._last = subprocess.Popen(
-            words,
-            env={**os.environ, **variables},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
-        assert process.stdout
-        output, give_up = b"", time.monotonic() + deadline
+        process = self._last = children.start(words, variables)
         try:
-            while (left := give_up - time.monotonic()) > 0 and _is_ready(process.stdout, left):
-                if not (more := os.read(process.stdout.fileno(), 1 << 16)):
-                    # A process that is blocked in the driver closes its output, but does not exit.
-                    with suppress(subprocess.TimeoutExpired):
-                        process.wait(_TIME_TO_END)
-                    break
-                output += more
+            output = b"".join(it for _, it in children.outputs([process], deadline))
             return output.decode(errors="replace"), process.poll()
         finally:
-            process.stdout.close()
-            self.kill(process)
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_TIME_TO_DIE)
-
-
-def _is_ready(output: IO[bytes], timeout: float) -> bool:
-    with selectors.DefaultSelector() as selector:
-        selector.register(output, selectors.EVENT_READ)
-        return bool(selector.select(timeout))
+            children.end(process, self.kill)

@@ -1,4 +1,4 @@
-"""Compiles the fake NVML, once for each variant."""
+"""Compiles the fake NVML and the fake libcuda, once for each variant."""
 
 import atexit
 import shutil
@@ -16,10 +16,13 @@ def _folder():
     return Path(folder)
 
 
+def packaged(package, name):
+    return next(file for file in files(package) if file.name == name).locate()
+
+
 def compile_c(source, output, *flags):
-    header = next(file for file in files("nvidia-nvml-dev") if file.name == "nvml.h")
     strict = ("-Wall", "-Werror", "-Wno-deprecated-declarations")
-    include = ("-isystem", header.locate().parent)
+    include = ("-isystem", packaged("nvidia-nvml-dev", "nvml.h").parent)
     subprocess.run(["cc", *strict, *include, *flags, "-o", output, source], check=True)
 
 
@@ -35,4 +38,12 @@ def library(version, lacking=()):
         *("-shared", "-fPIC", f'-DVERSION="{version}"'),
         f"-Wl,-soname,libnvidia-ml.so.1,--version-script={script}",
     )
+    return output
+
+
+@cache
+def cuda_library():
+    output, headers = _folder() / "cuda", packaged("nvidia-cuda-runtime-cu12", "cuda.h").parent
+    flags = "-shared", "-fPIC", "-O1", "-Wl,-soname,libcuda.so.1", "-isystem", headers
+    compile_c(Path(__file__).parents[1] / "cuda/fake.c", output, *flags)
     return output

@@ -3,23 +3,12 @@
  * $FAKE_NVML names a host root. On every call the library reads "key=value" lines from
  * nvml/settings there, so a test changes it while it is loaded. See machine.py for the keys.
  */
-#define _GNU_SOURCE
+#include "settings.h"
+
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
-#include <fcntl.h>
-#include <limits.h>
 #include <nvml.h>
-#include <signal.h>
-#include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/file.h>
-#include <sys/param.h>
-#include <time.h>
-#include <unistd.h>
 
 #define MIB (1024ULL * 1024)
-#define NO_GPU (-1)
 #define TRY(call) do { nvmlReturn_t code = (call); if (code) return code; } while (0)
 #define ENTER(device) TRY(enter(__func__, gpu_of(device)))
 #define NOT_IN_MIG_MODE(device) if (number(0, "%d.mig", gpu_of(device))) return NVML_ERROR_NOT_SUPPORTED
@@ -32,7 +21,6 @@
 struct nvmlGpmSample_st { double time; int instance; };
 struct nvmlEventSet_st { long offset; unsigned long long wanted[64]; };
 
-static __thread char settings[1 << 14];
 static int sessions, gpus_at_init, control = -1;
 
 /* A handle is 1 + the GPU's index, plus 256 for each step into its MIG instances. */
@@ -46,63 +34,7 @@ static double now(void) {
     return time.tv_sec + time.tv_nsec / 1e9;
 }
 
-static int open_file(const char *name, int flags) {
-    char path[4096];
-    snprintf(path, sizeof path, "%s/%s", getenv("FAKE_NVML"), name);
-    return open(path, flags | O_CLOEXEC, 0666);
-}
-
-static int read_file(const char *name, long offset, char *buffer, size_t size) {
-    int file = open_file(name, O_RDONLY), length = pread(file, buffer, size - 1, offset);
-    close(file);
-    buffer[length > 0 ? length : 0] = 0;
-    return length;
-}
-
-static void record(const char *what) {
-    int file = open_file("nvml/calls", O_WRONLY | O_APPEND | O_CREAT);
-    dprintf(file, "%d %s\n", getpid(), what);
-    close(file);
-}
-
 __attribute__((constructor)) static void loaded(void) { record("load"); }
-
-static const char *find(const char *format, va_list arguments) {
-    char key[128] = "\n";
-    vsnprintf(key + 1, sizeof key - 2, format, arguments);
-    const char *found = strstr(settings, strcat(key, "="));
-    return found ? found + strlen(key) : NULL;
-}
-
-static long long number(long long otherwise, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    const char *found = find(format, arguments);
-    va_end(arguments);
-    return found ? atoll(found) : otherwise;
-}
-
-static const char *text(const char *format, ...) {
-    static __thread char value[128];
-    va_list arguments;
-    va_start(arguments, format);
-    const char *found = find(format, arguments) ?: "";
-    va_end(arguments);
-    snprintf(value, sizeof value, "%.*s", (int)strcspn(found, "\n"), found);
-    return value;
-}
-
-/* Misbehaves as told: with a return code, or by a hang (-1) or a crash (-2). */
-static nvmlReturn_t obey(const char *function, int gpu) {
-    for (int rounds = 0;; usleep(10000)) {
-        read_file("nvml/settings", 0, settings, sizeof settings);
-        int order = number(0, "%d.%s", gpu, function) ?: number(0, "%d.*", gpu)
-            ?: number(0, "*.%s", function) ?: number(0, "*.*");
-        if (order == -2) raise(SIGSEGV);
-        if (order != -1) return order;
-        if (!rounds++) record("hang");
-    }
-}
 
 static nvmlReturn_t enter(const char *function, int gpu) {
     return sessions ? obey(function, gpu) : NVML_ERROR_UNINITIALIZED;
@@ -343,7 +275,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *me
     int instance = instance_of(device);
     memory->total = (instance ? 9984 : 81559) * MIB;
     memory->reserved = (instance ? 0 : 559) * MIB;
-    memory->used = (instance ? 100 * instance : 20250) * MIB;
+    memory->used = number(instance ? 100 * instance : 20250, "%d.used_mib", gpu_of(device)) * MIB;
     memory->free = memory->total - memory->reserved - memory->used;
     return 0;
 }

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from gpuvigil.sim.gpu import H100, SimGpu
-from tests.support.nvml.build import library
+from tests.support.nvml.build import cuda_library, library
 
 VERSION = "580.105.08"
 LIBRARIES = "usr/lib/x86_64-linux-gnu"
@@ -148,6 +148,22 @@ class Machine:
         shutil.copy(library(version, lacking), folder / f"libnvidia-ml.so.{version}")
         (folder / "libnvidia-ml.so.1").symlink_to(f"libnvidia-ml.so.{version}")
         return folder
+
+    def install_cuda(self):
+        """Add the fake libcuda, and make each GPU idle. Return the options that `test` needs.
+
+        Its settings for the host: integrated, no_peers. For a GPU: used_mib, cuda_mib, hidden,
+        host_speed, peer_speed, stuck_bit, corrupt_result, corrupt_copy, corrupt_peer, runs_nothing.
+        """
+        shutil.copy(cuda_library(), self.root / LIBRARIES / f"libcuda.so.{VERSION}")
+        for gpu in range(len(self.uuids)):
+            self.set(gpu, used_mib=4)
+        folders = {
+            "host-root": self.root,
+            "driver-root": self.root,
+            "state-dir": self.root / "state",
+        }
+        return [f"--{name}={it}" for name, it in folders.items()]
 
     def load_module(self, version=VERSION):
         for name, text in (("version", version), ("refcnt", "0"), ("initstate", "live")):
