@@ -201,7 +201,7 @@ class CheckTracker:
         waits = any(not it.shown for it in standing.values())
         is_plain = statuses.issubset(PASSING) and not any(it.signals for it in verdicts.values())
         self._outcomes[name] = _Outcome(
-            tuple(k for k, it in verdicts.items() if _has_passed(it, standing.get(k))),
+            tuple(sorted(k for k, it in verdicts.items() if _has_passed(it, standing.get(k)))),
             bool(statuses) and statuses.isdisjoint(_NO_VERDICT) and not (waits or lacks_gpus),
             not (standing or traits_wait) and (is_plain or self.read.isdisjoint(check.needs)),
         )
