@@ -106,6 +106,22 @@ def test_an_error_of_the_driver(host, function, error, code, words):
 
 
 @slow
+def test_a_healthy_gpu_does_not_hide_one_that_is_lost_or_cannot_start(host):
+    it = host(2)
+    it.misbehave(46, 1, "cuDevicePrimaryCtxRetain")
+    assert it.test()[0] == 3
+    it.misbehave(999, 1, "nvmlDeviceGetHandleByIndex_v2")
+    it.set(0, minor=0)
+    for env in (
+        {},
+        {"CUDA_VISIBLE_DEVICES": ",".join(it.uuids)},
+        {"SLURM_SCRIPT_CONTEXT": "prolog_slurmd", "SLURM_JOB_GPUS": "0,1"},
+    ):
+        code, found = it.test(**env)
+        assert (code, [*found]) == (1, [("failed", "start", "1")])
+
+
+@slow
 def test_a_hang_ends_at_the_deadline(host):
     (it := host(2)).misbehave(HANG, 1, "cuLaunchKernel")
     started, (code, found) = time.monotonic(), it.test("--timeout=20s")

@@ -30,10 +30,14 @@ def verdict(*texts):
 @pytest.mark.parametrize(
     ("name", "expected", "words"),
     [
-        ("dcgmi-diag-3-fail.json", "passed", "not a hardware failure: DCGM says Fail"),
+        ("dcgmi-diag-3-fail.json", "passed", "no hardware failure is shown: DCGM says Fail"),
         ("dcgmi-diag-3-level1-pass.json", "passed", "puts no load on the GPU"),
         ("dcgmi-diag-4-pass.json", "passed", "puts no load on the GPU"),
-        ("dcgmi-diag-4.2.3-level1-fail.json", "unknown", "not a hardware failure: Persistence"),
+        (
+            "dcgmi-diag-4.2.3-level1-fail.json",
+            "unknown",
+            "no hardware failure is shown: Persistence",
+        ),
         ("dcgmi-diag-4.5.2-level2-skipped.json", "unknown", "-p memory.is_allowed=true"),
         ("nccl-allreduce-a100-good.txt", "passed", "231.7 GB/s at 1 GiB"),
         ("nccl-allreduce-a100-old-unchecked.txt", "passed", "235.3 GB/s at 8 GiB"),
@@ -93,6 +97,10 @@ def test_dcgm_passes_that_prove_nothing_and_failures_that_hide():
         software=[gpu_result(0), gpu_result(1)], memory=[gpu_result(0), gpu_result(1, "Skip")]
     )
     assert verdict(gated) == "unknown"
+    assert amiss(dcgmi(pcie=unbridged[:1])) == [("failed", "file0", "0")]
+    assert (
+        verdict(dcgmi(pcie=[gpu_result(0), gpu_result(1, "Fail", warning(51, 1, 6))])) == "unknown"
+    )
     summary = {"status": "Fail", "warnings": [warning(15, 2, 12)]}
     assert amiss(dcgmi(summary=summary, pcie=[gpu_result(0)])) == [("failed", "file0", None)]
     assert verdict(json.dumps({V3: {"runtime_error": "no nvvs"}})) == "unknown"
@@ -117,6 +125,10 @@ def test_a_slow_node_is_named_among_its_like_only():
     texts = nccl("a"), nccl("b", top=33), nccl("c", speed=250, more="  1.0  2.0"), nccl("d", top=25)
     assert amiss(*texts, *others) == [("slow", "c", None)]
     assert amiss("".join((*texts, *others))) == [("slow", "c", None)]
+    for speed in (0.2, 0.9, 1.79):
+        assert amiss(nccl("a"), nccl("b"), nccl("c", speed=speed)) == [("slow", "c", None)]
+    named = (f"# Collective test starting: {it}_perf\n" for it in ("all_gather", "alltoall"))
+    assert amiss(next(named) + nccl("a"), next(named) + nccl("b", speed=80)) == []
     pairs = nccl("a", "b"), nccl("c", "d"), nccl("b", "e", speed=100)
     assert amiss(*pairs) == [("slow", "e", None)]
 
@@ -133,6 +145,8 @@ def test_a_slow_node_is_named_among_its_like_only():
         # Bridged pairs, a cube mesh, and an old version with no peer access.
         (matrix(lambda a, b: 240 if a // 2 == b // 2 else 20, 4), []),
         (matrix(lambda a, b: {1: 48, 2: 48, 3: 24, 4: 24}.get(a ^ b, 0)), []),
+        (matrix(lambda a, b: {1: 48, 2: 48, 3: 24, 4: 24}.get(a ^ b, 0), 7), []),
+        (matrix(lambda a, b: 185 if 5 in (a, b) else 370), ["5"]),
     ],
 )
 def test_the_slow_gpu_or_link_of_a_matrix(rows, slow, as_json):
@@ -146,6 +160,11 @@ def test_like_nodes_show_a_slow_node_and_excuse_their_wiring():
         for host, rows in zip("abc", (wired, wired, half), strict=True)
     ]
     assert {node for _, node, _ in amiss(*texts)} == {"c"}
+
+
+def test_a_gpu_without_the_peer_access_of_its_like():
+    whole, cut = matrix(lambda *_: 370), matrix(lambda a, b: 0 if 3 in (a, b) else 370)
+    assert amiss(*map(nvbandwidth, (whole, whole, cut))) == [("slow", "file2", "3")]
 
 
 BAD = {
@@ -179,6 +198,8 @@ def test_nccls_log_in_the_middle_of_a_row():
     log = "a:12:34 [0] NCCL INFO Launch mode Parallel\n"
     text = nccl("a").replace("268435456  float  sum  -1", f"268435456  float  sum  -1{log}{log}")
     assert results(text) == results(nccl("a"))
+    tagged = re.sub("(?m)^|(?= 1234.5)", "[1,0]<stdout>:", nccl("a"))
+    assert results(tagged) == results(text)
     assert amiss(text, nccl("b", speed=100)) == [("slow", "b", None)]
 
 

@@ -3,13 +3,13 @@
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from gpuvigil.app.gpu_tests.tools import TOOLS, run_tool
 from gpuvigil.config.gpu_test import TIMEOUTS, GpuTestConfig
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.core.gpu_tests.choice import NoChoiceError, chosen, is_job_without_gpus
+from gpuvigil.core.gpu_tests.choice import Gpu, NoChoiceError, chosen, is_job_without_gpus
 from gpuvigil.core.gpu_tests.readings import Reading, judged
 from gpuvigil.core.gpu_tests.result import Outcome, Result
 from gpuvigil.node.driver import Module, loaded_module
@@ -57,16 +57,33 @@ def _readings(config: GpuTestConfig, runner: Runner, module: Module) -> Iterator
         raise NoChoiceError("NVML lists no GPU")
     asked = [it for each in config.gpus for it in each.split(",")]
     gpus = chosen(listing.gpus, asked, os.environ)
-    for it in (it for it in gpus if it.why_not):
-        outcome = Outcome.FAILED if it in listing.lost else Outcome.SKIPPED
-        yield Result(START, runner.node, it.uuid or it.name.index, outcome, it.why_not)
+    yield from (_not_tested(it, runner.node) for it in gpus if it.why_not)
     readings = quick_test(quick, listing.nvml, idle := [it for it in gpus if not it.why_not])
     yield from readings
     failed = {it.gpu for it in readings if isinstance(it, Result) and it.outcome is Outcome.FAILED}
-    wanted = {it.uuid for it in idle} - failed
-    for tool in TOOLS if config.level == "full" else ():
-        # A job may have started while the last tool ran.
-        now = list_gpus(runner, config.host.driver_root, module)
+    if config.level == "full":
+        yield from _with_tools(config, runner, module, [it for it in idle if it.uuid not in failed])
+
+
+def _with_tools(
+    config: GpuTestConfig, runner: Runner, module: Module, idle: Sequence[Gpu]
+) -> Iterator[Reading]:
+    for tool in (*TOOLS, None):
+        # While a tool runs, a job can start and a GPU can be lost.
+        now, indexes = (
+            list_gpus(runner, config.host.driver_root, module),
+            {it.name.index for it in idle},
+        )
         yield from now.results
-        idle = [it for it in now.gpus if it.uuid in wanted and not it.why_not]
-        yield from run_tool(tool, runner, idle if now.nvml else (), len(now.gpus))
+        own = [it for it in now.gpus if it.uuid in {each.uuid for each in idle}]
+        own += [it for it in now.gpus if not it.uuid and it.name.index in indexes]
+        yield from (
+            _not_tested(it, runner.node) for it in own if it.is_lost or (tool and it.why_not)
+        )
+        idle = [it for it in own if now.nvml and not it.why_not]
+        yield from run_tool(tool, runner, idle, len(now.gpus)) if tool else ()
+
+
+def _not_tested(gpu: Gpu, node: str) -> Result:
+    outcome = Outcome.FAILED if gpu.is_lost else Outcome.SKIPPED
+    return Result(START, node, gpu.uuid or gpu.name.index, outcome, gpu.why_not, gpu.is_unreadable)

@@ -19,6 +19,9 @@ class Gpu(Struct, frozen=True):
     minor: int | None = None
     why_not: str = ""
     """Why it must not be tested now."""
+    is_lost: bool = False
+    """It may have neither a UUID nor a minor then."""
+    is_unreadable: bool = False
 
     @property
     def is_instance(self) -> bool:
@@ -55,7 +58,12 @@ def chosen(gpus: Sequence[Gpu], asked: Sequence[str], environ: Mapping[str, str]
     words = [it for it in map(str.strip, visible.split(",")) if it]
     # CUDA also takes the start of a UUID.
     starts = tuple(it for it in words if it.startswith(("GPU-", "MIG-")))
-    if found := [it for it in gpus if it.name.index in words or it.uuid.startswith(starts)]:
+    is_one_gone = not all(any(it.uuid.startswith(start) for it in gpus) for start in starts)
+    if found := [
+        it
+        for it in gpus
+        if it.name.index in words or (it.uuid.startswith(starts) if it.uuid else is_one_gone)
+    ]:
         return found
     raise NoChoiceError(f"CUDA_VISIBLE_DEVICES={visible} names none of this host's GPUs")
 
@@ -63,7 +71,8 @@ def chosen(gpus: Sequence[Gpu], asked: Sequence[str], environ: Mapping[str, str]
 def _of_slurm_job(gpus: Sequence[Gpu], numbers: Sequence[str]) -> list[Gpu]:
     """A wrong guess would take the memory of another job's GPU."""
     by_index = [it for it in gpus if it.name.index in numbers]
-    by_file = [it for it in gpus if str(it.minor) in numbers]
+    # If a GPU is lost, the others still show whether the two orders agree.
+    by_file = [it for it in gpus if (str(it.minor) if it.uuid else it.name.index) in numbers]
     if by_index != by_file or len(by_index) != len(numbers) or any(it.is_instance for it in gpus):
         raise NoChoiceError(
             f"Slurm's numbers {','.join(numbers)} do not say which GPUs the job has: this node "

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_high
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuvigil.core.gpu_tests.result import Outcome, Result
 from gpuvigil.core.text import counted
@@ -13,6 +14,7 @@ HOST = "host"
 # Within one node, the CPU sockets and the PCIe switches make healthy GPUs differ more.
 _OF_LIKE_NODES, _OF_SIBLINGS = 0.8, 0.7
 _ENOUGH_NODES = 3
+_ONE_LINK_OF_TWO = 0.45
 
 Pair = tuple[str, str]
 
@@ -41,10 +43,14 @@ def judge_copies(runs: Sequence[Copies]) -> Iterator[Result]:
             for pair, speed in run.speeds.items():
                 speeds[pair].append(speed)
         usual = {pair: median_high(it) for pair, it in speeds.items()}
+        common = {pair for pair, it in speeds.items() if 2 * len(it) > len(like)}
         # With enough nodes, a difference that all of them have is their wiring.
         has_enough = len({it.node for it in like}) >= _ENOUGH_NODES
         for run in like:
             slow = {} if has_enough else _below_siblings(run)
+            # Where like nodes have peer access, its loss is the slowest copy of all.
+            lost = dict.fromkeys(common - run.speeds.keys(), 0.0)
+            run = replace(run, speeds={**run.speeds, **lost})
             for pair, speed in run.speeds.items():
                 if speed < _OF_LIKE_NODES * usual[pair]:
                     slow[pair] = f"like runs have {usual[pair]:.4g}"
@@ -58,9 +64,16 @@ def _below_siblings(run: Copies) -> dict[Pair, str]:
     slow: dict[Pair, str] = {}
     for speeds in by_models.values():
         usual = median_high(speeds.values())
-        below = (pair for pair, it in speeds.items() if it < _OF_SIBLINGS * usual)
+        below = {pair: it for pair, it in speeds.items() if it < _OF_SIBLINGS * usual}
+        # In a cube mesh, each GPU has two NVLinks to some peers and one to others.
+        fast = _by_gpu([it for it in speeds if it not in below and it[::-1] not in below])
+        below = {
+            pair: it
+            for pair, it in below.items()
+            if not (it >= _ONE_LINK_OF_TWO * usual and all(map(fast.get, pair)))
+        }
         slow |= dict.fromkeys(below, f"its siblings have {usual:.4g}")
-    # Where each GPU has as many slow peers, as in a cube mesh, that is the wiring.
+    # Where each GPU has as many slow peers, that is the wiring.
     counts = _by_gpu(slow)
     is_wiring = len(counts) == len(_by_gpu(run.speeds)) > 2 and len({*counts.values()}) == 1
     return {} if is_wiring else slow

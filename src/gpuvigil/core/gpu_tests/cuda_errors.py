@@ -1,4 +1,4 @@
-"""The CUDA errors that show a GPU which cannot work. Any other may come from a setting."""
+"""The CUDA errors that show a GPU which cannot work. Any other proves nothing."""
 
 from msgspec import Struct
 
@@ -10,6 +10,8 @@ class CudaFailure(Struct, frozen=True):
 
 
 FABRIC_NOT_READY, UNKNOWN_ERROR = 802, 999
+SETTINGS = frozenset({2, 100, 221, 304, 800})
+"""No memory, no device, no compiler, and two ways to say that there is no permission."""
 _RESET = "Reset the GPU or reboot the node. If it happens again, send the GPU for repair"
 FAILURES = {
     214: CudaFailure("uncorrectable ECC error", _RESET),

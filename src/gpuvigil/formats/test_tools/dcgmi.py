@@ -108,7 +108,7 @@ def _results(test: _Test, node: str, is_software: bool) -> Iterator[Result]:
     if general or has_failed or (summary.status and not results):
         results.append(_Result(summary.status, warnings=[*general]))
     # DCGM reports each link of a card without an NVLink bridge as down.
-    has_no_bridges = all(
+    has_no_bridges = len(test.results) > 1 and all(
         any(it.error_id == _NVLINK_DOWN for it in result.all_warnings) for result in test.results
     )
     for result in results:
@@ -117,8 +117,12 @@ def _results(test: _Test, node: str, is_software: bool) -> Iterator[Result]:
         outcome, evidence = _judged(result, test.name, is_software, has_no_bridges)
         if result.entity_group != "GPU":
             evidence = f"{result.entity_group} {result.entity_id}: {evidence}"
+        # The test broke off, for a reason that is neither the hardware nor a setting.
+        is_open = (result.status, outcome, is_software) == ("Fail", Outcome.SKIPPED, False) and any(
+            it.error_severity != _CONFIG_SEVERITY for it in result.all_warnings
+        )
         for gpu in result.gpus:
-            yield Result(f"{TOOL} {test.name}", node, gpu, outcome, clipped(evidence, 400))
+            yield Result(f"{TOOL} {test.name}", node, gpu, outcome, clipped(evidence, 400), is_open)
 
 
 def _judged(
@@ -143,7 +147,7 @@ def _judged(
     worst = min((outcome for outcome, _ in judged), key=[*Outcome].index)
     said = "; ".join(text for outcome, text in judged if outcome is worst and text)
     said = said or f"DCGM says {result.status}, and gives no reason"
-    return worst, f"not a hardware failure: {said}" if worst is Outcome.SKIPPED else said
+    return worst, f"no hardware failure is shown: {said}" if worst is Outcome.SKIPPED else said
 
 
 def _outcome(warning: _Warning, subject: str, is_failure: bool, has_no_bridges: bool) -> Outcome:

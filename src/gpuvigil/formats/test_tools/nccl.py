@@ -73,12 +73,19 @@ def _run(lines: Sequence[str], name: str, node: str) -> Iterator[Reading]:
         top = max(rows, key=lambda it: it.size)
         checked = tuple(it != "N/A" for it in top.wrong)
         models = sorted(it[2].strip() for it in ranks)
-        kind = (*top.operation, top.ratio, len({*checked}), len(nodes), *models)
+        factor = _factor(top.ratio, len(ranks) or 2)
+        kind = (name, *top.operation, factor, len({*checked}), len(nodes), *models)
         own = (it for it in rows if it.operation[0] == top.operation[0])
         yield Collective(test, nodes, kind, {it.size: it.speed for it in own})
         if not any(checked):
             why = "the values were not checked, although it says OK. Run it with `-c 1`"
             yield Result(f"{test} values", node, None, Outcome.SKIPPED, why)
+
+
+def _factor(ratio: float, ranks: int) -> float:
+    """Return the nearest ratio that a collective has. The printed figures are rounded."""
+    share = (ranks - 1) / ranks
+    return min((1, share, 2 * share), key=lambda it: abs(it - ratio))
 
 
 def _rows(lines: Sequence[str]) -> Iterator[_Row]:
@@ -110,4 +117,4 @@ def _row(line: str, columns: Sequence[str]) -> _Row | None:
     has_root = len(words) - len(columns) > 4
     operation = head[2], head[3] or "none", head[4] or "-1" if has_root else "-1"
     wrong = tuple(it for name, it in cells if name in ("#wrong", "error"))
-    return _Row(int(head[1]), operation, bus, round(bus / (algorithm or 1) + 0.005, 1), wrong)
+    return _Row(int(head[1]), operation, bus, bus / (algorithm or 1), wrong)

@@ -21,6 +21,8 @@ _TIME = re.compile(
 )
 # From `srun --label`, pdsh and clush; `mpirun --tag-output`; and `kubectl logs --prefix`.
 _LABEL = re.compile(r" *+(?:([\w.-]++):(?: |$)|(?:\[[^\]]*+\])*+<std(?:out|err)>: ?|\[\S+\] ?)")
+# mpirun tags each write, and nccl-tests writes a row in three.
+_TAG = re.compile(r"\[[\w@.-]{1,128},\d+\]<stdout>:")
 _ROOT = r'"(DCGM (?:GPU )?Diagnostic|nvbandwidth)"\s*:'
 _DOCUMENT = re.compile(rf"{_ROOT}\s*(?=\{{)")
 _START = re.compile(rf"\s*(?:{nccl.START}|{nvbandwidth.START}|\{{?\s*{_ROOT}|\{{\s*(?:\"|$))")
@@ -58,7 +60,7 @@ def _by_writer(lines: Sequence[str], node: str) -> Iterator[tuple[str, list[str]
     by_label: dict[str, list[str]] = {label: [] for label in (*names, "")}
     for line, label in zip(lines, labels, strict=True):
         if label and label[0].strip() in names:
-            by_label[label[0].strip()].append(line[label.end() :])
+            by_label[label[0].strip()].append(_TAG.sub("", line[label.end() :]))
         else:
             by_label[""].append(line)
     for name, own in by_label.items():

@@ -8,6 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from gpuvigil.core.gpu_tests.cuda_errors import FAILURES
 from gpuvigil.node.gpu_tests.kernels import BLOCKS, PTX, THREADS
 
 OUT_OF_MEMORY, NO_DEVICE = 2, 100
@@ -89,6 +90,8 @@ class Device:
         try:
             self._call("cuCtxEnablePeerAccess", peer._context, 0)
         except CudaError as error:
+            if error.code in FAILURES:
+                raise
             return error.code == _ALREADY_ENABLED
         return True
 

@@ -47,16 +47,29 @@ def _list(index: int) -> None:
         gpu = Gpu(GpuName(str(index), uuid, pci), uuid, pynvml.nvmlDeviceGetName(handle))
         with suppress(pynvml.NVMLError):
             gpu = replace(gpu, minor=pynvml.nvmlDeviceGetMinorNumber(handle))
-        if not _has_mig(handle):
+        if _is_prohibited(handle):
+            found = [replace(gpu, why_not="its compute mode is Prohibited")]
+        elif not _has_mig(handle):
             found = [replace(gpu, why_not=_work_on(handle))]
         else:
             found = [*_instances(handle, gpu)]
     except pynvml.NVMLError as error:
         why = f"NVML says {described(error.value)}"
-        send(Listed(replace(gpu, why_not=why), error.value in _LOST))
+        # For a GPU that has left the bus, NVML often gives no handle and no reason.
+        is_lost = error.value in _LOST or (
+            error.value == pynvml.NVML_ERROR_UNKNOWN and not gpu.uuid
+        )
+        is_unreadable = error.value != pynvml.NVML_ERROR_NO_PERMISSION
+        send(Listed(replace(gpu, why_not=why, is_lost=is_lost, is_unreadable=is_unreadable)))
         return
     for it in found or [replace(gpu, why_not="MIG is on, and it has no instance")]:
         send(Listed(it))
+
+
+def _is_prohibited(handle: Any) -> bool:
+    with suppress(pynvml.NVMLError):
+        return bool(pynvml.nvmlDeviceGetComputeMode(handle) == pynvml.NVML_COMPUTEMODE_PROHIBITED)
+    return False
 
 
 def _has_mig(handle: Any) -> bool:

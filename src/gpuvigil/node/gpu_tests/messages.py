@@ -36,7 +36,6 @@ class Speed(Struct, frozen=True, tag=True):
 
 class Listed(Struct, frozen=True, tag=True):
     gpu: Gpu
-    is_lost: bool = False
 
 
 class Library(Struct, frozen=True, tag=True):

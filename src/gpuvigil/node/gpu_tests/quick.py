@@ -21,7 +21,6 @@ START = "start"
 @dataclass(frozen=True)
 class Listing:
     gpus: Sequence[Gpu]
-    lost: Sequence[Gpu]
     nvml: str | None
     """None if the list could not be made."""
     results: Sequence[Result]
@@ -30,14 +29,11 @@ class Listing:
 def list_gpus(runner: Runner, driver_root: Path | None, module: Module) -> Listing:
     if not (candidates := libraries(runner.host_root, driver_root, module)):
         why = f"there is no NVML library in {driver_root}"
-        return Listing((), (), None, [Result(START, runner.node, None, Outcome.SKIPPED, why)])
+        return Listing((), None, [Result(START, runner.node, None, Outcome.SKIPPED, why)])
     child = Child("list_gpus", candidates, Step(START, None, "starting"))
     results, messages = runner.run([child]), [it for _, it in child.messages]
-    listed = [it for it in messages if isinstance(it, Listed)]
     nvml = next((it.path for it in messages if isinstance(it, Library)), None)
-    return Listing(
-        [it.gpu for it in listed], [it.gpu for it in listed if it.is_lost], nvml, results
-    )
+    return Listing([it.gpu for it in messages if isinstance(it, Listed)], nvml, results)
 
 
 def quick_test(runner: Runner, nvml: str, gpus: Sequence[Gpu]) -> list[Reading]:

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from gpuvigil.core.checks.past import CheckTimes
-from gpuvigil.core.gpu_tests.cuda_errors import FABRIC_NOT_READY, FAILURES, UNKNOWN_ERROR
+from gpuvigil.core.gpu_tests.cuda_errors import FABRIC_NOT_READY, FAILURES, SETTINGS, UNKNOWN_ERROR
 from gpuvigil.core.gpu_tests.result import Outcome, Result, unfinished
 from gpuvigil.core.text import clipped, span
 from gpuvigil.node import children
@@ -111,4 +111,6 @@ class Runner:
                 outcome, evidence = Outcome.FAILED, f"{evidence}. Look for an XID in `dmesg`"
             else:
                 evidence += ". /dev/nvidia-uvm is missing, or we have no permission to open it"
+        elif error.code not in SETTINGS:
+            return unfinished(step.test, self.node, evidence, step.gpu)
         return Result(step.test, self.node, step.gpu, outcome, evidence)
