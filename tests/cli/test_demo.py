@@ -21,6 +21,8 @@ def test_the_demo_finds_what_it_planted():
         "taint",
         "untaint",
     ]
+    steps = re.findall(r"^  (\w+ing|done) +xid ", result.out, re.MULTILINE)
+    assert [it for it in steps if it != "waiting"] == ["draining", "rebooting", "testing", "done"]
     assert "8 of 8 GPUs have fresh metrics" in result.out
     assert "18 of 18" in result.out
     assert "keeps work off 0000:1d:00 alone" in result.out

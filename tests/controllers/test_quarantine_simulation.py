@@ -31,7 +31,7 @@ class World:
             self.reconcile,
         )
 
-    async def reconcile(self, node, faults):
+    async def reconcile(self, node, faults, _whole=False):
         if self.dice.random() < 0.02:
             raise PlatformError("the API server is away")
         async for change in self._reconcile(node, faults):

@@ -151,6 +151,24 @@ tests:
         eval_time: 55m
         exp_samples: [{labels: '{alertname="GpuvigilWatchGone"}', value: 1}]
 
+  - name: a remediation drains for long, and then needs a person
+    interval: 1m
+    input_series:
+      - *watch
+      - {series: 'gpuvigil_node_quarantined{node="a"}', values: 1x80}
+      - {series: 'gpuvigil_node_remediation{node="a", step="draining", waits_for="jobs"}', values: 1x69 stale}
+      - {series: 'gpuvigil_node_remediation{node="a", step="needs-person", waits_for="deadline"}', values: _x70 1x10}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 30m, exp_samples: []}
+      - expr: *firing
+        eval_time: 65m
+        exp_samples: [{labels: '{alertname="GpuvigilRemediationSlow", node="a"}', value: 1}]
+      - expr: *firing
+        eval_time: 71m
+        exp_samples:
+          - {labels: '{alertname="GpuvigilNeedsPerson", node="a"}', value: 1}
+          - {labels: '{alertname="GpuvigilGpuQuarantined", node="a"}', value: 1}
+
   - name: a bad policy, and notifications and a history that fail
     interval: 1m
     input_series:

@@ -241,6 +241,32 @@ tests:
               runbook: docs/alerts.md#gpuvigilhistoryfailing
               runbook_url: http://watch:9401/runbook#gpuvigilhistoryfailing
 
+  - name: remediations
+    interval: 1m
+    input_series:
+      - {series: 'gpuvigil_info{runbook_url="http://watch:9401/runbook"}', values: 1x65}
+      - {series: 'gpuvigil_node_remediation{node="a", step="draining", waits_for="disruption-budget"}', values: 1x65}
+      - {series: 'gpuvigil_node_remediation{node="b", step="needs-person", waits_for="failed"}', values: 1x65}
+    alert_rule_test:
+      - alertname: GpuvigilRemediationSlow
+        eval_time: 62m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a, step: draining}
+            exp_annotations:
+              summary: "The remediation of a has been draining for an hour, and waits for: disruption-budget"
+              description: "Run gpuvigil status a for the cause and the next step."
+              runbook: docs/alerts.md#gpuvigilremediationslow
+              runbook_url: http://watch:9401/runbook#gpuvigilremediationslow
+      - alertname: GpuvigilNeedsPerson
+        eval_time: 62m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: b, waits_for: failed}
+            exp_annotations:
+              summary: "The remediation of b has stopped (failed), and needs a person"
+              description: "Run gpuvigil status b for the cause and the next step."
+              runbook: docs/alerts.md#gpuvigilneedsperson
+              runbook_url: http://watch:9401/runbook#gpuvigilneedsperson
+
   - name: degraded parts
     interval: 1m
     input_series:

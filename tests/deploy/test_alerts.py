@@ -24,6 +24,7 @@ SELECTOR = re.compile(r"gpuvigil[_:][\w:]+(?:\{[^}]*\})?")
 TWINS = {
     "gpuvigil_node_finding": "gpuvigil_findings",
     "gpuvigil_node_refused": "gpuvigil_refusals_total",
+    "gpuvigil_node_remediation": "gpuvigil_remediations",
 }
 
 
@@ -86,7 +87,9 @@ def test_every_query_has_data_from_the_demo(demo_scraped):
 
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     alerts = json.load(opener.open(f"{demo_scraped}/api/v1/alerts"))["data"]["alerts"]
-    (text,) = (it["annotations"] for it in alerts if it["labels"].get("node") == "gpu-12")
+    (text,) = (
+        it["annotations"] for it in alerts if it["labels"]["alertname"] == "GpuvigilGpuQuarantined"
+    )
     assert re.match(r"GPU \d \(GPU-.*: XID 119. Fix: reset .* status gpu-12", text["description"])
     page, anchor = text["runbook_url"].split("#")
     assert f'id="{anchor}"' in opener.open(page).read().decode()

@@ -48,7 +48,11 @@ def test_each_switch_brings_only_its_own_permissions():
     assert rights(switched_on("repair")) - default == {"delete pods", *lease}
     assert rights(switched_on("quarantine", "agent")) - default == {
         *(f"{verb} devicetaintrules" for verb in ("list", "watch", "create", "delete")),
-        *("patch nodes", "patch nodes/status", "get resourceclaims", "get /metrics", *lease),
+        *("patch nodes", "patch nodes/status", "get /metrics", *lease),
+    }
+    quarantine = rights(switched_on("quarantine", "agent"))
+    assert rights(switched_on("remediate", "quarantine", "agent")) - quarantine == {
+        *("create jobs", "get jobs", "delete jobs", "get podtemplates", "create pods/eviction")
     }
 
 

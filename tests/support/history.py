@@ -37,6 +37,8 @@ class FailingStore(Store):
 
 
 class Fleet(quarantine.Fleet):
+    remediator = None
+
     def __init__(self, *args, **options):
         super().__init__(*args, **options)
         self.store, self.workloads = FailingStore(), SimWorkloads(self.by_name)
@@ -49,18 +51,26 @@ class Fleet(quarantine.Fleet):
         return [it for it in found if all(getattr(it, key) == match[key] for key in match)]
 
     @asynccontextmanager
-    async def running(self, acts=True, repair=False, crash=False):
+    async def running(self, acts=True, repair=False, crash=False, settle=120, **settings):
         """With `crash`, it writes nothing as it ends."""
         config = Config(
             watch=WatchConfig(15),
             repair=RepairConfig(enabled=repair),
             quarantine=QuarantineConfig(quarantine.HOLD),
+            **settings,
         )
         isolator = self.isolator if acts else None
-        backend = Backend(self, self.store, self.store, isolator, workloads=self.workloads)
+        backend = Backend(
+            self,
+            self.store,
+            self.store,
+            isolator,
+            workloads=self.workloads,
+            remediator=self.remediator,
+        )
         app = WatchApp(backend, config, self.events.append, clock=now)
         tasks = [asyncio.create_task(it) for it in (app.run(serve=False), self._sample())]
-        await asyncio.sleep(120)
+        await asyncio.sleep(settle)
         try:
             yield app
         finally:

@@ -61,6 +61,12 @@ quarantine:
   # Accept that with admissionPolicies off, the watch's token can change any node.
   withoutAdmissionPolicies: false
 
+# Drain a quarantined node, reboot it, test it, and return it to service. See docs/remediation.md.
+remediate:
+  enabled: false
+  # Pods may be evicted only in these namespaces, and any other is waited for. Empty means anywhere.
+  namespaces: []
+
 # A privileged pod on each GPU node, which reports faults.
 agent:
   enabled: false

@@ -2,15 +2,19 @@
 
 import asyncio
 import logging
+import os
 import socket
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 
 from gpuvigil.app.notifier import Notifier, destinations
 from gpuvigil.app.output import dropped_lines
 from gpuvigil.app.watch_pages import watch_routes
 from gpuvigil.config.fleet import Config
 from gpuvigil.controllers.quarantine import QuarantineController
+from gpuvigil.controllers.remediation import RemediationController
+from gpuvigil.controllers.remediation_runner import RemediationLedger
 from gpuvigil.controllers.repair import RepairController
 from gpuvigil.controllers.repair_runner import RepairRunner
 from gpuvigil.core.checks.judgement import Judgement, check_changes
@@ -28,6 +32,7 @@ from gpuvigil.fleet.status import StatusWriter
 from gpuvigil.fleet.watch import Watch
 from gpuvigil.formats.address import spelled_address
 from gpuvigil.node import sockets
+from gpuvigil.node.driver import boot_id
 from gpuvigil.node.server import Server
 from gpuvigil.platforms.backend import Backend
 from gpuvigil.report.metrics import Totals, WatchMetrics
@@ -60,6 +65,10 @@ class WatchApp:
         acting = (backend.isolator, leader) if backend.isolator else None
         self._quarantine = QuarantineController(
             watch, client, self._emit, config.quarantine, acting
+        )
+        remediations = RemediationLedger(watch, client, self._emit, config.remediation, _own_boot())
+        self._remediation = RemediationController(
+            remediations, leader, backend.remediator, config.quarantine.hold
         )
         interval, clock = config.watch.interval, client.clock
         self._recorder = recorder = HistoryRecorder(watch, backend.isolator, interval, clock)
@@ -127,6 +136,8 @@ class WatchApp:
                 tasks.create_task(part.run())
             tasks.create_task(self._repair.run(interval))
             tasks.create_task(self._quarantine.run(interval))
+            if backend.isolator:
+                tasks.create_task(self._remediation.run(interval))
             await watch.scheduler.run()
 
     def _metrics(self) -> WatchMetrics:
@@ -208,3 +219,9 @@ class WatchApp:
 
     def _is_off(self) -> bool:
         return bool(self._ledger_client.switched_off)
+
+
+def _own_boot() -> str:
+    """Return "" in a pod or in our systemd unit, which start again after a reboot."""
+    is_started_again = os.environ.keys() & {"KUBERNETES_SERVICE_HOST", "STATE_DIRECTORY"}
+    return "" if is_started_again else boot_id(Path("/"))

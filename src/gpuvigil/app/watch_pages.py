@@ -50,6 +50,8 @@ def _node_facts(nodes: FleetNodes, isolator: Isolator | None, name: str) -> Node
         return NodeFacts()
     # Only the leader reads the marks. Every watch reads the ledger.
     held = [f"In quarantine for {described(it)}" for it in nodes.ledger.held(name)]
+    if it := nodes.ledger.current_remediations().get(name):
+        held.append(f"Remediation: {it.step}" + (f" ({it.wait.what})" if it.wait.what else ""))
     marks = isolator.marks().get(name, ()) if isolator else ()
     pool = nodes.policy.pool_of(state.node)
     return NodeFacts(gpus_of(state), [*held, *marks], pool.name if pool else "", driver_of(state))

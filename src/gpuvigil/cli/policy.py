@@ -6,13 +6,15 @@ from pathlib import Path
 import click
 import msgspec
 import yaml
+from msgspec.structs import asdict
 
 from gpuvigil.cli.command import Command
 from gpuvigil.cli.options.shared import quarantine_percent_option, xid_options
 from gpuvigil.cli.options.value_types import FILE
 from gpuvigil.config.policy import PolicyConfig, policy_of, read_policy_file
 from gpuvigil.core.checks.registry import CHECKS
-from gpuvigil.formats.policy_file import VERSION, policy_schema
+from gpuvigil.core.model.policy import Limit
+from gpuvigil.formats.policy_file import VERSION, RemediationEntry, policy_schema
 
 
 @click.command(cls=Command, settings=PolicyConfig, short_help="Check a policy file, and print it.")
@@ -32,7 +34,10 @@ def policy(config: PolicyConfig, path: Path | None, format: str, schema: bool) -
     path = path or config.file
     file = read_policy_file(path) if path else None
     active = policy_of(config, file)
-    limit = active.quarantine
+    # With pools, the default is one node for each pool, which is no budget of the fleet.
+    remediate = active.remediation.at_a_time or (None if active.pools else Limit(1, False))
+    limits = {"quarantine": active.quarantine, "remediate": remediate}
+    remediation = file.remediation if file else RemediationEntry()
     document = {
         "version": VERSION,
         "xids": {"harmless": sorted(active.xids.harmless), "fatal": sorted(active.xids.fatal)},
@@ -40,7 +45,10 @@ def policy(config: PolicyConfig, path: Path | None, format: str, schema: bool) -
             name: {"severity": active.checks.get(name, check.severity).value}
             for name, check in CHECKS.items()
         },
-        "budgets": {"quarantine": str(limit) if limit.is_percent else int(limit.amount)},
+        "budgets": {
+            key: str(it) if it.is_percent else int(it.amount) for key, it in limits.items() if it
+        },
+        "remediation": asdict(remediation) | {"windows": [*remediation.windows]},
         "pools": msgspec.to_builtins(list(file.pools)) if file else [],
     }
     if format == "json":

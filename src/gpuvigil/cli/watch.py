@@ -6,6 +6,7 @@ from click import option
 from gpuvigil.app.watch_process import run_watch
 from gpuvigil.cli.command import Command
 from gpuvigil.cli.options.fleet import fleet_options, ledger_options, restart_options
+from gpuvigil.cli.options.remediation import remediation_options
 from gpuvigil.cli.options.shared import quarantine_percent_option
 from gpuvigil.cli.options.value_types import FILE, PERCENT, Address, Duration, Size
 from gpuvigil.config.fleet import Config
@@ -14,11 +15,16 @@ from gpuvigil.config.fleet import Config
 @click.command(
     cls=Command,
     settings=Config,
-    short_help="Check all the time. If asked, repair monitoring and quarantine GPUs.",
+    short_help="Check all the time. If asked, repair, quarantine and remediate.",
     epilog="Every option has a variable, such as GPUVIGIL_WATCH_INTERVAL.",
 )
 @option("--repair", is_flag=True, help="Restart hostengines and exporters where that helps.")
 @option("--quarantine", is_flag=True, help="Keep new work off broken GPUs.")
+@option(
+    "--remediate",
+    is_flag=True,
+    help="Drain a quarantined node, reset its GPU or reboot it, test it, and return it to service.",
+)
 @option(
     "--hold",
     type=Duration(allow_zero=True),
@@ -71,12 +77,15 @@ from gpuvigil.config.fleet import Config
 )
 @option("--lease-duration", type=Duration(), help="The time until a dead leader is replaced.")
 @restart_options
+@remediation_options
 @ledger_options
 @fleet_options
 def watch(config: Config) -> None:
     """Check every GPU all the time, and publish the result.
 
-    Only --repair and --quarantine change a node. Each event is one line of JSON on standard output.
-    A TARGET is the same as for `gpuvigil audit`.
+    Only --repair, --quarantine and --remediate change a node. Each event is one line of JSON on
+    standard output. A TARGET is the same as for `gpuvigil audit`.
     """
+    if config.remediation.enabled and not config.quarantine.enabled:
+        raise click.UsageError("--remediate needs --quarantine")
     run_watch(config)

@@ -12,10 +12,11 @@ from gpuvigil.config.repair import RepairConfig
 from gpuvigil.core.model.labels import Requirement
 from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.monitoring.report import AuditRequirements
+from gpuvigil.core.remediation.machine import RemediationConfig
 from gpuvigil.core.remediation.quarantine import QuarantineConfig
 from gpuvigil.formats.address import EXPORTER_PORT
 
-Command = Literal["audit", "watch", "repair", "status", "release", "history", "bundle"]
+Command = Literal["audit", "watch", "repair", "status", "release", "history", "bundle", "remediate"]
 
 
 class KubernetesConfig(Struct, frozen=True):
@@ -100,6 +101,7 @@ class Config(Struct, frozen=True):
     watch: WatchConfig = WatchConfig()
     repair: RepairConfig = RepairConfig()
     quarantine: QuarantineConfig = QuarantineConfig()
+    remediation: RemediationConfig = RemediationConfig()
     policy: PolicyConfig = PolicyConfig()
 
     @property

@@ -14,7 +14,7 @@ from gpuvigil.clients.reloading_file import ReloadingFile
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.health.xid_policy import XidPolicy
 from gpuvigil.core.model.check_report import Severity
-from gpuvigil.core.model.policy import DEFAULT_QUARANTINE, Limit, Policy
+from gpuvigil.core.model.policy import DEFAULT_QUARANTINE, Limit, Policy, RemediationPolicy
 from gpuvigil.formats.logs.xids import catalogue
 from gpuvigil.formats.text import UnreadableError
 
@@ -62,6 +62,7 @@ def policy_of(config: PolicyConfig, file: "PolicyFile | None") -> Policy:
     harmless |= _ignored_by_the_dra_driver() - fatal
     percent = config.max_quarantine_percent
     limit, pools = Limit(percent, is_percent=True) if percent else None, []
+    remediation = RemediationPolicy()
     if file:
         # An agent without a policy file saves the memory of its parser.
         from gpuvigil.formats.policy_file import limit_of
@@ -71,9 +72,10 @@ def policy_of(config: PolicyConfig, file: "PolicyFile | None") -> Policy:
             harmless | (set(file.xids.harmless) - fatal),
         )
         limit, pools = limit or limit_of(file.budgets.quarantine), [it.pool for it in file.pools]
+        remediation = file.remediation.policy(limit_of(file.budgets.remediate))
     xids = XidPolicy(catalogue(), fatal, harmless, config.strict_xids)
     checks = {name: Severity(str(it.severity)) for name, it in file.checks.items()} if file else {}
-    return Policy(xids, limit or DEFAULT_QUARANTINE, tuple(pools), checks)
+    return Policy(xids, limit or DEFAULT_QUARANTINE, tuple(pools), checks, remediation)
 
 
 def read_policy_file(path: Path) -> "PolicyFile":

@@ -54,6 +54,8 @@ class QuarantineController:
         self._would_hold: dict[str, Quarantine] = {}
         self._placed: dict[str, set[str]] = {}
         self._recoveries: dict[str, str] = {}
+        self._emptied: set[str] = set()
+        """The nodes whose remediation has begun."""
 
     async def run(self, interval: float) -> None:
         while True:
@@ -109,6 +111,8 @@ class QuarantineController:
         ]
         self._placed = {name: it for name, it in self._placed.items() if name in quarantines}
         tracked_faults = self._faults.tracked_faults(isolation.machines)
+        remediations = self._ledger_client.ledger.current_remediations().items()
+        self._emptied = {name for name, it in remediations if it.began}
         troubles = await asyncio.gather(
             *(
                 self._reconcile(isolator, name, tracked_faults.get(name, {}), isolation)
@@ -146,7 +150,7 @@ class QuarantineController:
         async with self._slots:
             faults = to_mark(name, self._ledger_client.ledger, tracked_faults, isolation)
             try:
-                async for change in isolator.reconcile(name, faults):
+                async for change in isolator.reconcile(name, faults, name in self._emptied):
                     self._announce(name, change, faults, isolation)
             except PlatformError as error:
                 return Refusal(SkipReason.NO_ACCESS, str(error))

@@ -7,6 +7,7 @@ from gpuvigil.core.errors import InputError, PlatformError
 from gpuvigil.core.interfaces import Isolator
 from gpuvigil.core.model.agent_report import Fault
 from gpuvigil.core.model.ledger import Ledger, with_acknowledged, with_release, with_results
+from gpuvigil.core.model.remediation import Step
 from gpuvigil.core.model.restart_targets import SkipReason
 from gpuvigil.core.model.status import CheckStatus
 from gpuvigil.core.remediation.quarantine import (
@@ -14,7 +15,7 @@ from gpuvigil.core.remediation.quarantine import (
     with_marks_closed,
     with_orphan_marks,
 )
-from gpuvigil.core.text import counted, listed
+from gpuvigil.core.text import counted, listed, span
 from gpuvigil.storage.ledger_client import LedgerClient
 
 
@@ -71,6 +72,7 @@ async def release(
     }
 
     def edit(ledger: Ledger) -> Ledger:
+        _refuse_before_a_reboot(ledger, names, ledger_client.clock())
         for name in names:
             ledger = with_acknowledged(ledger, name, faults[name])
             ledger = with_results(ledger, name, (it.accepts for it in accepted[name]))
@@ -88,6 +90,16 @@ async def release(
     removed_all = not isolator or await _remove_marks(isolator, ledger_client.ledger, marked, say)
     others = [name for name in names if node or name in ledger.quarantines]
     return _name_others_drains(others, ledger, isolation, say) and removed_all
+
+
+def _refuse_before_a_reboot(ledger: Ledger, names: Sequence[str], now: float) -> None:
+    """The node would get new work, and then reboot. Raises InputError."""
+    for it in map(ledger.current_remediations().get, names):
+        if it and it.step in (Step.RESETTING, Step.REBOOTING) and it.issued and now < it.deadline:
+            raise InputError(
+                f"{it.node} is {it.step} now, so nothing was released. That step ends within "
+                f"{span(it.deadline - now)}"
+            )
 
 
 def _name_accepted(

@@ -9,9 +9,11 @@ from gpuvigil.core.history.incident import Incident
 from gpuvigil.core.history.workloads import ScheduledWorkload
 from gpuvigil.core.model.agent_report import AgentUnreachable, Fault, ReceivedReport
 from gpuvigil.core.model.inventory import Agent, Inventory, Node
+from gpuvigil.core.model.remediation import Remediation, Wait
 from gpuvigil.core.model.restart_targets import Component
 from gpuvigil.core.model.scrape import Failure, Page
 from gpuvigil.core.monitoring.causes import Diagnostics
+from gpuvigil.core.remediation.machine import SUCCEEDED, Progress, failed
 from gpuvigil.core.remediation.quarantine import IsolationState, MarkChange
 
 
@@ -67,12 +69,45 @@ class Isolator(Protocol):
         """Return whether our mark keeps work off all of the node's GPUs, as of that time too."""
         return node in self.marks()
 
-    def reconcile(self, node: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
-        """Make our marks on the node match these faults. If they match, send no request."""
+    def reconcile(
+        self, node: str, faults: Sequence[Fault], whole: bool = False
+    ) -> AsyncIterator[MarkChange]:
+        """Make our marks on the node match these faults. If they match, send no request.
+
+        With `whole`, the marks must keep all work off the node.
+        """
 
     async def restore(self, node: str, faults: Sequence[Fault]) -> bool:
         """Write our mark again where the scheduler overwrote it. Return False if too early."""
         return False
+
+
+class Remediator(Protocol):
+    """Takes the steps of a remediation. Each method is polled, and may raise PlatformError.
+
+    `is_first` is true for at most one call of a step, even after a crash. A request that cannot be
+    repeated safely is sent only then.
+    """
+
+    async def obstacle(self, node: str) -> Wait | None:
+        """Read the node without a cache, and return why it must not be changed now."""
+
+    async def drain(self, it: Remediation, evicts_jobs: bool) -> Progress:
+        """It succeeds when the node has no work, and our mark keeps new work off it."""
+
+    async def reset(self, it: Remediation, is_first: bool) -> Progress:
+        return failed("there is no --reset-command")
+
+    async def reboot(self, it: Remediation, is_first: bool) -> Progress:
+        """It never succeeds: only a new boot ID proves a reboot."""
+
+    async def test(self, it: Remediation) -> Progress:
+        """By default, the agent's checks are enough."""
+        return SUCCEEDED
+
+    async def cancel(self, it: Remediation) -> None:
+        """Withdraw a reboot or a test that has not run yet."""
+        return
 
 
 class WorkloadSource(Protocol):

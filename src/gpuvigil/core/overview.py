@@ -1,21 +1,24 @@
 """Combines the ledger, our marks and a watch's status into what `gpuvigil status` shows."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuvigil.core.errors import no_such
-from gpuvigil.core.health.fault_names import release_command
+from gpuvigil.core.health.fault_names import bundle_command, release_command
 from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.findings import needs_action
 from gpuvigil.core.model.ledger import Ledger
+from gpuvigil.core.model.remediation import Remediation, Step
 from gpuvigil.core.model.status import FaultStatus, NodeStatus, WatchStatus
 from gpuvigil.core.monitoring.remedies import up_to_a_command
+from gpuvigil.core.remediation.remediation_events import advice
 from gpuvigil.core.text import counted, natural_order, span
 
 
-class Overview(Struct, frozen=True):
+class Overview(Struct, frozen=True, dict=True):
     """Everything that is stored about a fleet. `now` is on the ledger's clock."""
 
     ledger: Ledger
@@ -28,6 +31,10 @@ class Overview(Struct, frozen=True):
     platform_nodes: Collection[str] = ()
     flags: tuple[str, ...] = ()
     """The flags that make another command find this ledger."""
+
+    @cached_property
+    def remediations(self) -> dict[str, Remediation]:
+        return self.ledger.current_remediations()
 
     @property
     def age(self) -> float | None:
@@ -109,12 +116,14 @@ class Overview(Struct, frozen=True):
     def next_step(self, node: NodeStatus) -> tuple[str, str | None]:
         """Return what to do next, and its command if it has one."""
         active = [it for it in node.faults if not it.released]
+        if step := self._remediation_step(node.name):
+            return step
         if recurring := [it for it in active if self.is_recurring(node, it)]:
             command = release_command(node.name, recurring[0].fault, self.flags)
             return f"Have the GPU checked or replaced. Then run `{command}`", command
         if active and all(it.healthy_since is not None for it in active):
-            left = max(self.hold_left(it) or 0 for it in active)
-            return f"Nothing to do. If it stays healthy, this ends in {span(left)}.", None
+            hold = max(self.hold_left(it) or 0 for it in active)
+            return f"Nothing to do. If it stays healthy, this ends in {span(hold)}.", None
         if any(it.node == node.name for it in self.ledger.open_attempts):
             return "Nothing to do. A repair is running.", None
         for finding in node.findings:
@@ -128,6 +137,15 @@ class Overview(Struct, frozen=True):
             faults = counted(len(active), "fault")
             return f"Fix the GPU. If its {faults} should be ignored, run `{command}`", None
         return "", None
+
+    def _remediation_step(self, node: str) -> tuple[str, str | None] | None:
+        it = self.remediations.get(node)
+        if it and it.step is Step.NEEDS_PERSON:
+            return advice(it, self.flags), bundle_command(node, self.flags)
+        if it and it.is_running and self.now < it.deadline and not self.is_stale:
+            left = span(it.deadline - self.now)
+            return f"Nothing to do. If this step does not end in {left}, a person is asked.", None
+        return None
 
     def _with_ledger(self, node: NodeStatus) -> NodeStatus:
         """The ledger can be newer than the watch's status, and has faults that it lacks."""

@@ -87,6 +87,7 @@ class StatusWriter:
             tuple(replace(it, affected=self._affected(it.name)) for it in troubled),
             {state: tuple(names) for state, names in others.items()},
             self._history.trouble,
+            config.remediation.enabled,
         )
 
     def _affected(self, node: str) -> tuple[AffectedStatus, ...]:

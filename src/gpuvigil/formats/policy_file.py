@@ -1,7 +1,9 @@
 """Parses the policy file. `docs/policy.schema.json` is generated from these types."""
 
 import re
+from datetime import UTC
 from typing import Annotated, Any, TypeVar
+from zoneinfo import ZoneInfo
 
 import msgspec
 from msgspec import Meta, Struct
@@ -12,14 +14,16 @@ from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.agent_report import Xid
 from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.labels import packed
-from gpuvigil.core.model.policy import Limit, Pool
+from gpuvigil.core.model.policy import Limit, Pool, RemediationPolicy
 from gpuvigil.core.text import clipped
 from gpuvigil.formats.plain_yaml import Lines, read_plain_yaml
 from gpuvigil.formats.slurm.host_list import expanded
 from gpuvigil.formats.text import UnreadableError
+from gpuvigil.formats.time_window import read_window
 
 VERSION = 1
 _MOST_KIB = 128
+_DEFAULT = RemediationPolicy()
 _LIMIT = r"^([0-9]{1,6}|[0-9]{1,3}(\.[0-9]{1,6})? ?%)$"
 _HOSTS = re.compile(r"[\w.:-]+")
 _PROBLEM = re.compile(r"(.*?)(?: - at `\$\.?(.*)`)?", re.DOTALL)
@@ -42,7 +46,7 @@ Budget = (
 )
 
 
-def limit_of(budget: Budget) -> Limit | None:
+def limit_of(budget: Budget, key: str = "quarantine") -> Limit | None:
     """Raises ValueError."""
     if budget is None:
         return None
@@ -50,7 +54,7 @@ def limit_of(budget: Budget) -> Limit | None:
     amount = float(text.removesuffix("%")) if re.fullmatch(_LIMIT, text) else 0
     if not amount or (text.endswith("%") and amount > 100):
         raise ValueError(
-            f"`quarantine` is {clipped(text, 20)!r}: give a number of nodes from 1, or a share "
+            f"`{key}` is {clipped(text, 20)!r}: give a number of nodes from 1, or a share "
             "up to 100%"
         )
     return Limit(amount, text.endswith("%"))
@@ -75,10 +79,41 @@ class Budgets(_Section, frozen=True):
     """Each is a number of nodes, or a share of the GPU nodes such as 10%."""
 
     quarantine: Budget = None
+    remediate: Budget = None
 
     def __post_init__(self) -> None:
-        if (limit := limit_of(self.quarantine)) and not limit.is_percent:
-            force_setattr(self, "quarantine", int(limit.amount))
+        for key in self.__struct_fields__:
+            if (limit := limit_of(getattr(self, key), key)) and not limit.is_percent:
+                force_setattr(self, key, int(limit.amount))
+
+
+class RemediationEntry(_Section, frozen=True):
+    """The limits of --remediate. With no `windows`, a remediation may begin at any time."""
+
+    per_day: Annotated[int, Meta(ge=1)] = _DEFAULT.per_day
+    per_node_per_week: Annotated[int, Meta(ge=1)] = _DEFAULT.per_node_per_week
+    running_jobs: Annotated[str, Meta(extra_json_schema={"enum": ["evict", "finish"]})] = "evict"
+    windows: Annotated[tuple[str, ...], Meta(max_length=64)] = ()
+    time_zone: str = "UTC"
+
+    def __post_init__(self) -> None:
+        if self.running_jobs not in ("evict", "finish"):
+            raise ValueError(
+                f"`running_jobs` is {clipped(self.running_jobs, 20)!r}: give evict or finish"
+            )
+        self.policy(None)
+
+    def policy(self, at_a_time: Limit | None) -> RemediationPolicy:
+        try:
+            zone = UTC if self.time_zone == "UTC" else ZoneInfo(self.time_zone)
+        except (LookupError, ValueError, OSError):
+            raise ValueError(
+                f"`time_zone` is {clipped(self.time_zone, 40)!r}: give one such as Europe/Berlin"
+            ) from None
+        counts, windows = (self.per_day, self.per_node_per_week), map(read_window, self.windows)
+        return RemediationPolicy(
+            at_a_time, *counts, self.running_jobs == "evict", (*windows,), zone
+        )
 
 
 class Match(_Section, frozen=True):
@@ -103,9 +138,10 @@ class PoolEntry(_Section, frozen=True):
 
     @property
     def pool(self) -> Pool:
-        match, limit = self.match, limit_of(self.budgets.quarantine)
+        match = self.match
+        limits = map(limit_of, (self.budgets.quarantine, self.budgets.remediate))
         labels = tuple(sorted(packed(match.labels)))
-        return Pool(self.name, labels, match.partition, _node_names(match.nodes), limit)
+        return Pool(self.name, labels, match.partition, _node_names(match.nodes), *limits)
 
 
 class CheckEntry(_Section, frozen=True):
@@ -133,6 +169,7 @@ class PolicyFile(_Section, frozen=True):
     xids: Xids = Xids()
     checks: Annotated[dict[str, CheckEntry], _CheckNames] = {}
     budgets: Budgets = Budgets()
+    remediation: RemediationEntry = RemediationEntry()
     pools: Annotated[tuple[PoolEntry, ...], Meta(max_length=256)] = ()
 
 

@@ -2,23 +2,32 @@
 
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import Http
 from gpuvigil.clients.prometheus import Prometheus
 from gpuvigil.clients.restart_command import RestartCommand
-from gpuvigil.clients.user_command import UserCommand
+from gpuvigil.clients.user_command import UserCommand, host_of
 from gpuvigil.config.fleet import Config
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.health.node_condition import NodeConditions
-from gpuvigil.core.interfaces import Isolator, LeaderElection, Restarter, Store, WorkloadSource
+from gpuvigil.core.interfaces import (
+    Isolator,
+    LeaderElection,
+    Remediator,
+    Restarter,
+    Store,
+    WorkloadSource,
+)
 from gpuvigil.core.model.events import Event
 from gpuvigil.core.model.inventory import Node
 from gpuvigil.node.agent.check_file import checked_nodes
 from gpuvigil.node.state import StateFolder
 from gpuvigil.platforms.command_isolator import CommandIsolator, RecordedMarks
+from gpuvigil.platforms.command_remediator import CommandRemediator
+from gpuvigil.platforms.plain_remediator import PlainRemediator
 from gpuvigil.storage.file_store import FileStore
 
 BackgroundTask = Callable[[], Coroutine[Any, Any, None]]
@@ -71,6 +80,8 @@ class Backend:
     reload: Callable[[], None] | None = None
     """Reads the list of nodes again, on SIGHUP."""
     workloads: WorkloadSource | None = None
+    remediator: Remediator | None = None
+    """Set only with --remediate."""
 
 
 @dataclass(frozen=True)
@@ -103,8 +114,18 @@ def backend_without_scheduler(
 ) -> Backend:
     """Return the backend of a platform that can quarantine only through the user's commands."""
     store, settings = FileStore(config.host.state_folder), config.quarantine
+    backend = Backend(platform, store, store)
+    if (steps := config.remediation).enabled:
+        if not (steps.reset_command or steps.reboot_command):
+            raise InputError(
+                "a plain host is remediated only with --reboot-command or --reset-command"
+            )
+        remediator = CommandRemediator(
+            PlainRemediator(store), steps, lambda name: host_of(nodes().get(name) or Node(name))
+        )
+        backend = replace(backend, remediator=remediator)
     if not settings.enabled:
-        return Backend(platform, store, store)
+        return backend
     if not (settings.quarantine_command and settings.release_command):
         raise InputError(
             "without a scheduler such as Kubernetes or Slurm, --quarantine needs both "
@@ -113,7 +134,7 @@ def backend_without_scheduler(
     timeout = config.repair.timeouts.step_timeout
     quarantine = UserCommand.parse("--quarantine-command", settings.quarantine_command, timeout)
     release = UserCommand.parse("--release-command", settings.release_command, timeout)
-    return Backend(platform, store, store, CommandIsolator(store, nodes, quarantine, release))
+    return replace(backend, isolator=CommandIsolator(store, nodes, quarantine, release))
 
 
 def refuse_mark_commands(config: Config, platform: str) -> None:
@@ -122,6 +143,8 @@ def refuse_mark_commands(config: Config, platform: str) -> None:
         raise InputError(
             f"--quarantine-command and --release-command are for plain hosts, not for {platform}"
         )
+    if config.remediation.drain_command:
+        raise InputError(f"--drain-command is for plain hosts, not for {platform}")
 
 
 @asynccontextmanager

@@ -73,6 +73,10 @@ class RecordedMarks(Isolator):
         await self._load()
         return self._recorded()
 
+    async def is_quarantined(self, name: str) -> bool:
+        await self._load()
+        return name in self._marks and self._marks[name].step is Step.QUARANTINED
+
     def _recorded(self) -> IsolationState:
         marked = {name: mark.faults for name, mark in self._marks.items()}
         return IsolationState(dict.fromkeys(marked, ""), marked=marked)
@@ -80,7 +84,9 @@ class RecordedMarks(Isolator):
     def marks(self) -> dict[str, list[str]]:
         return {name: [_WORDS[mark.step]] for name, mark in self._marks.items()}
 
-    async def reconcile(self, name: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
+    async def reconcile(
+        self, name: str, faults: Sequence[Fault], whole: bool = False
+    ) -> AsyncIterator[MarkChange]:
         if faults or name not in self._marks:
             return
         try:
@@ -128,7 +134,9 @@ class CommandIsolator(RecordedMarks):
         recorded = self._recorded()
         return replace(recorded, machines=dict.fromkeys((*self._nodes(), *self._marks), ""))
 
-    async def reconcile(self, name: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
+    async def reconcile(
+        self, name: str, faults: Sequence[Fault], whole: bool = False
+    ) -> AsyncIterator[MarkChange]:
         if name not in self._running and not await self._start(name, faults):
             return
         await asyncio.wait([self._running[name]], timeout=_WAIT)

@@ -16,6 +16,7 @@ from gpuvigil.core.model.events import Event, EventType
 from gpuvigil.core.model.findings import Code, Kind
 from gpuvigil.core.model.inventory import State
 from gpuvigil.core.model.ledger import Ledger, Outcome
+from gpuvigil.core.model.remediation import Step
 from gpuvigil.core.model.restart_targets import Refusal, SkipReason
 from gpuvigil.core.model.status import NodeStatus
 from gpuvigil.core.monitoring.report import Report
@@ -129,6 +130,7 @@ class WatchMetrics:
             ["node"],
             {(name,): len(it.faults) for name, it in self.ledger.quarantines.items()},
         )
+        yield from self._remediations()
         refusals = {str(why): totals.refusals[why] for why in SkipReason}
         yield _counter("refusals", "Decisions not to act on a node.", "reason", refusals)
         yield from self._for_alert_texts()
@@ -152,6 +154,26 @@ class WatchMetrics:
             ),
         ):
             yield GaugeMetricFamily(f"gpuvigil_{name}", about, value or 0)
+
+    def _remediations(self) -> Iterator[Metric]:
+        current = self.ledger.current_remediations()
+        steps = Counter(it.step for it in current.values())
+        yield _gauge(
+            "remediations",
+            "Nodes in quarantine whose remediation is at each step.",
+            ["step"],
+            {(step,): steps[step] for step in Step},
+        )
+        yield _gauge(
+            "node_remediation",
+            "1 for each node in quarantine that has a remediation, with its step.",
+            ["node", "step", "waits_for"],
+            {(name, it.step, it.wait.what): 1 for name, it in current.items()},
+        )
+        entered = {str(step): self.totals.actions[step] for step in Step}
+        yield _counter(
+            "remediation_steps", "Steps that remediations have entered.", "step", entered
+        )
 
     def _checks(self) -> Iterator[Metric]:
         nodes = self.report.nodes

@@ -10,6 +10,7 @@ from gpuvigil.core.health.fault_names import status_command
 from gpuvigil.core.model.events import Event, EventType
 from gpuvigil.core.model.findings import Code, Kind
 from gpuvigil.core.model.ledger import Outcome
+from gpuvigil.core.model.remediation import Step
 from gpuvigil.core.monitoring.remedies import step_lines
 from gpuvigil.core.text import clipped, counted
 from gpuvigil.formats.slurm.host_list import folded
@@ -17,6 +18,7 @@ from gpuvigil.formats.text import printable
 
 _LISTED_ONE_BY_ONE = 3
 _KINDS = {code.value: code.kind for code in Code}
+_ACTION_LEVELS: dict[str, int] = {Step.NEEDS_PERSON: 0, Outcome.FAILED: 1}
 _LEVELS = ("failure", "warning", "info", "success")
 # Some chats notify everyone for a plain @channel. An address such as user@cluster must stay.
 _MENTION = re.compile(r"(?<!\w)@(?=[\w&!])|@(?=(?:everyone|here|channel|all)\b)")
@@ -29,7 +31,9 @@ class Notification(Struct, frozen=True):
 
 
 def is_worth_sending(event: Event) -> bool:
-    """Return False for what the watch would do if it were allowed to."""
+    """Return False for what the watch would do if it were allowed to, and for a step's news."""
+    if event.event is EventType.WAITING:
+        return False
     return event.event is not EventType.PROPOSED or event.reason is not None
 
 
@@ -106,7 +110,7 @@ def _rank(event: Event) -> tuple[int, bool]:
     if event.event is EventType.RAISED:
         level = 0 if kind in (Kind.GPU, Kind.MONITORING) else 1
     elif event.event is EventType.ACTED:
-        level = 1 if event.action == Outcome.FAILED else 2
+        level = _ACTION_LEVELS.get(event.action or "", 2)
     else:
         level = 3 if event.event is EventType.CLEARED else 1
     return level, kind is not Kind.GPU

@@ -8,6 +8,7 @@ from gpuvigil.core.history.incident import named
 from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.inventory import State
 from gpuvigil.core.model.ledger import Attempt
+from gpuvigil.core.model.remediation import Remediation
 from gpuvigil.core.model.status import FindingStatus, NodeStatus, WatchStatus
 from gpuvigil.core.monitoring.remedies import step_lines
 from gpuvigil.core.overview import Overview
@@ -63,6 +64,7 @@ def _head(overview: Overview) -> Iterator[str]:
     if overview.is_stale:
         yield f"OLD DATA: no watch has written for {age}. Start it again."
     flags = ["--repair"] * watch.repair + ["--quarantine"] * watch.quarantine
+    flags += ["--remediate"] * watch.remediate
     source = f"a watch with {' and '.join(flags)}" if flags else "a watch that changes nothing"
     yield f"{_node_counts(watch)}. From {source}, {age} ago."
     for budget in watch.budgets if watch.quarantine else ():
@@ -118,10 +120,17 @@ def _node(
         yield f"  left alone: {overview.left_alone[node.name]}"
     elif node.refusal not in ("", "faulty"):
         yield f"  not changed ({node.refusal}): {node.refusal_detail}"
+    yield from _remediation(overview.remediations.get(node.name), stamp)
     if step := overview.next_step(node)[0]:
         yield from _remedy("  next: ", step)
     elif node.state in (State.FAULTY, State.BLIND, State.UNKNOWN):
         yield "  next: see its findings in the watch's report, or audit this node"
+
+
+def _remediation(it: Remediation | None, stamp: Stamps) -> Iterator[str]:
+    if it:
+        yield f"  remediation: {it.step} since {stamp(it.since)}"
+        yield from [f"    {it.wait.detail}"] if it.wait.detail else ()
 
 
 def _affected(node: NodeStatus) -> Iterator[str]:

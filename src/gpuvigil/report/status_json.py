@@ -5,7 +5,8 @@ import json
 import msgspec
 
 from gpuvigil.core.model.agent_report import Fault
-from gpuvigil.core.model.ledger import Attempt
+from gpuvigil.core.model.ledger import Actor, Attempt
+from gpuvigil.core.model.remediation import Remediation, Step
 from gpuvigil.core.model.status import FaultStatus, NodeStatus
 from gpuvigil.core.overview import Overview
 from gpuvigil.report.history.data import workload_fields
@@ -28,6 +29,7 @@ def status_json(overview: Overview, stamp: Stamps, node: str | None) -> str:
             "stale": overview.is_stale,
             "repair": watch.repair,
             "quarantine": watch.quarantine,
+            "remediate": watch.remediate,
             "budgets": msgspec.to_builtins(watch.budgets),
             "findings": msgspec.to_builtins(watch.findings),
             "history_error": watch.history_error or None,
@@ -46,6 +48,9 @@ def status_json(overview: Overview, stamp: Stamps, node: str | None) -> str:
         "left_alone": {
             name: it for name, it in overview.left_alone.items() if node in (None, name)
         },
+        "remediations": [
+            _remediation(it, stamp) for it in ledger.remediations if node in (None, it.node)
+        ],
         "attempts": [_attempt(it, stamp) for it in ledger.attempts if node in (None, it.node)],
     }
     return json.dumps(document, indent=2) + "\n"
@@ -73,6 +78,21 @@ def _node(overview: Overview, node: NodeStatus) -> dict[str, object]:
         "refusal": node.refusal or None,
         "next_step": step or None,
         "next_command": command,
+    }
+
+
+def _remediation(it: Remediation, stamp: Stamps) -> dict[str, object]:
+    is_open = it.is_running or it.step is Step.WAITING
+    return {
+        "node": it.node,
+        "gpu": it.gpu or None,
+        "code": it.code,
+        "step": it.step,
+        "since": stamp(it.since),
+        "deadline": stamp(it.deadline) if is_open else None,
+        "waits_for": (it.wait.what or None) if is_open else None,
+        "detail": it.wait.detail,
+        "by": Actor.PERSON if it.by_person else Actor.WATCH,
     }
 
 

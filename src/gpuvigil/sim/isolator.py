@@ -24,7 +24,9 @@ class SimIsolator(Isolator):
     def holds_whole(self, node: str) -> bool:
         return False
 
-    async def reconcile(self, node: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
+    async def reconcile(
+        self, node: str, faults: Sequence[Fault], whole: bool = False
+    ) -> AsyncIterator[MarkChange]:
         before = self.tainted.get(node, {})
         after = self.tainted[node] = {fault.device_key: fault for fault in faults}
         for device_key in after.keys() - before.keys():

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuvigil.core.model.ledger import DAY, VERSION, WEEK, Ledger
+from gpuvigil.core.model.remediation import Step
 from gpuvigil.formats.text import BLANKS, UnreadableError
 
 # A ConfigMap holds 1 MiB.
@@ -31,7 +32,7 @@ def read_ledger(text: str | None) -> Ledger:
             raise UnreadableError(
                 f"it has version {version}, and this release reads 1 to {VERSION}"
             )
-        # Version 2 only adds quarantines, and version 3 failed and accepted checks. They have their
+        # Version 2 only adds quarantines, and version 3 checks and remediations. They have their
         # own numbers so that an older release does not drop them.
         ledger = replace(msgspec.json.decode(text, type=Ledger), version=VERSION)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -61,8 +62,17 @@ def write_ledger(ledger: Ledger, now: float) -> str:
         for gpu, times in ledger.quarantine_times.items()
         if max(times, default=0) > now - WEEK
     }
+    remediations = tuple(
+        it
+        for it in ledger.remediations
+        if it.step is not Step.DONE or it.node in ledger.quarantines or it.since > now - WEEK
+    )
     ledger = replace(
-        ledger, attempts=tuple(attempts), released=released, quarantine_times=quarantine_times
+        ledger,
+        attempts=tuple(attempts),
+        released=released,
+        quarantine_times=quarantine_times,
+        remediations=remediations,
     )
     excess = len(msgspec.json.encode(ledger)) - MAX_BYTES
     for position, attempt in enumerate(attempts):

@@ -41,6 +41,9 @@ groups:
         expr: >-
           max by (node) (max_over_time(gpuvigil_node_quarantined[2m]))
           unless on (node) gpuvigil_node_refused{reason="no-access"}
+          unless on (node) (
+          max_over_time(gpuvigil_node_remediation{step!~"waiting|needs-person"}[3m])
+          unless on (node) gpuvigil_node_remediation{step="needs-person"})
         labels: {severity: warning}
         annotations:
           summary: >-
@@ -50,6 +53,28 @@ groups:
           description: *faults
           runbook: docs/alerts.md#gpuvigilgpuquarantined
           runbook_url: '{{ range query "gpuvigil:runbook" }}{{ .Labels.runbook_url }}#gpuvigilgpuquarantined{{ end }}'
+
+      - alert: GpuvigilNeedsPerson
+        expr: max by (node, waits_for) (gpuvigil_node_remediation{step="needs-person"})
+        labels: {severity: warning}
+        annotations:
+          summary: "The remediation of {{ $labels.node }} has stopped ({{ $labels.waits_for }}), and needs a person"
+          description: &remediation "Run gpuvigil status {{ $labels.node }} for the cause and the next step."
+          runbook: docs/alerts.md#gpuvigilneedsperson
+          runbook_url: '{{ range query "gpuvigil:runbook" }}{{ .Labels.runbook_url }}#gpuvigilneedsperson{{ end }}'
+
+      - alert: GpuvigilRemediationSlow
+        expr: max by (node, step) (gpuvigil_node_remediation{step!~"done|needs-person"})
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            The remediation of {{ $labels.node }} has been {{ $labels.step }} for an hour{{
+            with printf "gpuvigil_node_remediation{node=%q}" $labels.node | query }}, and waits for:
+            {{ first . | label "waits_for" }}{{ end }}
+          description: *remediation
+          runbook: docs/alerts.md#gpuvigilremediationslow
+          runbook_url: '{{ range query "gpuvigil:runbook" }}{{ .Labels.runbook_url }}#gpuvigilremediationslow{{ end }}'
 
       - alert: GpuvigilGpuDegraded
         expr: max by (node) (max_over_time(gpuvigil_node_check{severity="degraded", UUID!=""}[2m]))

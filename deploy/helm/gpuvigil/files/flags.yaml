@@ -17,19 +17,20 @@ agent: >-
   -m -n -o -p -r -s -x
 watch: >-
   --agent-port --bearer-token-file --ca-file --client-cert --client-key --collect-interval
-  --concurrency --context --error-window --expect-gpus --expect-total --exporter-port
-  --exporter-selector --exporter-unit --exporter-url --grace --history-token-file --hold --host-root
-  --hostengine-port --hostengine-unit --insecure --interval --key-file --kubeconfig --lease-duration
-  --link-grace --list-bearer-token-file --list-ca-file --list-client-cert --list-client-key
-  --list-insecure --list-password-file --list-tls-server-name --list-username --listen
-  --max-attempts --max-concurrent-percent --max-per-hour --max-quarantine-percent --memory-ceiling
-  --namespace --node --notify --notify-file --outage-percent --password-file --platform --policy
-  --prometheus --prometheus-bearer-token-file --prometheus-ca-file --prometheus-client-cert
-  --prometheus-client-key --prometheus-insecure --prometheus-max-age --prometheus-password-file
-  --prometheus-tenant --prometheus-tenant-header --prometheus-tls-server-name --prometheus-username
-  --quarantine --quarantine-command --release-command --repair --resolv-conf --restart-command
-  --runbook-url --selector --state-dir --step-timeout --timeout --tls-server-name --use-proxy
-  --username --via -l -n
+  --concurrency --context --drain-command --drain-timeout --error-window --expect-gpus
+  --expect-total --exporter-port --exporter-selector --exporter-unit --exporter-url --grace
+  --history-token-file --hold --host-root --hostengine-port --hostengine-unit --insecure --interval
+  --key-file --kubeconfig --lease-duration --link-grace --list-bearer-token-file --list-ca-file
+  --list-client-cert --list-client-key --list-insecure --list-password-file --list-tls-server-name
+  --list-username --listen --max-attempts --max-concurrent-percent --max-per-hour
+  --max-quarantine-percent --memory-ceiling --namespace --node --notify --notify-file
+  --outage-percent --password-file --platform --policy --prometheus --prometheus-bearer-token-file
+  --prometheus-ca-file --prometheus-client-cert --prometheus-client-key --prometheus-insecure
+  --prometheus-max-age --prometheus-password-file --prometheus-tenant --prometheus-tenant-header
+  --prometheus-tls-server-name --prometheus-username --quarantine --quarantine-command
+  --reboot-command --reboot-timeout --release-command --remediate --repair --reset-command
+  --reset-timeout --resolv-conf --restart-command --runbook-url --selector --state-dir
+  --step-timeout --test-command --timeout --tls-server-name --use-proxy --username --via -l -n
 webhook: >-
   --also-gate --give-way-after --image --image-pull-policy --image-pull-secret --listen
   --tls-cert-file --tls-key-file

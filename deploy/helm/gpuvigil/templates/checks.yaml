@@ -2,6 +2,12 @@
 {{- if and .quarantine.enabled (not .agent.enabled) }}
 {{- fail "quarantine.enabled needs agent.enabled: it acts on the faults that the agent reports" }}
 {{- end }}
+{{- if and (.remediate).enabled (not .quarantine.enabled) }}
+{{- fail "remediate.enabled needs quarantine.enabled" }}
+{{- end }}
+{{- if and (.remediate).enabled (not .admissionPolicies) }}
+{{- fail "remediate.enabled needs admissionPolicies: else the watch's token could run any privileged Job" }}
+{{- end }}
 {{- if and .agent.asExporter (not .agent.enabled) }}
 {{- fail "agent.asExporter needs agent.enabled" }}
 {{- end }}

@@ -96,6 +96,41 @@ validations:
     expression: object == null || object.spec.taint.effect in ["NoSchedule", "None"]
 {{- end }}
 
+{{- define "gpuvigil.policy.jobs" }}
+matchConstraints:
+  resourceRules:
+    - {apiGroups: [batch], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [jobs]}
+variables:
+  - {name: pod, expression: dyn(object.spec.template.spec)}
+  - {name: kind, expression: 'object.spec.template.metadata.?labels[?"app.kubernetes.io/component"].orValue("")'}
+validations:
+  - reason: Forbidden
+    message: gpuvigil may run only one reboot pod or one test pod, on a node that it names
+    expression: >-
+      variables.kind in ["reboot", "test"] && "nodeName" in variables.pod &&
+      object.spec.parallelism == 1 && object.spec.completions == 1 &&
+      object.spec.template.metadata.?annotations.orValue({}).all(key, key == "gpuvigil/boot")
+  {{- range list "reboot" "test" }}
+  {{- $pod := include "gpuvigil.jobPod" (list $ .) | fromYaml }}
+  - reason: Forbidden
+    message: the pod of a {{ . }} must be exactly that of the PodTemplate gpuvigil-{{ . }}
+    expression: {{ printf "variables.kind != %q || (%s)" . (include "gpuvigil.equals" (list "variables.pod" $pod "nodeName")) | toJson }}
+  {{- end }}
+{{- end }}
+
+{{/* An Eviction does not say which node its pod is on, so no policy can limit that. */}}
+{{- define "gpuvigil.policy.evictions" }}
+matchConstraints:
+  resourceRules:
+    - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods/eviction]}
+validations:
+  - reason: Forbidden
+    message: gpuvigil may evict a pod only by its UID, and with its own grace period
+    expression: >-
+      dyn(object).?deleteOptions.?preconditions.?uid.hasValue() &&
+      dyn(object).deleteOptions.all(key, key in ["preconditions", "dryRun", "apiVersion", "kind"])
+{{- end }}
+
 {{- $held := dict "watch" (list) }}
 {{- if include "gpuvigil.hasUninstallJob" . }}
 {{- $_ := set $held "uninstall" (list "nodes" "taints") }}
@@ -108,6 +143,9 @@ validations:
 {{- end }}
 {{- if .Values.quarantine.enabled }}
 {{- $_ := set $held "watch" (append $held.watch "taints") }}
+{{- end }}
+{{- if (.Values.remediate).enabled }}
+{{- $_ := set $held "watch" (concat $held.watch (list "jobs" "evictions")) }}
 {{- end }}
 
 {{- if .Values.admissionPolicies }}

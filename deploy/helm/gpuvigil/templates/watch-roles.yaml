@@ -28,6 +28,14 @@
 - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
 - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpuvigil], verbs: [get, update]}
 {{- end }}
+{{- if (.Values.remediate).enabled }}
+- {apiGroups: [""], resources: [podtemplates], resourceNames: [gpuvigil-reboot, gpuvigil-test], verbs: [get]}
+- {apiGroups: [batch], resources: [jobs], verbs: [get, create, delete]}
+{{- end }}
+{{- end }}
+
+{{- define "gpuvigil.rules.evictions" }}
+- {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 {{- end }}
 
 {{- define "gpuvigil.rules.events" }}
@@ -46,6 +54,9 @@ metadata: {{- include "gpuvigil.metadata" $it | nindent 2 }}
   "ledger" (list .Release.Namespace)
   "events" (list (ternary "" "default" .Values.watch.podEvents))
 }}
+{{- if (.Values.remediate).enabled }}
+{{- $_ := set $scopes "evictions" (.Values.remediate.namespaces | default (list "")) }}
+{{- end }}
 {{- range $rules, $namespaces := $scopes }}
 {{- range $namespace := $namespaces }}
 {{- include "gpuvigil.grant" (dict "for" $it "rules" $rules "namespace" $namespace) }}

@@ -1,5 +1,10 @@
 {{- $it := list . "watch" }}
-{{- $watch := .Values.watch }}
+{{- $watch := deepCopy .Values.watch }}
+{{- if (.Values.remediate).enabled }}
+{{- /* If the only node that is left has our cordon, a new watch must still start, to remove it. */}}
+{{- $cordon := dict "key" "node.kubernetes.io/unschedulable" "operator" "Exists" "effect" "NoSchedule" }}
+{{- $_ := set $watch "tolerations" (append (default list $watch.tolerations) $cordon) }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "gpuvigil.metadata" $it | nindent 2 }}
@@ -31,6 +36,9 @@ spec:
             {{- end }}
             {{- if .Values.quarantine.enabled }}
             - --quarantine
+            {{- end }}
+            {{- if (.Values.remediate).enabled }}
+            - --remediate
             {{- end }}
             {{- if $watch.tokenSecret }}
             - --history-token-file=/etc/gpuvigil-token/token

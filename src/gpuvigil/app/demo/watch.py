@@ -1,4 +1,4 @@
-"""Shows a repair, a quarantine and their history on the simulated fleet, as part of the demo."""
+"""Shows a repair, a remediation and their history on the simulated fleet, as part of the demo."""
 
 import asyncio
 import time
@@ -14,6 +14,7 @@ from gpuvigil.config.repair import RepairConfig
 from gpuvigil.core.history.query import Question
 from gpuvigil.core.model.events import Emit, Event
 from gpuvigil.core.model.ledger import Outcome
+from gpuvigil.core.model.remediation import Step, Wait
 from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.remediation.quarantine import QuarantineConfig
 from gpuvigil.core.remediation.repair_steps import RepairTimeouts
@@ -22,6 +23,7 @@ from gpuvigil.report.history.table import history_table
 from gpuvigil.sim.demo import BLIND_HOSTENGINE, BREAKING, COLLECT_INTERVAL
 from gpuvigil.sim.isolator import SimIsolator
 from gpuvigil.sim.platform import MemoryStore, SimPlatform
+from gpuvigil.sim.remediator import SimRemediator
 from gpuvigil.sim.workloads import SimWorkloads
 
 TIMEOUTS = RepairTimeouts(step_timeout=20, grace=5)
@@ -39,7 +41,7 @@ async def show_repair(platform: SimPlatform, store: MemoryStore) -> bool:
 
 
 async def show_quarantine(platform: SimPlatform, store: MemoryStore) -> bool:
-    click.echo(f"\nNow `gpuvigil watch --quarantine --node {BREAKING}`, which has an agent:\n")
+    click.echo(f"\nNow `gpuvigil watch --quarantine --remediate --node {BREAKING}`:\n")
     agent, isolator = platform.agents[BREAKING], SimIsolator(platform.by_name)
     harmed, broken = agent.host.gpus[2], agent.host.gpus[5]
     async with _watching(platform, store, BREAKING, isolator) as actions:
@@ -52,10 +54,10 @@ async def show_quarantine(platform: SimPlatform, store: MemoryStore) -> bool:
             "",
             f"keeps work off {', '.join(tainted[BREAKING])} alone: XID 43 is ignored",
         )
-        _show("a person", "", "reboots the node")
-        agent.reboot()
-        await actions.get()
-    return tainted == {BREAKING: [broken.pci]} and not isolator.marks()
+        steps = [await actions.get()]
+        while steps[-1] not in ("untaint", Step.NEEDS_PERSON):
+            steps.append(await actions.get())
+    return tainted == {BREAKING: [broken.pci]} and Step.DONE in steps and not isolator.marks()
 
 
 async def show_history(store: MemoryStore, since: float) -> bool:
@@ -112,7 +114,12 @@ def _watch_app(
         repair=RepairConfig(enabled=bool(only), timeouts=TIMEOUTS),
         quarantine=QuarantineConfig(_HOLD),
     )
-    backend = Backend(platform, store, store, isolator, workloads=SimWorkloads(platform.by_name))
+    obstacles = {} if only else {BREAKING: Wait("maintenance", "the demo keeps it broken")}
+    remediator, workloads = (
+        SimRemediator(platform.agents, obstacles=obstacles),
+        SimWorkloads(platform.by_name),
+    )
+    backend = Backend(platform, store, store, isolator, workloads=workloads, remediator=remediator)
     return WatchApp(backend, config, on_event)
 
 

@@ -9,7 +9,7 @@ from gpuvigil.core.checks.judgement import Judgement
 from gpuvigil.core.checks.registry import CHECKS
 from gpuvigil.core.health.check_faults import counts_as_fault
 from gpuvigil.core.health.fault_names import described, release_command, with_names
-from gpuvigil.core.health.fixes import Fix, fix_for_xid, is_harmless_by
+from gpuvigil.core.health.fixes import Fix, fix_for_xid, is_harmless_by, needs_reboot
 from gpuvigil.core.health.gpu_count import NO_DRIVER, TOO_FEW
 from gpuvigil.core.health.recovery import OFF_THE_BUS, REBOOTED
 from gpuvigil.core.health.xid_policy import XidPolicy
@@ -119,7 +119,7 @@ def short_fix(fault: Fault, policy: XidPolicy) -> str:
         return check.fix
     if _survived_a_reboot(fault):
         return "power cycle the node; if that does not help, have the GPU replaced"
-    return Fix.REBOOT.value if _needs_reboot(fault) else fix_for_xid(fault.xid, policy)[1]
+    return Fix.REBOOT.value if needs_reboot(fault) else fix_for_xid(fault.xid, policy)[1]
 
 
 def _steps_for(fault: Fault, runbook: Runbook, policy: XidPolicy) -> str:
@@ -133,7 +133,7 @@ def _steps_for(fault: Fault, runbook: Runbook, policy: XidPolicy) -> str:
             runbook, "Reboot the node. Nothing else ends a process that is stuck in the driver."
         )
     fix, advice = fix_for_xid(OFF_THE_BUS if fault.code is Code.GPU_LOST else fault.xid, policy)
-    if fix is Fix.RESET and _needs_reboot(fault):
+    if fix is Fix.RESET and needs_reboot(fault):
         return remedies.reboot(runbook, "Reboot the node.")
     lead = f"{advice[0].upper()}{advice[1:]}."
     if fix is Fix.REBOOT:
@@ -148,7 +148,7 @@ def _how_it_ends(fault: Fault, policy: XidPolicy, release: str) -> str:
         when = f"the check {fault.check} passes again"
     elif _survived_a_reboot(fault):
         when = "the GPU is healthy again"
-    elif _needs_reboot(fault) or fix_for_xid(fault.xid, policy)[0] is Fix.REBOOT:
+    elif needs_reboot(fault) or fix_for_xid(fault.xid, policy)[0] is Fix.REBOOT:
         when = "the GPU is healthy after the reboot"
     else:
         return (
@@ -160,9 +160,3 @@ def _how_it_ends(fault: Fault, policy: XidPolicy, release: str) -> str:
 
 def _survived_a_reboot(fault: Fault) -> bool:
     return fault.after_reboot or fault.recovery_evidence == REBOOTED
-
-
-def _needs_reboot(fault: Fault) -> bool:
-    """Whether a reset cannot be enough, whatever the XID."""
-    is_asked = fault.detail.startswith("the driver asks for a reboot")
-    return is_asked or not fault.device_key or fault.code is not Code.XID

@@ -29,3 +29,7 @@ def release_command(node: str, fault: Fault | None, flags: Iterable[str] = ()) -
 
 def status_command(node: str | None, flags: Iterable[str]) -> str:
     return shlex.join(filter(None, ("gpuvigil", "status", node, *flags)))
+
+
+def bundle_command(node: str, flags: Iterable[str]) -> str:
+    return shlex.join(("gpuvigil", "bundle", node, "-o", "ticket.tar.gz", *flags))

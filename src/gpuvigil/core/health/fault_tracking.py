@@ -76,10 +76,19 @@ class FaultObservation(Struct, frozen=True):
         return knows and (self.trusted or not tracked.trusted)
 
 
-def observation_of(received: ReceivedReport, node: Node) -> FaultObservation:
+def observation_of(
+    received: ReceivedReport, node: Node, reset: Collection[str] = ()
+) -> FaultObservation:
+    """`reset` has the ids of the faults whose GPU was reset."""
     report = received.report
     hardware = HardwareState(report.gpus, report.boot, report.driver.load)
-    faults = tuple(with_names(fault, report, node) for fault in report.faults)
+    named = (with_names(fault, report, node) for fault in report.faults)
+    faults = tuple(
+        replace(it, recovery_evidence=it.recovery_evidence or "the GPU was reset", recovered=True)
+        if it.id in reset and is_healthy(it, hardware)
+        else it
+        for it in named
+    )
     return FaultObservation(faults, hardware, received.trusted)
 
 

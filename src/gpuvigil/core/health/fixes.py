@@ -29,6 +29,17 @@ def fix_for_xid(xid: int | None, policy: XidPolicy) -> tuple[Fix, str]:
     return fix, f"{fix}; if it happens again, {later}" if later else fix.value
 
 
+def needs_reboot(fault: Fault) -> bool:
+    """Whether a reset cannot be enough, whatever the XID."""
+    is_asked = fault.detail.startswith("the driver asks for a reboot")
+    return is_asked or not fault.device_key or fault.code is not Code.XID
+
+
+def reset_can_help(fault: Fault, policy: XidPolicy) -> bool:
+    xids = (fault.xid, *(it.xid for it in fault.other_xids))
+    return not needs_reboot(fault) and all(fix_for_xid(it, policy)[0] is Fix.RESET for it in xids)
+
+
 def is_harmless_by(policy: XidPolicy, fault: Fault) -> bool:
     """Return whether the policy lists every XID of this fault as harmless.
 

@@ -41,6 +41,7 @@ class NodeFaults:
         self._hold = hold
         self._held: Quarantine | None = None
         self._closed: tuple[str, ...] = ()
+        self._reset: tuple[str, ...] = ()
 
     def holds(self, device_key: str) -> bool:
         return self._held is not None and self._held.holds(device_key)
@@ -94,6 +95,7 @@ class NodeFaults:
         held = ledger.quarantines.get(self._name)
         self._held = held if held and held.machine == machine else None
         self._closed = ledger.closed.get(self._name, ())
+        self._reset = ledger.reset.get(self._name, ())
         faults = self._held.faults if self._held else ()
         self.tracked_faults = fault_tracking.with_ledger(
             self.tracked_faults, faults, self._closed, now
@@ -127,7 +129,7 @@ class NodeFaults:
     ) -> None:
         observation = _NO_REPORT
         if isinstance(agent_answer, ReceivedReport):
-            observation = fault_tracking.observation_of(agent_answer, node)
+            observation = fault_tracking.observation_of(agent_answer, node, self._reset)
             self._report = agent_answer.report
             standing = (it for it in observation.faults if not it.recovered)
             self._reported = tuple(it for it in standing if counts_as_fault(it, judgement))

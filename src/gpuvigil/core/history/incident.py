@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.findings import Kind
 from gpuvigil.core.model.gpu_name import GpuName
+from gpuvigil.core.model.remediation import Step
 
 FAULT, DEGRADED = Kind.GPU.value, Severity.DEGRADED.value
 HARDWARE = (FAULT, DEGRADED)
@@ -116,4 +117,8 @@ class Incident(Struct, frozen=True, omit_defaults=True):
     def redacted(self) -> "Incident":
         """Return it without what only an administrator may see."""
         gpu = replace(self.gpu, serial="")
-        return replace(self, gpu=gpu, workloads=None, process="", kernel_lines=())
+        # What a remediation has waited for can be a workload.
+        actions = tuple(
+            replace(it, detail="") if it.action == Step.NEEDS_PERSON else it for it in self.actions
+        )
+        return replace(self, gpu=gpu, actions=actions, workloads=None, process="", kernel_lines=())

@@ -16,6 +16,7 @@ class EventType(StrEnum):
     PROPOSED = "proposed"
     REMOVED = "removed"
     AFFECTED = "affected"
+    WAITING = "waiting"
 
 
 class Event(Struct, frozen=True, omit_defaults=True):
@@ -25,7 +26,7 @@ class Event(Struct, frozen=True, omit_defaults=True):
     code: str
     detail: str
     action: str | None = None
-    """With `acted`: restart-hostengine, restart-exporter, cured, failed or stopped."""
+    """With `acted`: a restart or its outcome, a change of a mark, or a remediation's step."""
     reason: str | None = None
     """With `refused` and `proposed`."""
     remedy: str | None = None

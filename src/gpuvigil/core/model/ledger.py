@@ -1,4 +1,4 @@
-"""The ledger: each node's GPU count, repairs and quarantines, kept across restarts.
+"""The ledger: each node's GPU count, repairs, quarantines and remediations, kept across restarts.
 
 These types are a stored format. A change needs a new VERSION and a migration, unless it adds a
 field that an older release can drop without harm.
@@ -14,6 +14,7 @@ from gpuvigil.core.health.page_faults import closing_ids
 from gpuvigil.core.model.agent_report import Fault
 from gpuvigil.core.model.check_report import result_id_of
 from gpuvigil.core.model.inventory import Node
+from gpuvigil.core.model.remediation import Remediation
 from gpuvigil.core.model.restart_targets import Component
 
 VERSION = 3
@@ -126,6 +127,18 @@ class Ledger(Struct, frozen=True, rename={"known_issues": "scars", "quarantine_t
     """The measured collect interval of each exporter that is slower than its setting."""
     accepted: dict[str, tuple[str, ...]] = {}
     """The ids of the check results that a `release` has accepted, until their checks pass."""
+    remediations: tuple[Remediation, ...] = ()
+    """Oldest first."""
+    reset: dict[str, tuple[str, ...]] = {}
+    """The ids of each node's faults whose GPU we have reset. Its agent cannot see a reset."""
+
+    def current_remediations(self) -> dict[str, Remediation]:
+        """Return the latest one of each node that is still in the quarantine that it is about."""
+        return {
+            it.node: it
+            for it in self.remediations
+            if (held := self.quarantines.get(it.node)) and held.since <= it.created
+        }
 
     def held(self, node: str) -> tuple[Fault, ...]:
         return self.quarantines[node].faults if node in self.quarantines else ()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from datetime import UTC, tzinfo
 
 from msgspec import Struct
 
@@ -9,6 +10,7 @@ from gpuvigil.core.health.xid_policy import XidPolicy
 from gpuvigil.core.model.check_report import Severity
 from gpuvigil.core.model.inventory import Node
 from gpuvigil.core.model.labels import Labels
+from gpuvigil.core.model.time_window import TimeWindow
 
 
 class Limit(Struct, frozen=True):
@@ -36,6 +38,7 @@ class Pool(Struct, frozen=True):
     partition: str = ""
     nodes: frozenset[str] = frozenset()
     quarantine: Limit | None = None
+    remediate: Limit | None = None
 
     def has(self, node: Node) -> bool:
         return (
@@ -45,12 +48,23 @@ class Pool(Struct, frozen=True):
         )
 
 
+class RemediationPolicy(Struct, frozen=True):
+    at_a_time: Limit | None = None
+    """For the whole fleet. Without it, each pool and all other nodes have one."""
+    per_day: int = 10
+    per_node_per_week: int = 2
+    evicts_jobs: bool = True
+    windows: tuple[TimeWindow, ...] = ()
+    time_zone: tzinfo = UTC
+
+
 class Policy(Struct, frozen=True):
     xids: XidPolicy
     quarantine: Limit = DEFAULT_QUARANTINE
     pools: tuple[Pool, ...] = ()
     checks: Mapping[str, Severity] = {}
     """The severities that differ from the default."""
+    remediation: RemediationPolicy = RemediationPolicy()
 
     def pool_of(self, node: Node) -> Pool | None:
         return next((pool for pool in self.pools if pool.has(node)), None)

@@ -82,6 +82,7 @@ class WatchStatus(Struct, frozen=True):
     others: dict[str, tuple[str, ...]]
     """The names of all other nodes, by state."""
     history_error: str = ""
+    remediate: bool = False
 
     @property
     def names(self) -> set[str]:

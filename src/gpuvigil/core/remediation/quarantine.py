@@ -95,10 +95,13 @@ def plan_quarantine(
     present = {
         name: it.values() for name, it in tracked_faults.items() if name in isolation.machines
     }
+    kept_out = {name for name, it in ledger.current_remediations().items() if it.keeps_out}
     for name, of_node in present.items():
         for tracked in of_node:
             if tracked.acknowledged or (
-                name not in isolation.blockers and _is_due(ledger, name, tracked, rules.hold)
+                name not in isolation.blockers
+                and name not in kept_out
+                and _is_due(ledger, name, tracked, rules.hold)
             ):
                 ledger = with_closed(ledger, name, [tracked.fault])
     ledger = with_marks_closed(before, ledger, isolation)
@@ -224,6 +227,7 @@ def _without_departed(ledger: Ledger, isolation: IsolationState) -> Ledger:
             for name, ids in ledger.closed.items()
             if name in here
         },
+        reset={name: ids for name, ids in ledger.reset.items() if name in here},
     )
 
 

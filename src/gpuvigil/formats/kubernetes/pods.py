@@ -64,6 +64,17 @@ class ClaimName(ApiObject, frozen=True):
     resource_claim_name: str = ""
 
 
+class Toleration(ApiObject, frozen=True):
+    key: str = ""
+    operator: str = ""
+    effect: str = ""
+
+    def tolerates(self, key: str) -> bool:
+        """For a NoSchedule taint with no value."""
+        is_any = not self.key and self.operator == "Exists"
+        return (is_any or self.key == key) and self.effect in ("", "NoSchedule")
+
+
 class PodSpec(ApiObject, frozen=True):
     containers: tuple[Container, ...]
     init_containers: tuple[InitContainer, ...] = ()
@@ -74,6 +85,8 @@ class PodSpec(ApiObject, frozen=True):
     runtime_class_name: str = ""
     security_context: dict[str, Any] = {}
     resource_claims: tuple[ClaimName, ...] = ()
+    restart_policy: str = "Always"
+    tolerations: tuple[Toleration, ...] = ()
 
 
 class Running(ApiObject, frozen=True):
@@ -121,6 +134,15 @@ class PodObject(ApiObject, frozen=True):
     metadata: Metadata
     spec: PodSpec
     status: PodStatus = PodStatus()
+
+    @property
+    def has_a_gpu_limit(self) -> bool:
+        limits = (it.resources.get("limits") or {} for it in self.spec.containers)
+        return any(
+            name.startswith(("nvidia.com/gpu", "nvidia.com/mig-")) and str(count) != "0"
+            for each in limits
+            for name, count in each.items()
+        )
 
     @property
     def claim_names(self) -> list[str]:

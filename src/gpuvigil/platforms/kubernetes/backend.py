@@ -6,11 +6,15 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 
+from msgspec import structs
+
 from gpuvigil.clients.http import open_http
 from gpuvigil.config.fleet import Config, KubernetesConfig
 from gpuvigil.core.errors import InputError
+from gpuvigil.core.interfaces import Remediator
 from gpuvigil.core.model.restart_targets import Role
 from gpuvigil.platforms.backend import Backend, Clients, SavedState, refuse_mark_commands
+from gpuvigil.platforms.command_remediator import CommandRemediator
 from gpuvigil.platforms.kubernetes.actions.condition_publisher import ConditionPublisher
 from gpuvigil.platforms.kubernetes.actions.conditions import withdraw
 from gpuvigil.platforms.kubernetes.actions.device_snapshot import listed_snapshot
@@ -28,6 +32,8 @@ from gpuvigil.platforms.kubernetes.client.kubeconfig import (
 from gpuvigil.platforms.kubernetes.discovery.cluster import KubernetesCluster
 from gpuvigil.platforms.kubernetes.discovery.inventory import InventoryOptions
 from gpuvigil.platforms.kubernetes.discovery.pod_client import PodClient
+from gpuvigil.platforms.kubernetes.remediation.jobs import REBOOT, TEST
+from gpuvigil.platforms.kubernetes.remediation.remediator import KubernetesRemediator
 from gpuvigil.platforms.kubernetes.state.lease import Lease
 from gpuvigil.platforms.kubernetes.state.store import ConfigMapStore, ledger_namespace
 from gpuvigil.platforms.kubernetes.workloads import KubernetesWorkloads
@@ -50,15 +56,23 @@ def detect(config: Config, environ: Mapping[str, str]) -> bool:
 @asynccontextmanager
 async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backend]:
     refuse_mark_commands(config, "Kubernetes")
+    if config.command in ("bundle", "remediate"):
+        config = await _with_ledgers_namespace(config)
     async with open_cluster(config, clients) as cluster:
         api, settings = cluster.api, config.platform.kubernetes
         namespace = settings.namespace
-        if config.command in ("repair", "bundle"):
+        if config.command == "repair":
             namespace = namespace or await ledger_namespace(api)
         namespace = namespace or cluster.home
         lease = Lease(api, namespace, settings.lease_duration)
         events = NodeEvents(api, cluster.uid_of)
         backend = Backend(cluster, ConfigMapStore(api, namespace), lease, events=events)
+        if config.remediation.enabled:
+            backend = replace(backend, remediator=_remediator(cluster, namespace, config))
+        if config.command == "remediate":
+            rules = RulesApi(api)
+            isolator = KubernetesIsolator(api, rules, partial(listed_snapshot, api, rules))
+            backend = replace(backend, isolator=isolator)
         if config.command != "watch":
             yield backend
             return
@@ -81,6 +95,23 @@ async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backen
             conditions=ConditionPublisher(api, rules, snapshot, not config.platform.is_narrowed),
             tasks=[*tasks, informer.run],
         )
+
+
+async def _with_ledgers_namespace(config: Config) -> Config:
+    """Only the agents in that namespace are trusted."""
+    settings = config.platform.kubernetes
+    if settings.namespace:
+        return config
+    async with open_api(settings) as (api, _):
+        settings = structs.replace(settings, namespace=await ledger_namespace(api))
+    return structs.replace(config, platform=structs.replace(config.platform, kubernetes=settings))
+
+
+def _remediator(cluster: KubernetesCluster, namespace: str, config: Config) -> Remediator:
+    steps = config.remediation
+    commands = {REBOOT: steps.reboot_command, TEST: steps.test_command}
+    kinds = [kind for kind, command in commands.items() if not command]
+    return CommandRemediator(KubernetesRemediator(cluster.api, namespace, kinds), steps, str)
 
 
 @asynccontextmanager

@@ -16,7 +16,6 @@ from gpuvigil.platforms.kubernetes.discovery.slices import DRIVER
 
 log = logging.getLogger(__name__)
 
-_GPU_RESOURCES = ("nvidia.com/gpu", "nvidia.com/mig-")
 # A container's end has whole seconds, and comes from the node's clock.
 _CLOCK_SLACK = 5.0
 _ON_THE_GPU = "A GPU that this pod uses has failed. The cause is the node's hardware or driver"
@@ -77,7 +76,7 @@ class KubernetesWorkloads:
     ) -> ScheduledWorkload | None:
         """Return None for a pod with no GPU. If one of its GPUs is unknown, all are."""
         namespace = pod.metadata.namespace
-        gpus = [""] if _has_a_gpu_limit(pod) else []
+        gpus = [""] if pod.has_a_gpu_limit else []
         for name in pod.claim_names if root else ():
             path = f"{root}/namespaces/{namespace}/resourceclaims/{name}"
             try:
@@ -102,15 +101,6 @@ def _ran_at(pod: PodObject, time: float) -> bool:
         return True
     ends = (it.state.terminated for it in pod.status.container_statuses)
     return any(it and it.finished_at and it.finished_at.timestamp() >= since for it in ends)
-
-
-def _has_a_gpu_limit(pod: PodObject) -> bool:
-    limits = (it.resources.get("limits") or {} for it in pod.spec.containers)
-    return any(
-        name.startswith(_GPU_RESOURCES) and str(count) != "0"
-        for each in limits
-        for name, count in each.items()
-    )
 
 
 def _claimed_gpus(claim: ClaimObject, uuids: Mapping[tuple[str, str], str]) -> list[str]:

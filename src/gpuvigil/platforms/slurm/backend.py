@@ -20,6 +20,7 @@ from gpuvigil.platforms.backend import (
     existing_file_store,
     refuse_mark_commands,
 )
+from gpuvigil.platforms.command_remediator import CommandRemediator
 from gpuvigil.platforms.direct import NO_COMMAND
 from gpuvigil.platforms.kubernetes.backend import open_cluster
 from gpuvigil.platforms.kubernetes.client.kubeconfig import is_configured
@@ -27,6 +28,7 @@ from gpuvigil.platforms.slurm.cluster import SlurmCluster
 from gpuvigil.platforms.slurm.drainer import SlurmDrainer
 from gpuvigil.platforms.slurm.exporter_discovery import DEFAULT_SERVICE, ExporterDiscovery
 from gpuvigil.platforms.slurm.nodes import NodeDefaults
+from gpuvigil.platforms.slurm.remediator import SlurmRemediator
 from gpuvigil.platforms.slurm.scontrol import Scontrol, is_slurm_host
 from gpuvigil.platforms.slurm.service import LONGEST_REQUEST
 from gpuvigil.platforms.slurm.workloads import SlurmWorkloads
@@ -83,7 +85,12 @@ async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backen
         if config.quarantine.enabled:
             interval = config.watch.interval
             drainer = SlurmDrainer(Scontrol(timeout), Author.WATCH, interval, cluster.blockers)
-        yield Backend(cluster, store, store, drainer, workloads=SlurmWorkloads(timeout))
+        remediator = None
+        if config.remediation.enabled:
+            own = SlurmRemediator(timeout, cluster.blockers)
+            remediator = CommandRemediator(own, config.remediation, cluster.address_of)
+        workloads = SlurmWorkloads(timeout)
+        yield Backend(cluster, store, store, drainer, workloads=workloads, remediator=remediator)
 
 
 @asynccontextmanager

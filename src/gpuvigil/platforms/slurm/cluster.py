@@ -140,6 +140,9 @@ class SlurmCluster(DirectPlatform):
         await self.command.restart(node, component.role)
         return True
 
+    def address_of(self, node: str) -> str:
+        return self._records[node].address if node in self._records else node
+
     def blockers(self) -> dict[str, Refusal]:
         """Return the nodes where Kubernetes forbids a change: hands-off, or a driver upgrade."""
         blockers = {name: host.restart_targets.blocker for name, host in self._hosts.items()}

@@ -73,7 +73,9 @@ class SlurmDrainer:
     def holds_whole(self, node: str) -> bool:
         return node in self._records and our_drain(self._records[node]) is not None
 
-    async def reconcile(self, name: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
+    async def reconcile(
+        self, name: str, faults: Sequence[Fault], whole: bool = False
+    ) -> AsyncIterator[MarkChange]:
         if name not in self._records or self._matches(self._records[name], faults):
             return
         record = await self._scontrol.node(name)
@@ -84,6 +86,10 @@ class SlurmDrainer:
         before = self._own(record)
         if not faults:
             yield await self._undrain(name, before, went_down_by_itself(record))
+        elif before and "DRAIN" not in record.state:
+            # Slurm drops the drain when a reboot outlasts ResumeTimeout. With ReturnToService=2 the
+            # node would then get work as it registers. Slurm's words in the reason must stay.
+            await self._write(name, record.reason)
         elif before:
             await self._write(name, write_reason(before.author, faults))
         else:
@@ -140,7 +146,10 @@ class SlurmDrainer:
         assert wanted
         # A repeated XID has a new id. Do not risk a write only for that.
         same_id = replace(drain.fault, id=wanted.fault.id)
-        return (wanted.summary, wanted.fault) == (drain.summary, same_id)
+        return "DRAIN" in record.state and (wanted.summary, wanted.fault) == (
+            drain.summary,
+            same_id,
+        )
 
     def _blocker(self, record: SlurmNode) -> Refusal | None:
         if reason := others_reason(record):

@@ -87,8 +87,11 @@ def has_reason_from_registration(record: SlurmNode) -> bool:
 
 
 def unavailability_of(record: SlurmNode) -> Unavailability | None:
+    # After a reboot that outlasts ResumeTimeout, a node that we drained stays DOWN until we resume
+    # it. For that, we have to see that it has recovered.
+    flags = record.state - {"DOWN"} if went_down_by_itself(record) else record.state
     for flag, (state, words) in _UNAVAILABLE.items():
-        if flag in record.state:
+        if flag in flags:
             why = f" ({clipped(record.reason, 120)})" if record.reason else ""
             return Unavailability(state, f"{words} in Slurm{why}")
     return None

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from gpuvigil.core.model.events import Event, EventType
 from gpuvigil.core.model.ledger import Outcome
+from gpuvigil.core.model.remediation import Step
 from gpuvigil.core.text import clipped
 from gpuvigil.platforms.kubernetes.client.api import OURS, Api, ApiError
 
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 # A node has no namespace, so its Events go here.
 _PATH = "/api/v1/namespaces/default/events"
 _BACKLOG = 1000
-_WARNINGS = (Outcome.FAILED, "taint", "cordon")
+_WARNINGS = (Outcome.FAILED, "taint", "cordon", Step.NEEDS_PERSON)
 
 
 class NodeEvents:

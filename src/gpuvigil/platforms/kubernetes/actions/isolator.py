@@ -78,11 +78,13 @@ class KubernetesIsolator(Isolator):
     def holds_whole(self, node: str) -> bool:
         return node in self._snapshot.nodes and self._snapshot.nodes[node].cordon_is_ours
 
-    async def reconcile(self, name: str, faults: Sequence[Fault]) -> AsyncIterator[MarkChange]:
+    async def reconcile(
+        self, name: str, faults: Sequence[Fault], whole: bool = False
+    ) -> AsyncIterator[MarkChange]:
         snapshot = self._snapshot
         node = snapshot.nodes.get(name)
         if node and faults and not self._removes_only:
-            changes = self._mark(snapshot, node, faults)
+            changes = self._mark(snapshot, node, faults, whole)
         else:
             changes = self._remove_ended(snapshot, name, faults)
         try:
@@ -92,7 +94,7 @@ class KubernetesIsolator(Isolator):
             raise PlatformError(error.with_rule) from None
 
     async def _mark(
-        self, snapshot: DeviceSnapshot, node: NodeFacts, faults: Sequence[Fault]
+        self, snapshot: DeviceSnapshot, node: NodeFacts, faults: Sequence[Fault], whole: bool
     ) -> AsyncIterator[MarkChange]:
         """Place new marks before removing old ones, so that a broken GPU always has a mark."""
         fallback = await self._why_no_rules(node, snapshot, faults)
@@ -111,7 +113,11 @@ class KubernetesIsolator(Isolator):
             async for change in self._create(wanted.values(), snapshot.blocking(node.name)):
                 yield change
             outdated = _outdated(snapshot, node.name, wanted, faults)
-        async for change in self._remove(snapshot, node.name, outdated, uncordon=not fallback):
+            if whole and await reconcile_cordon(self._api, node, faults):
+                yield MarkChange("cordon", "cordon", "cordoned the node to remediate it", faults[0])
+        async for change in self._remove(
+            snapshot, node.name, outdated, uncordon=not (fallback or whole)
+        ):
             yield change
 
     def _remove_ended(

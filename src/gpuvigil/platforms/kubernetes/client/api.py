@@ -118,6 +118,7 @@ class Api:
         method: str = "GET",
         payload: Payload | None = None,
         patience: float = 0.0,
+        waits_if_busy: bool = True,
     ) -> Reply:
         """Send a request, and retry after a 401 or a 429. Raises RequestError."""
         url = f"{self.server}{path}?{urlencode(query)}".removesuffix("?")
@@ -131,7 +132,7 @@ class Api:
                 self._note_date(reply, asked_at)
             if reply.status == 401 and not renewed and status_message(reply) is not None:
                 access, renewed = await self._access(refused=access), True
-            elif reply.status == 429 and attempt < _MOST_TRIES:
+            elif reply.status == 429 and waits_if_busy and attempt < _MOST_TRIES:
                 asked = reply.headers.get("Retry-After", "")
                 pause = int(asked) if asked.isdecimal() else 2**attempt / 4
                 await asyncio.sleep(min(pause, _LONGEST_BACKOFF))
