@@ -13,13 +13,13 @@ _RETRY = 0.1
 
 
 async def insist(plane, method, path, body=None):
-    """None if there is no such object."""
+    """None if there is no such object, or if the object to create is there."""
     async with asyncio.timeout(_LONGEST_OUTAGE):
         while True:
             try:
                 return await asyncio.to_thread(plane.call, method, path, body)
             except (OSError, HTTPException) as error:
-                if '"reason":"NotFound"' in str(error):
+                if any(f'"reason":"{it}"' in str(error) for it in ("NotFound", "AlreadyExists")):
                     return None
             await asyncio.sleep(_RETRY)
 

@@ -13,10 +13,11 @@ from gpuvigil.sim.agent import SimAgent
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.host import SimHost
 from soak.api import follow
+from soak.truth import CORDON
 from tests.support.kubernetes import dra, manifests
 
 GPUS = 4
-CORDON = "cordon"
+WORK_PODS = "/api/v1/namespaces/default/pods"
 
 
 class Agent(SimAgent):
@@ -63,10 +64,24 @@ def add_node(kubelet, number):
     return Node(host, Agent(host), [device["name"] for device in devices])
 
 
+def work_pod(node):
+    """No controller knows its owner's kind, so the soak replaces it."""
+    owner = {"apiVersion": "test/v1", "kind": "Work", "name": "x", "uid": "x", "controller": True}
+    meta = {"name": f"work-{node}", "labels": {"app": "work"}, "ownerReferences": [owner]}
+    spec = {"nodeName": node, "containers": [{"name": "main", "image": "any"}]}
+    return {"metadata": meta, "spec": spec}
+
+
 def add_pods(kubelet, nodes):
     """The agents have to be serving by now."""
     for node in nodes:
         dra.add_agent_pod(kubelet.plane, node.host.name, node.agent.address)
+        kubelet.plane.call("POST", WORK_PODS, work_pod(node.host.name))
+    for kind in ("reboot", "test"):
+        spec = {"restartPolicy": "Never", "containers": [{"name": kind, "image": "any"}]}
+        pod = {"metadata": {"labels": {"app": kind}}, "spec": spec}
+        template = {"metadata": {"name": f"gpuvigil-{kind}"}, "template": pod}
+        kubelet.plane.call("POST", "/api/v1/namespaces/default/podtemplates", template)
     for daemon_set in manifests.operator_daemon_sets():
         kubelet.install([daemon_set])
 
@@ -75,7 +90,7 @@ async def follow_marks(plane, truth):
     def note(marks_of, before, after):
         old, new = (marks_of(it) if it else set() for it in (before, after))
         for node, mark in new - old:
-            truth.note_mark(node, mark)
+            truth.note_mark(node, mark, time.monotonic())
         for node, mark in old - new:
             truth.note_lift(node, mark, time.monotonic())
 

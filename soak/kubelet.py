@@ -1,6 +1,7 @@
 """The tests' kubelet, for hundreds of pods and an API server that comes and goes."""
 
 import asyncio
+import time
 
 from aiohttp import web
 
@@ -9,6 +10,7 @@ from tests.support.kubernetes.kubelet import Kubelet, role_of
 from tests.support.kubernetes.manifests import NAMESPACE
 
 TIME_TO_STOP = 1.5
+_JOBS = ("reboot", "test")
 
 
 class FleetKubelet(Kubelet):
@@ -46,19 +48,49 @@ class FleetKubelet(Kubelet):
     def _note(self, before, after):
         pod = after or before
         meta, node = pod["metadata"], pod["spec"].get("nodeName")
-        is_operand = meta["namespace"] == NAMESPACE
+        is_operand, remediations = meta["namespace"] == NAMESPACE, self._truth.remediations
+        if (app := _app(pod)) in _JOBS:
+            return None if before else self._note_job(pod)
+        if app == "work" and not after:
+            remediations.note_empty(node, time.monotonic())
         if _is_leaving(after) and not (before and _is_leaving(before)):
-            self._truth.note_deletion(node, role_of(pod) if is_operand else "agent", meta["name"])
+            if app == "work":
+                remediations.note_eviction(node, time.monotonic())
+            else:
+                role = role_of(pod) if is_operand else "agent"
+                self._truth.note_deletion(node, role, meta["name"])
             self._waiting[meta["uid"]] = pod, self._loop.time() + TIME_TO_STOP
         elif not _is_leaving(after) and is_operand and "podIP" not in pod["status"]:
             self._waiting[meta["uid"]] = pod, 0
         if not after or (not _is_leaving(after) and "podIP" in pod["status"]):
             self._waiting.pop(meta["uid"], None)
+        return None
+
+    def _note_job(self, pod):
+        node, remediations = pod["spec"]["nodeName"], self._truth.remediations
+        if _app(pod) == "reboot":
+            remediations.note_reboot(node, time.monotonic())
+        else:
+            remediations.note_test(node)
+        self._waiting[pod["metadata"]["uid"]] = pod, 0
+
+    async def _sync(self, pod):
+        """A Job's pod succeeds at once. The trial decides how long a reboot takes."""
+        if _app(pod) not in _JOBS:
+            return await super()._sync(pod)
+        meta = pod["metadata"]
+        del self._waiting[meta["uid"]]
+        path = f"/api/v1/namespaces/{meta['namespace']}/pods/{meta['name']}/status"
+        return await self._api("PATCH", path, {"status": {"phase": "Succeeded"}})
 
     async def _run(self, pod, host, ip, servers):
         await super()._run(pod, host, ip, servers)
         if role_of(pod) == "exporter":
             self._truth.note_new_exporter(host.name, host.exporter.gpus == host.gpus)
+
+
+def _app(pod):
+    return pod["metadata"]["labels"].get("app")
 
 
 def _is_leaving(pod):

@@ -1,6 +1,7 @@
 """Runs one soak: injects the faults, and meanwhile kills the watch and the API server."""
 
 import asyncio
+import json
 import random
 import time
 from collections import Counter, defaultdict
@@ -26,10 +27,14 @@ class Soak:
         self.times = defaultdict(list)
         self.repair_failed = 0
         self.seconds = 0.0
+        self.disturbed_until = 0.0
+        """When the watch was at work again after the last restart."""
         self._deck = deck
         self._random = random.Random(seed)
         self._log = log
-        acting = ["--kubeconfig", plane.kubeconfig, "--via=direct", "--repair", "--quarantine"]
+        (policy := plane.folder / "soak-policy.json").write_text(json.dumps(scale.policy))
+        acting = ["--kubeconfig", plane.kubeconfig, "--via=direct", f"--policy={policy}"]
+        acting += ["--repair", "--quarantine", "--remediate"]
         self.watch = Watch([*acting, *scale.options, *watch_options], self.truth, self._note)
 
     def run(self):
@@ -99,7 +104,9 @@ class Soak:
             due = self.scale.faults * number // (len(disturbances) + 1)
             await self.clock.until(lambda due=due: self.done.total() >= due, float("inf"))
             with self.clock.stopped():
+                self.disturbed_until = float("inf")
                 await disturbance()
+                self.disturbed_until = time.monotonic() + self.scale.to_settle
 
     async def _kill_the_watch(self):
         self.watch.kill()
@@ -115,6 +122,7 @@ class Soak:
     async def _count_marks(self):
         while True:
             self.truth.count_marks(self.clock.now())
+            self.truth.remediations.note_budgets(self.truth.marked, time.monotonic())
             await asyncio.sleep(0.05)
 
     async def _until_all_are_ok(self, nodes):

@@ -7,6 +7,7 @@ from gpuvigil.core.monitoring.detection import DetectionConfig
 from gpuvigil.core.remediation.budget import Budget
 
 ATTEMPTS_PER_NODE = Budget().max_attempts
+_LEASE = 4
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class Scale:
     interval: float = 3.0
     hold: float = 3.0
     repair_percent: int = 5
-    quarantine_percent: int = 7
+    quarantine_percent: int = 12
+    remediation_percent: int = 9
     action_time: float = 120.0
     """It includes the wait for the budget."""
     slack: float = 1.0
@@ -33,12 +35,29 @@ class Scale:
             f"--interval={self.interval:g}s",
             f"--hold={self.hold:g}s",
             "--grace=3s",
-            "--lease-duration=4s",
+            f"--lease-duration={_LEASE}s",
             f"--max-concurrent-percent={self.repair_percent}",
             f"--max-quarantine-percent={self.quarantine_percent}",
             f"--max-per-hour={self.nodes * ATTEMPTS_PER_NODE}",
             "--outage-percent=100",
         ]
+
+    @property
+    def policy(self):
+        return {
+            "version": 1,
+            "budgets": {"remediate": f"{self.remediation_percent}%"},
+            "remediation": {"per_day": self.faults, "per_node_per_week": 10},
+        }
+
+    @property
+    def most_in_remediation(self):
+        return max(1, self.nodes * self.remediation_percent // 100)
+
+    @property
+    def our_share(self):
+        """Of the time from a fault to service."""
+        return self.slack * 10
 
     @property
     def most_in_repair(self):
@@ -64,6 +83,11 @@ class Scale:
     def to_find_degradation(self):
         """A sweep that shows it, and the soak's next look at the report."""
         return self.to_find_a_gpu_fault + self.slack * 2 * self.interval
+
+    @property
+    def to_settle(self):
+        """A new watch waits for the old lease to end, and sweeps."""
+        return _LEASE + self.interval
 
     @property
     def to_act(self):

@@ -4,7 +4,7 @@ import os
 import statistics
 
 from soak import faults, hardware
-from soak.truth import Breach
+from soak.breaches import Breach
 
 
 def summary(soak):
@@ -25,12 +25,13 @@ def summary(soak):
         found = [detail for its_kind, detail in truth.breaches if its_kind is kind]
         yield f"{len(found):5} {kind}"
         yield from (f"        {detail}" for detail in found)
-    yield f"\n{'Seconds to':34}{'count':>6}{'median':>8}{'most':>7}"
+    yield f"\n{'Seconds to':36}{'count':>6}{'median':>8}{'most':>7}"
     for what, times in sorted(soak.times.items()):
-        yield f"{what:34}{len(times):6}{statistics.median(times):8.1f}{max(times):7.1f}"
+        yield f"{what:36}{len(times):6}{statistics.median(times):8.1f}{max(times):7.1f}"
     yield (
         f"\nat one time: {truth.peaks['in repair']} nodes in repair (budget "
-        f"{scale.most_in_repair}), {truth.peaks['marked']} marked ({scale.most_in_quarantine})"
+        f"{scale.most_in_repair}), {truth.peaks['marked']} marked ({scale.most_in_quarantine}), "
+        f"{truth.remediations.peak} in remediation ({scale.most_in_remediation})"
     )
     yield f"left dark, since the node had had its attempts: {soak.repair_failed}"
     yield f"load average of the last 15 minutes: {os.getloadavg()[2]:.1f} on {os.cpu_count()} cores"

@@ -7,8 +7,11 @@ from copy import deepcopy
 
 from gpuvigil.core.model.findings import Code, Kind
 from soak.api import insist
+from soak.breaches import Breach
+from soak.fleet import WORK_PODS, work_pod
+from soak.remediations import Way
 from soak.scale import ATTEMPTS_PER_NODE
-from soak.truth import Breach, Case
+from soak.truth import Case
 
 
 class Trial:
@@ -51,19 +54,24 @@ class Trial:
 
     @asynccontextmanager
     async def quarantined(self):
-        """The mark must stay throughout the block. Then the node is rebooted."""
+        """The mark must stay throughout the block. Then the reboot that the watch asks for ends."""
         began, case, marks = time.monotonic(), self._case, self._truth.marks[self._name]
-        case.mark = self._node.mark_for(self.gpu)
+        self._expect_a_remediation()
         await self.is_found(Code.XID)
         await self._demand("the mark", lambda: case.mark in marks)
         self._took("mark", began)
         yield
-        rebooted = time.monotonic()
-        case.may_lift_at, case.known_since = rebooted + self.scale.hold, None
+        await self._reboot()
+        case.may_lift_at, case.known_since = time.monotonic() + self.scale.hold, None
         self.host.boot()
-        self.agent.reboot()
-        await self._demand("the lift", lambda: not marks)
-        self._took("lift, from the reboot", rebooted)
+        ours = await self._is_back()
+        self._took("return to service", began)
+        if self._soak.disturbed_until > began:
+            self._soak.times["return: our share, with a restart"].append(ours)
+        else:
+            self._soak.times["return: our share"].append(ours)
+            if ours > self.scale.our_share:
+                self._truth.breach(Breach.SLOW, self._name, f"{ours:.1f}s were ours")
         await self.is_ok()
 
     async def sample(self, minutes, change=lambda _: None):
@@ -108,16 +116,16 @@ class Trial:
         case, marks = self._case, self._truth.marks[self._name]
         async with self.with_hardware():
             await self.sample(minutes - 1.5, change)
-            case.mark = self._node.mark_for(self.gpu)
+            self._expect_a_remediation()
             case.kinds.add(Kind.GPU)
             await self.sample(1.5, change)
             await self.is_found(Code.CHECK_FAILED)
             await self._demand("the mark", lambda: case.mark in marks)
-            self.agent.reboot()
+            await self._reboot()
             await self.sample(1, change)
             await self.linger()
             case.may_lift_at, case.known_since = time.monotonic() + self.scale.hold, None
-        await self._demand("the lift", lambda: not marks)
+        await self._is_back()
 
     @asynccontextmanager
     async def labelled(self, key, value):
@@ -148,6 +156,23 @@ class Trial:
     async def is_ok(self):
         since = time.monotonic()
         await self._demand("an ok report", lambda: self._soak.watch.says_ok(self._name, since))
+
+    def _expect_a_remediation(self):
+        self._case.mark = self._node.mark_for(self.gpu)
+        self._truth.remediations.ways[self._name] = Way(time.monotonic())
+
+    async def _reboot(self):
+        way = self._truth.remediations.ways[self._name]
+        await self._demand("the reboot Job", lambda: way.asked_to_reboot)
+        way.rebooted = time.monotonic()
+        self.agent.reboot()
+
+    async def _is_back(self):
+        """Wait until the node is in service, and give it work. Return the watch's seconds."""
+        await self._demand("the lift", lambda: not self._truth.marks[self._name])
+        ours = self._truth.remediations.end(self._name, time.monotonic())
+        await insist(self._soak.plane, "POST", WORK_PODS, work_pod(self._name))
+        return ours
 
     async def _demand(self, what, condition):
         if not await self._clock.until(condition, self.scale.to_act):

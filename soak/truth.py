@@ -2,22 +2,16 @@
 
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
-from enum import StrEnum
 
 from gpuvigil.core.model.findings import Code, Kind
+from soak.breaches import Breach
+from soak.remediations import Remediations
 from soak.scale import ATTEMPTS_PER_NODE
+
+CORDON = "cordon"
 
 # Cordons and rules arrive on two streams, so a removal can be seen after the next mark.
 _STREAM_SKEW = 0.1
-
-
-class Breach(StrEnum):
-    MISSED = "faults missed"
-    UNMENDED = "repairs, marks or lifts left undone"
-    GREEN = "green reports over a fault"
-    FALSE_ALARM = "false alarms"
-    WRONG_ACTION = "wrong actions"
-    OVERRUN = "budget overruns"
 
 
 @dataclass
@@ -48,6 +42,7 @@ class Truth:
         self.in_repair = set()
         self.breaches = []
         self.peaks = Counter()
+        self.remediations = Remediations(scale, self.breach)
         self._scale = scale
         self._crowded_since = None
 
@@ -93,18 +88,25 @@ class Truth:
         if is_well and not self.cases[node].mark:
             self.cases[node].known_since = None
 
-    def note_mark(self, node, mark):
+    def note_mark(self, node, mark, now):
         self.marks[node].add(mark)
-        if mark != self.cases[node].mark:
+        self.remediations.note_mark(node, now)
+        # A node with a tainted GPU is also cordoned, for its remediation.
+        if not (due := self.cases[node].mark) or mark not in (due, CORDON):
             self.breach(Breach.WRONG_ACTION, node, f"it got the mark {mark}")
 
     def note_lift(self, node, mark, now):
         self.marks[node].discard(mark)
+        self.remediations.note_lift(node)
         if mark == self.cases[node].mark and now < self.cases[node].may_lift_at:
             self.breach(Breach.WRONG_ACTION, node, f"{mark} was lifted before proof and --hold")
 
+    @property
+    def marked(self):
+        return sum(map(bool, self.marks.values()))
+
     def count_marks(self, now):
-        marked = sum(map(bool, self.marks.values()))
+        marked = self.marked
         if marked <= self._scale.most_in_quarantine:
             self._crowded_since = None
         elif self._crowded_since is None:

@@ -10,14 +10,16 @@ import pytest
 from gpuvigil.core.model.findings import Code, Kind
 from gpuvigil.sim.gpu import gpus_of
 from gpuvigil.sim.host import SimHost
+from soak.breaches import Breach
 from soak.clock import Clock
 from soak.faults import FAULTS, empty_exporter
 from soak.fleet import Node
+from soak.remediations import Way
 from soak.run import Soak
 from soak.scale import Scale
 from soak.summary import summary
 from soak.trial import Trial
-from soak.truth import Breach, Case, Truth
+from soak.truth import Case, Truth
 from tests.support.kubernetes import dra
 
 ONE_OF_EACH = Scale(
@@ -29,6 +31,7 @@ ONE_OF_EACH = Scale(
     hold=1,
     repair_percent=25,
     quarantine_percent=15,
+    remediation_percent=10,
     action_time=15,
     slack=10,
 )
@@ -42,6 +45,7 @@ def test_every_fault_once_with_a_kill_and_an_api_restart(plane):
     try:
         soak.run()
     finally:
+        plane.kubectl("delete", "jobs,podtemplates", "--all", "--wait=false")
         dra.clear(plane)
     print(*summary(soak), sep="\n")
     assert soak.truth.breaches == []
@@ -102,9 +106,9 @@ def test_a_repair_too_many_for_a_node_or_at_a_time(truth, nodes):
 
 def test_a_mark_on_another_gpu_and_an_early_lift_are_wrong(truth):
     truth.cases["a"] = Case(mark="gpu-0:NoSchedule", may_lift_at=10)
-    truth.note_mark("a", "gpu-0:NoSchedule")
+    truth.note_mark("a", "gpu-0:NoSchedule", now=0)
     assert breaches(truth) == []
-    truth.note_mark("a", "gpu-1:NoSchedule")
+    truth.note_mark("a", "gpu-1:NoSchedule", now=0)
     truth.note_lift("a", "gpu-0:NoSchedule", now=9)
     assert breaches(truth) == [Breach.WRONG_ACTION] * 2
 
@@ -112,7 +116,38 @@ def test_a_mark_on_another_gpu_and_an_early_lift_are_wrong(truth):
 def test_too_many_marked_nodes(truth):
     for node in "ab":
         truth.cases[node] = Case(mark="cordon")
-        truth.note_mark(node, "cordon")
+        truth.note_mark(node, "cordon", now=0)
     truth.count_marks(now=0)
     truth.count_marks(now=2)
     assert breaches(truth) == [Breach.OVERRUN]
+
+
+@pytest.mark.parametrize(
+    ("steps", "breach"),
+    [
+        ("eviction(b)", Breach.WRONG_ACTION),
+        ("eviction(a) reboot(a)", Breach.WRONG_ACTION),
+        ("eviction(a) empty(a) reboot(a) reboot(a)", Breach.LOOP),
+        ("eviction(a) eviction(c)", Breach.OVERRUN),
+    ],
+)
+def test_the_last_step_of_a_wrong_remediation_is_a_breach(truth, steps, breach):
+    truth.remediations.ways = {"a": Way(0), "c": Way(0)}
+    for step in steps.split():
+        assert breaches(truth) == []
+        getattr(truth.remediations, f"note_{step[:-3]}")(step[-2], now=1)
+    assert breaches(truth) == [breach]
+
+
+def test_our_share_leaves_out_the_budgets_the_node_and_the_hold(truth):
+    it, way = truth.remediations, Way(began=0)
+    it.ways["a"] = way
+    it.note_budgets(marked=1, now=20)
+    it.note_mark("a", now=21)
+    it.note_eviction("a", now=23)
+    it.note_empty("a", now=50)
+    it.note_reboot("a", now=54)
+    way.rebooted = 300
+    it.note_lift("a")
+    assert breaches(truth) == [Breach.WRONG_ACTION], "it was not tested"
+    assert it.end("a", now=300 + Scale.hold + 8) == 1 + 2 + 4 + 8

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tests.support.command import ROOT
 from tests.support.kubernetes.chart import IMAGE
-from tests.support.nvml.build import compile_c
+from tests.support.nvml.build import compile_c, compile_cuda
 from tests.support.nvml.machine import LIBRARIES, VERSION, Machine
 
 HOME = ROOT / ".tools/node"
@@ -94,15 +94,17 @@ class Disk:
         self.write("etc/modules-load.d/nvidia.conf", "nvidia\n")
 
         gpus = self.root / "srv/gpus"
-        shutil.copytree(
-            Machine(self._work / "gpus", "node", installed=False).root / "nvml", gpus / "nvml"
-        )
+        machine = Machine(self._work / "gpus", "node", installed=False)
+        for gpu in range(len(machine.uuids)):
+            machine.set(gpu, used_mib=4)
+        shutil.copytree(machine.root / "nvml", gpus / "nvml")
         for name in ("sys", "dev"):
             (gpus / name).symlink_to(f"../../{name}")
         (build / "root.c").write_text(_FIND_ROOT)
         library = self.root / LIBRARIES / f"libnvidia-ml.so.{VERSION}"
         flags = ("-shared", "-fPIC", f'-DVERSION="{VERSION}"', "-Wl,-soname,libnvidia-ml.so.1")
         compile_c(ROOT / "tests/support/nvml/fake.c", library, *flags, build / "root.c")
+        compile_cuda(library.with_name(f"libcuda.so.{VERSION}"), build / "root.c")
         (self.root / LIBRARY_ALONE).mkdir()
         shutil.copy(library, self.root / LIBRARY_ALONE / "libnvidia-ml.so.1")
         self.shell(f"ldconfig; depmod {release}")
@@ -143,11 +145,12 @@ class Disk:
         (image / "tmp").chmod(0o1777)
         (image / "lib").symlink_to("usr/lib")
         self.shell(
-            """libraries=$(ldd /usr/bin/python3 /usr/lib/python3.*/lib-dynload/*.so |
+            """/opt/gpuvigil/bin/pip install -q --no-index -f /root/wheels '/root/gpuvigil[cuda]'
+            libraries=$(ldd /usr/bin/python3 /usr/lib/python3.*/lib-dynload/*.so |
               grep -o '/lib[^ ]* (' | cut -d' ' -f1 | sort -u | sed 's|^/lib/|/usr/lib/|')
             tar -c -h -f /image.tar --exclude=sitecustomize.py --exclude='config-3*' $libraries \
               /usr/bin/python3 /usr/lib/python3.* \
-              /usr/lib/x86_64-linux-gnu/lib{pthread.so.0,dl.so.2,rt.so.1,gcc_s.so.1}
+              /usr/lib/x86_64-linux-gnu/lib{pthread.so.0,dl.so.2,rt.so.1,gcc_s.so.1,stdc++.so.6}
             tar -r -f /image.tar --exclude=site-packages/pip /opt/gpuvigil"""
         )
         run("tar", "-C", image, "-xf", self.root / "image.tar")

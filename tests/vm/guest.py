@@ -46,8 +46,14 @@ class Guest(ExitStack):
         eventually(self._boot_id, SLOW)
 
     def reboot(self):
+        with self.rebooted():
+            self.ask("systemctl reboot")
+
+    @contextmanager
+    def rebooted(self):
+        """The block must cause a reboot. It ends when the guest is back."""
         before = self._boot_id()
-        self.ask("systemctl reboot")
+        yield
         eventually(lambda: self._boot_id() not in ("", before), SLOW)
 
     def run(self, script):

@@ -17,6 +17,7 @@ from gpuvigil.webhook.pods import Pod, mutate_pod
 from tests.support.kubernetes import dra
 from tests.support.kubernetes.chart import HOME, IMAGE, helm, switched_on
 from tests.support.kubernetes.control_plane import control_plane
+from tests.support.kubernetes.release import JOBS
 from tests.support.servers import closed_port
 from tests.support.waiting import eventually
 from tests.vm.disk import LIBRARY_ALONE, PAUSE, Disk, manual_block
@@ -174,6 +175,36 @@ def test_a_kernel_record_cordons_a_reboot_lifts_and_uninstall_leaves_nothing(gue
     node = plane.call("GET", f"/api/v1/nodes/{NODE}")
     assert "gpuvigil/mark" not in node["metadata"]["annotations"]
     assert dra.gpu_health(plane, NODE) is None
+
+
+def test_a_remediation_evicts_reboots_tests_and_returns_the_node(guest, plane, tunnel):
+    def work():
+        pods = plane.items("/api/v1/namespaces/default/pods?labelSelector=app=work")
+        return [it["metadata"]["uid"] for it in pods if it["status"]["phase"] == "Running"]
+
+    def boots():
+        return len(guest.ask("journalctl --list-boots --quiet").splitlines())
+
+    guest.run("echo nvidia > /etc/modules-load.d/nvidia.conf")
+    parts = "agent", "quarantine", "remediate"
+    values = switched_on(*parts, watch={"extraArgs": ["--hold=10s"]}) | VALUES
+    helm("install", "--wait", f"--timeout={SLOW}s", values=values, kubeconfig=plane.kubeconfig)
+    plane.kubectl("create", "deployment", "work", f"--image={PAUSE}")
+    (first,), before = soon(work), boots()
+    soon(lambda: dra.gpu_health(plane, NODE) == "True")
+
+    with guest.rebooted():
+        guest.log(XID_79)
+    assert (work(), dra.cordoned(plane)) == ([], [NODE])
+    tunnel()
+    assert soon(work) != [first]
+    assert (dra.cordoned(plane), boots()) == ([], before + 1)
+    jobs = [it["metadata"]["name"] for it in plane.items(JOBS)]
+    assert [it.split("-")[1] for it in jobs] == ["reboot", "test"]
+    assert "results of a kernel are right" in guest.ask("cat /var/log/pods/*/test/*")
+
+    plane.kubectl("delete", "deployment", "work")
+    helm("uninstall", "gpuvigil", f"--timeout={SLOW}s", kubeconfig=plane.kubeconfig)
 
 
 @pytest.mark.usefixtures("tunnel")

@@ -43,7 +43,11 @@ def library(version, lacking=()):
 
 @cache
 def cuda_library():
-    output, headers = _folder() / "cuda", packaged("nvidia-cuda-runtime-cu12", "cuda.h").parent
-    flags = "-shared", "-fPIC", "-O1", "-Wl,-soname,libcuda.so.1", "-isystem", headers
-    compile_c(Path(__file__).parents[1] / "cuda/fake.c", output, *flags)
+    compile_cuda(output := _folder() / "cuda")
     return output
+
+
+def compile_cuda(output, *sources):
+    headers = packaged("nvidia-cuda-runtime-cu12", "cuda.h").parent
+    flags = "-shared", "-fPIC", "-O1", "-Wl,-soname,libcuda.so.1", "-isystem", headers
+    compile_c(Path(__file__).parents[1] / "cuda/fake.c", output, *flags, *sources)

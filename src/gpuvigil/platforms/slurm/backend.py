@@ -82,12 +82,14 @@ async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backen
             command,
         )
         store, drainer = FileStore(config.host.state_folder), None
+        # They share its cache, so the drainer learns at once of a drain that Slurm has dropped.
+        scontrol = Scontrol(timeout)
         if config.quarantine.enabled:
             interval = config.watch.interval
-            drainer = SlurmDrainer(Scontrol(timeout), Author.WATCH, interval, cluster.blockers)
+            drainer = SlurmDrainer(scontrol, Author.WATCH, interval, cluster.blockers)
         remediator = None
         if config.remediation.enabled:
-            own = SlurmRemediator(timeout, cluster.blockers)
+            own = SlurmRemediator(scontrol, timeout, cluster.blockers)
             remediator = CommandRemediator(own, config.remediation, cluster.address_of)
         workloads = SlurmWorkloads(timeout)
         yield Backend(cluster, store, store, drainer, workloads=workloads, remediator=remediator)

@@ -19,8 +19,13 @@ _ON_A_NODE = "RUNNING,SUSPENDED,STOPPED,CONFIGURING,COMPLETING"
 
 
 class SlurmRemediator(Remediator):
-    def __init__(self, timeout: float, hosts_blockers: Callable[[], Mapping[str, Refusal]]) -> None:
-        self._timeout, self._scontrol = timeout, Scontrol(timeout)
+    def __init__(
+        self,
+        scontrol: Scontrol,
+        timeout: float,
+        hosts_blockers: Callable[[], Mapping[str, Refusal]],
+    ) -> None:
+        self._scontrol, self._timeout = scontrol, timeout
         self._hosts_blockers = hosts_blockers
 
     async def obstacle(self, node: str) -> Wait | None:
