@@ -12,6 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuvigil.config.policy import PolicyConfig
+from gpuvigil.controllers.manual_remediation import remediate_now
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.model.ledger import HOUR
 from gpuvigil.core.model.remediation import Wait
@@ -340,3 +341,92 @@ def test_a_time_window(text, inside, outside):
     assert [*map(read_window(text).has, times)] == [True] * len(inside) + [False] * len(outside)
     with pytest.raises(ValueError, match="give days, times or both"):
         read_window(f"{text} pm")
+
+
+@virtual
+async def test_a_node_that_failed_its_test_gets_its_mark_back_and_needs_the_same_test():
+    fleet = Fleet()
+    fleet.config = replace(fleet.config, test_command="x")
+    fleet.site.failing.add("n0")
+    async with fleet.watch() as app:
+        fleet.xid(79)
+        await sleep(400)
+        fleet.isolator.tainted.clear()
+        await sleep(30)
+        assert fleet.marked() == ["n0"]
+        (ledger := app._remediation._ledger).config = RemediationConfig()
+        with pytest.raises(InputError, match="had --test-command"):
+            await remediate_now(ledger, fleet.site, None, "n0")
+
+
+@virtual
+async def test_a_node_that_leaves_while_no_watch_runs_frees_its_place():
+    fleet = Fleet(2, budgets={"remediate": 1})
+    fleet.site.busy.add("n0")
+    async with fleet.watch():
+        fleet.xid(79)
+        await sleep(60)
+    del fleet.by_name["n0"]
+    async with fleet.watch():
+        fleet.xid(79, "n1")
+        await sleep(2 * HOUR)
+    assert fleet.steps("n1") == WHOLE_WAY
+
+
+@virtual
+async def test_a_first_node_that_dies_and_is_deleted_has_not_helped():
+    fleet = Fleet(4, budgets={"remediate": 4})
+    fleet.site.dead.add("n0")
+    async with fleet.watch():
+        for name in fleet.by_name:
+            fleet.xid(79, name)
+        await sleep(600)
+    del fleet.by_name["n0"]
+    fleet.isolator.nodes = [*fleet.by_name]
+    async with fleet.watch():
+        await sleep(600)
+    assert (fleet.waits(), fleet.site.did) == (["outage"] * 3, {("reboot", "n0"): 1})
+
+
+@virtual
+async def test_a_fault_that_the_policy_calls_harmless_during_the_drain_causes_no_reboot():
+    fleet = Fleet()
+    fleet.site.busy.add("n0")
+    async with fleet.watch():
+        fleet.xid(119)
+        await sleep(60)
+    Path("policy").write_text("version: 1\nxids: {harmless: [119]}")
+    async with fleet.watch():
+        fleet.site.busy.clear()
+        await sleep(600)
+    assert (fleet.last().wait.what, fleet.site.did) == ("recovery", {})
+
+
+@virtual
+async def test_the_watch_goes_on_after_a_person_has_interrupted_the_command():
+    fleet = Fleet()
+    fleet.site.busy.add("n0")
+    async with fleet.watch() as app:
+        fleet.xid(79)
+        await sleep(60)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(
+                remediate_now(app._remediation._ledger, fleet.site, None, "n0"), 10
+            )
+        fleet.site.busy.clear()
+        await sleep(600)
+    assert fleet.steps() == WHOLE_WAY
+
+
+@virtual
+async def test_a_waiting_remediation_outlasts_a_run_without_the_switch():
+    fleet = Fleet(2)
+    fleet.site.busy.add("n0")
+    async with fleet.watch():
+        for name in fleet.by_name:
+            fleet.xid(79, name)
+        await sleep(60)
+    for fleet.remediator in (None, fleet.site):
+        async with fleet.watch():
+            await sleep(600)
+    assert (fleet.last().step, fleet.steps("n1")) == ("needs-person", WHOLE_WAY)

@@ -56,6 +56,7 @@ class QuarantineController:
         self._recoveries: dict[str, str] = {}
         self._emptied: set[str] = set()
         """The nodes whose remediation has begun."""
+        self._kept_out: set[str] = set()
 
     async def run(self, interval: float) -> None:
         while True:
@@ -113,6 +114,7 @@ class QuarantineController:
         tracked_faults = self._faults.tracked_faults(isolation.machines)
         remediations = self._ledger_client.ledger.current_remediations().items()
         self._emptied = {name for name, it in remediations if it.began}
+        self._kept_out = {name for name, it in remediations if it.keeps_out}
         troubles = await asyncio.gather(
             *(
                 self._reconcile(isolator, name, tracked_faults.get(name, {}), isolation)
@@ -148,7 +150,10 @@ class QuarantineController:
         isolation: IsolationState,
     ) -> Refusal | None:
         async with self._slots:
-            faults = to_mark(name, self._ledger_client.ledger, tracked_faults, isolation)
+            # Most nodes need no request, and thousands of them must not stall the loop.
+            await asyncio.sleep(0)
+            ledger = self._ledger_client.ledger
+            faults = to_mark(name, ledger, tracked_faults, isolation, name in self._kept_out)
             try:
                 async for change in isolator.reconcile(name, faults, name in self._emptied):
                     self._announce(name, change, faults, isolation)

@@ -89,19 +89,21 @@ class RemediationController:
             if tracked
         }
         shares = remediation_shares(nodes.policy, nodes.included)
-        return admit(ledger, Fleet(nodes.policy, shares, seen, failed_at, obstacles), machine)
+        fleet = Fleet(nodes.policy, shares, seen, failed_at, obstacles, nodes.states)
+        return admit(ledger, fleet, machine)
 
     def _start_tasks(self, tasks: asyncio.TaskGroup) -> None:
         self._tasks = {key: it for key, it in self._tasks.items() if not it.done()}
         if not self._remediator:
             return
         runner = RemediationRunner(self._ledger, self._remediator, lambda: self._leader.held)
+        states = self._nodes.states
         for it in self._client.ledger.remediations:
-            if it.id in self._tasks or it.node not in self._nodes.states:
+            if it.id in self._tasks:
                 continue
             if it.is_running and not it.by_person:
                 self._tasks[it.id] = tasks.create_task(runner.run(it))
-            elif it.step is Step.DONE and self._hold_is_over(it.node):
+            elif it.step is Step.DONE and it.node in states and self._hold_is_over(it.node):
                 self._tasks[it.id] = tasks.create_task(self._look_again(it.node))
 
     def _hold_is_over(self, node: str) -> bool:

@@ -52,6 +52,8 @@ class Remediation(Struct, frozen=True, omit_defaults=True):
     issued: bool = False
     """The reset, reboot or test of this step was requested, or was about to be."""
     has_rebooted: bool = False
+    commands: tuple[str, ...] = ()
+    """The options with the site's commands that it began with."""
     is_untested: bool = False
     """It has gone past the drain, and has not passed its test."""
 

@@ -12,7 +12,7 @@ from gpuvigil.core.model.inventory import Node
 from gpuvigil.core.model.ledger import DAY, WEEK, Ledger
 from gpuvigil.core.model.policy import Policy, Pool
 from gpuvigil.core.model.remediation import Remediation, Step, Wait
-from gpuvigil.core.remediation.machine import Machine
+from gpuvigil.core.remediation.machine import PASSED, Machine
 from gpuvigil.core.remediation.observation import NodeObservation
 from gpuvigil.core.remediation.quarantine_budget import Share
 from gpuvigil.core.text import counted
@@ -32,6 +32,8 @@ class Fleet(Struct, frozen=True):
     """When each node with a fault failed, also those that the quarantine has no room for."""
     obstacles: Mapping[str, Wait | None]
     """What the platform has just said about some of the nodes."""
+    names: Collection[str]
+    """All of its nodes."""
 
 
 class Admission(Struct, frozen=True):
@@ -86,7 +88,9 @@ def with_ended(ledger: Ledger, machine: Machine, is_on: bool) -> Ledger:
             return machine.enter(it, Step.NEEDS_PERSON, "deadline", why)
         return it
 
-    return replace(ledger, remediations=tuple(map(ended, ledger.remediations)))
+    # One that has not begun is made again when the switch is on.
+    kept = (it for it in ledger.remediations if is_on or it.step is not Step.WAITING)
+    return replace(ledger, remediations=tuple(map(ended, kept)))
 
 
 def superseded(it: Remediation, ledger: Ledger, machine: Machine) -> Remediation:
@@ -182,7 +186,8 @@ def _in_an_outage(it: Remediation, all_of: Sequence[Remediation], fleet: Fleet) 
     ended = [each for each in ended if each.wait.what != _REPLACED]
     telling = (each for each in ended if each.step is Step.DONE or each.is_untested)
     last = max(telling, key=lambda each: each.since, default=None)
-    if last and last.step is Step.NEEDS_PERSON:
+    is_lost = last and last.wait.what != PASSED and last.node not in fleet.names
+    if last and (last.step is Step.NEEDS_PERSON or is_lost):
         return Wait(
             "outage",
             f"many nodes failed at once, and the remediation of {last.node} did not help. "

@@ -13,9 +13,11 @@ from gpuvigil.core.text import clipped, span
 
 TAKEN_OVER = "person"
 """As `Wait.what`, a person has the node. That ends a remediation that has begun."""
+PASSED = "passed"
 
 _MOST_RESET = 16
 _RECOVERY = Wait("recovery", "its agent does not report all GPUs as recovered and healthy yet")
+_NO_FAULT = Wait("recovery", "it shows no fault now, but has not recovered either")
 
 
 class RemediationConfig(Struct, frozen=True):
@@ -27,6 +29,12 @@ class RemediationConfig(Struct, frozen=True):
     drain_timeout: float = DAY
     reset_timeout: float = 300.0
     reboot_timeout: float = 1800.0
+
+    @property
+    def commands(self) -> tuple[str, ...]:
+        """The options that are given, of those that keep a node from a reboot or from service."""
+        texts = {"--drain-command": self.drain_command, "--test-command": self.test_command}
+        return tuple(option for option, text in texts.items() if text)
 
     def timeout_of(self, step: Step) -> float:
         return {
@@ -69,7 +77,8 @@ class Machine(Struct, frozen=True):
     now: float
 
     def begin(self, it: Remediation, seen: NodeObservation) -> Remediation:
-        return self.enter(replace(it, began=self.now, boot=seen.boot), Step.DRAINING)
+        it = replace(it, began=self.now, boot=seen.boot, commands=self.config.commands)
+        return self.enter(it, Step.DRAINING)
 
     def enter(self, it: Remediation, step: Step, what: str = "", detail: str = "") -> Remediation:
         is_untested = step is not Step.DONE and (
@@ -153,7 +162,7 @@ class Machine(Struct, frozen=True):
             case Step.RESETTING, State.FAILED:
                 return self.enter(it, Step.REBOOTING, detail=progress.wait.detail)
             case Step.TESTING, State.SUCCEEDED:
-                return self.enter(it, Step.DONE, detail="it has passed its test")
+                return self.enter(it, Step.DONE, PASSED, "it has passed its test")
             case _, State.FAILED:
                 return self.enter(it, Step.NEEDS_PERSON, "failed", progress.wait.detail)
         return None
@@ -163,6 +172,9 @@ def blocker_of(it: Remediation, seen: NodeObservation) -> Wait | None:
     """Return why the platform must not be asked to go on with the step."""
     if it.step is Step.REBOOTING and it.issued and seen.blocker:
         return Wait("boot", "its agent has not reported a new boot ID yet")
+    is_in_doubt = not (seen.faults or seen.is_recovered or it.by_person) and seen.boot == it.boot
+    if it.step is Step.DRAINING and is_in_doubt:
+        return seen.blocker or _NO_FAULT
     is_early = it.step is Step.TESTING and not seen.is_recovered
     return seen.blocker or (_RECOVERY if is_early else None)
 

@@ -149,17 +149,22 @@ def with_orphan_marks(ledger: Ledger, isolation: IsolationState, now: float) -> 
 
 
 def to_mark(
-    name: str, ledger: Ledger, tracked_faults: TrackedFaults, isolation: IsolationState
+    name: str,
+    ledger: Ledger,
+    tracked_faults: TrackedFaults,
+    isolation: IsolationState,
+    is_kept_out: bool = False,
 ) -> tuple[Fault, ...]:
     """Return the faults to mark.
 
-    A fault that may have ended keeps its mark, but gets no new one.
+    A fault that may have ended keeps its mark, but gets no new one unless a remediation keeps its
+    node out of service.
     """
     held, marked = (
         ledger.quarantines.get(name),
         {it.device_key for it in isolation.held.get(name, ())},
     )
-    if not held or (marked and isolation.names_one_fault):
+    if not held or is_kept_out or (marked and isolation.names_one_fault):
         return ledger.held(name)
     current = {
         device_key for device_key, tracked in tracked_faults.items() if not tracked.may_be_recovered

@@ -57,6 +57,9 @@ class Jobs:
             return failed(f"the {kind} Job has failed. See `{logs}`")
         return SUCCEEDED if state == "Complete" else running(kind, f"the Job {name} has not ended")
 
+    async def exists(self, kind: str, it: Remediation) -> bool:
+        return await self._state(_name(kind, it)) is not None
+
     async def withdraw(self, kind: str, it: Remediation) -> None:
         """A Job that has ended stays for a day, for its log."""
         if await self._state(name := _name(kind, it)) == "":

@@ -11,6 +11,8 @@ from gpuvigil.formats.kubernetes.pods import PodObject
 _CORDON = "node.kubernetes.io/unschedulable"
 # The watch must not stop itself. It starts again with the node.
 _OUR_PARTS = ("agent", "watch", "reboot", "test")
+# Its grace period is over, so it was killed. Only a reboot ends a process that hangs in the driver.
+_STUCK_AFTER = 600.0
 
 
 class DrainPlan(Struct, frozen=True):
@@ -18,15 +20,15 @@ class DrainPlan(Struct, frozen=True):
     waits: Sequence[Wait]
 
 
-def plan_drain(pods: Iterable[PodObject], began: float, evicts_jobs: bool) -> DrainPlan:
+def plan_drain(pods: Iterable[PodObject], began: float, evicts_jobs: bool, now: float) -> DrainPlan:
     to_evict, waits = [], []
-    pods = [it for it in pods if not _may_stay(it, began)]
+    pods = [it for it in pods if not _may_stay(it, now)]
     # A job may need the node's other pods.
     has_jobs = not evicts_jobs and any(map(_is_a_job, pods))
     for pod in pods:
-        if wait := next(_reasons_to_wait(pod, evicts_jobs), None):
+        if wait := next(_reasons_to_wait(pod, began, evicts_jobs), None):
             waits.append(Wait(wait.what, f"{title_of(pod)} {wait.detail}"))
-        elif not has_jobs:
+        elif not (has_jobs or _comes_back(pod, began)):
             to_evict.append(pod)
     return DrainPlan(to_evict, waits)
 
@@ -41,31 +43,29 @@ def title_of(pod: PodObject) -> str:
     return f"{pod.metadata.namespace}/{pod.metadata.name}"
 
 
-def _may_stay(pod: PodObject, began: float) -> bool:
+def _may_stay(pod: PodObject, now: float) -> bool:
     meta, labels = pod.metadata, pod.metadata.labels
     owners = {it.kind for it in meta.owner_references if it.controller}
     is_ours = labels.get("app.kubernetes.io/name") == "gpuvigil"
     if is_ours and labels.get("app.kubernetes.io/component") in _OUR_PARTS:
         return True
-    if (
-        pod.status.phase in ("Succeeded", "Failed")
-        or "DaemonSet" in owners
-        or meta.annotations.mirror
-    ):
-        return True
-    # Such a pod would come back after each eviction.
-    is_new = meta.creation_timestamp is not None and meta.creation_timestamp.timestamp() >= int(
-        began
-    )
-    tolerates = any(it.tolerates(_CORDON) for it in pod.spec.tolerations)
-    return bool(owners) and is_new and tolerates and not (pod.has_a_gpu_limit or pod.claim_names)
+    is_stuck = meta.deletion_timestamp and now - meta.deletion_timestamp.timestamp() > _STUCK_AFTER
+    has_ended = pod.status.phase in ("Succeeded", "Failed")
+    return bool(has_ended or is_stuck or "DaemonSet" in owners or meta.annotations.mirror)
+
+
+def _comes_back(pod: PodObject, began: float) -> bool:
+    """Return whether it came in spite of the cordon, as it would after each eviction."""
+    created = pod.metadata.creation_timestamp
+    is_new = created is not None and created.timestamp() >= int(began)
+    return is_new and any(it.tolerates(_CORDON) for it in pod.spec.tolerations)
 
 
 def _is_a_job(pod: PodObject) -> bool:
     return pod.spec.restart_policy != "Always"
 
 
-def _reasons_to_wait(pod: PodObject, evicts_jobs: bool) -> Iterator[Wait]:
+def _reasons_to_wait(pod: PodObject, began: float, evicts_jobs: bool) -> Iterator[Wait]:
     meta = pod.metadata
     if meta.deletion_timestamp:
         yield Wait("pods", "is stopping")
@@ -75,3 +75,5 @@ def _reasons_to_wait(pod: PodObject, evicts_jobs: bool) -> Iterator[Wait]:
         yield Wait("bare-pod", "has no controller that would replace it")
     if not evicts_jobs and _is_a_job(pod):
         yield Wait("jobs", "is a job, and the policy lets it finish")
+    if _comes_back(pod, began) and (pod.has_a_gpu_limit or pod.claim_names):
+        yield Wait("toleration", "has a GPU and tolerates the cordon, so it would come back")

@@ -61,6 +61,10 @@ class KubernetesRemediator(Remediator):
     async def reboot(self, it: Remediation, is_first: bool) -> Progress:
         """The Job does nothing in another boot. Its pod can fail as the node shuts down."""
         with _explained():
+            # If the Job could not be made at once, the node may have got work meanwhile.
+            is_late = not (is_first or await self._jobs.exists(REBOOT, it))
+            if is_late and (drain := await self.drain(it, evicts_jobs=False)) != SUCCEEDED:
+                return drain
             progress = await self._jobs.run(REBOOT, it)
         said = "the boot ID has not changed yet"
         return running("boot", said if progress.state is State.SUCCEEDED else progress.wait.detail)
@@ -79,7 +83,7 @@ class KubernetesRemediator(Remediator):
         pods, _ = await self._api.list(
             "/api/v1/pods", Permission("list", "pods"), PodObject, lambda pod: pod, query
         )
-        return plan_drain(pods, it.began or 0, evicts_jobs)
+        return plan_drain(pods, it.began or 0, evicts_jobs, self._api.now())
 
 
 @contextmanager
