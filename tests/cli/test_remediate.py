@@ -41,6 +41,8 @@ def test_a_reset_by_the_watch_and_a_reboot_by_hand(machine, agent, watch):
     machine.log_xid(3, 79)
     assert "there is no --reboot-command" in watcher.wait_for(action="needs-person")["detail"]
     running.reboot()
-    done = gpuvigil("remediate", name, name, *common, command("reboot"))
+    by_hand = "remediate", name, name, *common, command("reboot")
+    assert "had --drain-command" in gpuvigil(*by_hand).err
+    done = gpuvigil(*by_hand, *steps)
     assert (done.code, "testing the node" in done.err, "reboot" in ran()) == (0, True, False)
     eventually(lambda: ran()[-1] == "release")

@@ -72,9 +72,21 @@ class Fleet(history.Fleet):
     def __init__(self, size=1, reset=False, **policy):
         super().__init__(size)
         self.site = self.remediator = Site(self)
+        self.gone = set()
         self.config = RemediationConfig(reset_command="x" if reset else None, drain_timeout=HOUR)
+        self.set_policy(**policy)
+
+    def set_policy(self, **policy):
         policy["budgets"] = {"quarantine": "100%"} | policy.get("budgets", {})
         Path("policy").write_text(json.dumps({"version": 1, **policy}))
+
+    def remove(self, name):
+        self.gone.add(name)
+        self.isolator.nodes = self.by_name.keys() - self.gone
+
+    async def inventory(self):
+        whole = await super().inventory()
+        return replace(whole, nodes=tuple(it for it in whole.nodes if it.name not in self.gone))
 
     def watch(self, **options):
         policy = PolicyConfig(Path("policy"))
@@ -366,7 +378,7 @@ async def test_a_node_that_leaves_while_no_watch_runs_frees_its_place():
     async with fleet.watch():
         fleet.xid(79)
         await sleep(60)
-    del fleet.by_name["n0"]
+    fleet.remove("n0")
     async with fleet.watch():
         fleet.xid(79, "n1")
         await sleep(2 * HOUR)
@@ -381,8 +393,7 @@ async def test_a_first_node_that_dies_and_is_deleted_has_not_helped():
         for name in fleet.by_name:
             fleet.xid(79, name)
         await sleep(600)
-    del fleet.by_name["n0"]
-    fleet.isolator.nodes = [*fleet.by_name]
+    fleet.remove("n0")
     async with fleet.watch():
         await sleep(600)
     assert (fleet.waits(), fleet.site.did) == (["outage"] * 3, {("reboot", "n0"): 1})
@@ -395,7 +406,7 @@ async def test_a_fault_that_the_policy_calls_harmless_during_the_drain_causes_no
     async with fleet.watch():
         fleet.xid(119)
         await sleep(60)
-    Path("policy").write_text("version: 1\nxids: {harmless: [119]}")
+    fleet.set_policy(xids={"harmless": [119]})
     async with fleet.watch():
         fleet.site.busy.clear()
         await sleep(600)
@@ -426,7 +437,8 @@ async def test_a_waiting_remediation_outlasts_a_run_without_the_switch():
         for name in fleet.by_name:
             fleet.xid(79, name)
         await sleep(60)
-    for fleet.remediator in (None, fleet.site):
+    for remediator in (None, fleet.site):
+        fleet.remediator = remediator
         async with fleet.watch():
             await sleep(600)
     assert (fleet.last().step, fleet.steps("n1")) == ("needs-person", WHOLE_WAY)
