@@ -1,12 +1,16 @@
 import sys
 
-from bench import agent, cluster, history, quarantine, reader, targets, watch, xid
+from bench import agent, cluster, history, largest, quarantine, reader, targets, watch, xid
 
 BENCHMARKS = {
     "reader": reader.run,
     "targets": targets.run,
     "cluster": cluster.run,
     "sweep": watch.sweep,
+    "sweep-kept": watch.kept_connections,
+    "sweep-tls": watch.over_tls,
+    "largest": largest.sweep,
+    "largest-faults": largest.faults,
     "checks": watch.checks,
     "churn": watch.churn,
     "agent": agent.run,

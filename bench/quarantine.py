@@ -1,23 +1,16 @@
 """From a line in the kernel log to the stored rule, on a real API server."""
 
-import asyncio
 import base64
-import multiprocessing
-import resource
 import statistics
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+from bench.large_cluster import large_cluster
 from bench.measure import Goal
 from bench.watch import mib
-from gpuvigil.sim import agent as sim_agents
-from gpuvigil.sim import exporter as sim_exporters
-from gpuvigil.sim.gpu import gpus_of
-from gpuvigil.sim.host import SimHost
 from tests.released.release import unpack
 from tests.support.agent import Agent
 from tests.support.history import full_history
@@ -53,10 +46,10 @@ def _p95(times):
 
 
 @contextmanager
-def _watching(plane, nodes, env=None):
-    cluster = ("--kubeconfig", plane.kubeconfig, "--via=direct", "--interval=15s")
+def _watching(plane, nodes, env=None, interval=15):
+    cluster = ("--kubeconfig", plane.kubeconfig, "--via=direct", f"--interval={interval}s")
     with Watcher(*cluster, "--quarantine", "--max-quarantine-percent=100", env=env) as watcher:
-        eventually(lambda: time.sleep(2) or watcher.metric("nodes", state="ok") == nodes, 300)
+        eventually(lambda: time.sleep(2) or watcher.metric("nodes", state="ok") == nodes, 600)
         eventually(lambda: watcher.metric("acting"))
         yield watcher
 
@@ -105,50 +98,22 @@ def _store(plane, name, data):
     plane.call("POST", "/api/v1/namespaces/default/configmaps", body)
 
 
-def _serve(pipe):
-    """Each node has an exporter with an agent beside it. The pipe brings the nodes to break."""
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    hosts = [SimHost(f"node-{n}", gpus_of(f"node-{n}"), 0.5) for n in range(NODES)]
-    agents = [sim_agents.SimAgent(host) for host in hosts]
-    for host in hosts:
-        host.boot()
-
-    def break_one():
-        agent = agents[pipe.recv()]
-        agent.log_xid(agent.host.gpus[0], 79)
-
-    async def main():
-        async with sim_exporters.serving([it.exporter for it in hosts]), sim_agents.serving(agents):
-            pipe.send([(it.host.exporter.address, it.address) for it in agents])
-            asyncio.get_running_loop().add_reader(pipe, break_one)
-            await asyncio.Event().wait()
-
-    asyncio.run(main())
-
-
-def _add_node(plane, number, addresses):
-    name, (exporter, agent) = f"node-{number}", addresses
-    dra.add_node(plane, name)
-    dra.add_agent_pod(plane, name, agent)
-    dra.add_running_pod(plane, name, f"exporter-{name}", {"app": "dcgm-exporter"}, exporter)
-    dra.publish(plane, name, dra.devices_of([gpu.uuid for gpu in gpus_of(name)]))
+def in_a_fleet(plane, fleet, interval=15):
+    """Return the 95th percentile for 100 faults."""
+    with _watching(plane, fleet.size, interval=interval) as watcher:
+        waiting = fleet.waiting_nodes()
+        p95 = _p95(
+            _times(
+                plane,
+                (partial(fleet.break_a_gpu, it) for it in waiting[:: len(waiting) // 100][:100]),
+            )
+        )
+        peak = mib(watcher.process, "VmHWM")
+    print(f"  {len(waiting):,} long polls; the watch has {peak:.0f} MiB at its peak")
+    return p95
 
 
 def simulated_agents():
-    ours, theirs = multiprocessing.Pipe()
-    fleet = multiprocessing.Process(target=_serve, args=(theirs,), daemon=True)
-    fleet.start()
-    try:
-        with tempfile.TemporaryDirectory() as folder, control_plane(folder, api_only=True) as plane:
-            plane.kubectl("create", "serviceaccount", "default")
-            with ThreadPoolExecutor(4) as pool:
-                list(pool.map(_add_node, [plane] * NODES, range(NODES), ours.recv()))
-            with _watching(plane, NODES) as watcher:
-                faults = (partial(ours.send, number) for number in range(0, NODES, 20))
-                p95 = _p95(_times(plane, faults))
-                print(f"  the watch: {mib(watcher.process, 'VmHWM'):.0f} MiB at its peak")
-    finally:
-        fleet.terminate()
-        fleet.join()
+    with large_cluster(NODES, with_agents=True) as (plane, fleet):
+        p95 = in_a_fleet(plane, fleet)
     yield Goal(f"ms at the 95th percentile, with {NODES:,} agents", p95, at_most=1000)

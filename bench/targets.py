@@ -20,8 +20,8 @@ def cheapest_audit(addresses):
 
 
 def run():
-    with simulated_fleet(2000) as addresses:
-        one, small, large = (cheapest_audit(addresses[:size]) for size in (1, 200, 2000))
+    with simulated_fleet(2000) as fleet:
+        one, small, large = (cheapest_audit(fleet.addresses[:size]) for size in (1, 200, 2000))
     print(f"  1 target: {one}\n  200 targets: {small}\n  2,000 targets: {large}")
     print(f"  CPU ratio without start-up: {(large.cpu - one.cpu) / (small.cpu - one.cpu):.1f}")
     yield Goal("MiB for 2,000 targets, with 1,024 file descriptors", large.mib, at_most=200)

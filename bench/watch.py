@@ -3,12 +3,17 @@
 import json
 import os
 import re
+import ssl
 import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from bench.cluster import NODES, large_cluster
+import trustme
+
+from bench.cluster import NODES
+from bench.fleet import simulated_fleet
+from bench.large_cluster import large_cluster
 from bench.measure import Goal
 from gpuvigil.core.checks.registry import CHECKS
 from tests.support.kubernetes import manifests
@@ -32,27 +37,63 @@ def mib(process, measure):
     return int(re.search(rf"{measure}:\s*(\d+)", status)[1]) / 1024
 
 
+def _beside_prometheus(folder, watch_options, scrape_job):
+    """Both scrape the same exporters during the same seconds. Return the percent, and our MiB."""
+    with (
+        Watcher(*watch_options, f"--interval={INTERVAL}s") as watcher,
+        prometheus(folder, [scrape_job], interval=f"{INTERVAL}s") as (url, peer),
+    ):
+        eventually(lambda: time.sleep(3) or watcher.metric("sweeps_total") >= 4, 180)
+        swept, before = watcher.metric("sweeps_total"), (cpu(watcher.process), cpu(peer))
+        time.sleep(SWEEPS * INTERVAL)
+        ours, theirs = cpu(watcher.process) - before[0], cpu(peer) - before[1]
+        assert watcher.metric("sweeps_total") - swept >= SWEEPS - 1
+        assert watcher.metric("gpus", link="fresh") == 8 * NODES
+        assert query(url, f"sum(up) == {NODES}")
+        watcher.get("/")
+        watcher.get("/report")
+        peak = mib(watcher.process, "VmHWM")
+    print(f"  CPU s a sweep: {ours / SWEEPS:.2f}; Prometheus {theirs / SWEEPS:.2f}; {peak:.0f} MiB")
+    return 100 * ours / theirs, peak
+
+
+def _on_a_cluster(**settings):
+    with large_cluster(NODES, **settings) as (plane, fleet):
+        options = "--kubeconfig", plane.kubeconfig, "--via=direct", "--repair"
+        targets = (f"{host}:{port}" for host, port in fleet.addresses)
+        return _beside_prometheus(plane.folder, options, job("dcgm", *targets))
+
+
 def sweep():
-    """Both scrape the same exporters during the same seconds."""
-    with large_cluster() as (plane, addresses), tempfile.TemporaryDirectory() as folder:
-        jobs = [job("dcgm", *(f"{host}:{port}" for host, port in addresses))]
-        cluster = ["--kubeconfig", plane.kubeconfig, "--via=direct", "--repair"]
-        with (
-            Watcher(*cluster, f"--interval={INTERVAL}s") as watcher,
-            prometheus(folder, jobs, interval=f"{INTERVAL}s") as (url, peer),
-        ):
-            swept, before = watcher.metric("sweeps_total"), (cpu(watcher.process), cpu(peer))
-            time.sleep(SWEEPS * INTERVAL)
-            ours, theirs = cpu(watcher.process) - before[0], cpu(peer) - before[1]
-            assert watcher.metric("sweeps_total") - swept >= SWEEPS - 1
-            assert watcher.metric("gpus", link="fresh") == 8 * NODES
-            assert query(url, f"sum(up) == {NODES}")
-            watcher.get("/")
-            watcher.get("/report")
-            peak = mib(watcher.process, "VmHWM")
-    print(f"  CPU s a sweep: {ours / SWEEPS:.2f}; Prometheus {theirs / SWEEPS:.2f}")
-    yield Goal("percent of Prometheus's CPU", 100 * ours / theirs, at_most=100)
+    percent, peak = _on_a_cluster()
+    yield Goal("percent of Prometheus's CPU", percent, at_most=50)
     yield Goal("MiB at its peak", peak, at_most=250)
+
+
+def kept_connections():
+    yield Goal("percent of Prometheus's CPU", _on_a_cluster(keeps_idle=120)[0], at_most=100)
+
+
+def over_tls():
+    """A list of targets, with verified certificates."""
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("exporter.test").configure_cert(tls)
+    for title, idle in (("closed when idle", 10), ("kept", 120)):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            simulated_fleet(NODES, tls=tls, keeps_idle=idle) as fleet,
+        ):
+            authority.cert_pem.write_to_path(ca := f"{folder}/ca.pem")
+            targets = [f"{host}:{port}" for host, port in fleet.addresses]
+            (listed := Path(folder, "targets")).write_text("".join(f"{it} 8\n" for it in targets))
+            options = f"@{listed}", f"--state-dir={folder}/state", f"--ca-file={ca}"
+            theirs = {"ca_file": ca, "server_name": "exporter.test"}
+            percent, _ = _beside_prometheus(
+                folder,
+                (*options, "--tls-server-name=exporter.test"),
+                job("dcgm", *targets, scheme="https", tls_config=theirs),
+            )
+        yield Goal(f"percent of Prometheus's CPU, with connections {title}", percent, at_most=100)
 
 
 def churn():
@@ -88,7 +129,10 @@ def checks():
     """Two watches sweep the same exporters during the same seconds. One has every check off."""
     off = {"version": 1, "checks": {name: {"severity": "off"} for name in CHECKS}}
     for title, has_check_fields in (("default", False), ("the checks'", True)):
-        with large_cluster(has_check_fields) as (plane, _), tempfile.TemporaryDirectory() as folder:
+        with (
+            large_cluster(NODES, has_check_fields=has_check_fields) as (plane, _),
+            tempfile.TemporaryDirectory() as folder,
+        ):
             (policy := Path(folder, "off.json")).write_text(json.dumps(off))
             common = "--kubeconfig", plane.kubeconfig, "--via=direct", f"--interval={2 * INTERVAL}s"
             with (

@@ -111,7 +111,8 @@ DEGRADED = (
         {signals.SM_CLOCK: 86, signals.CLOCK_EVENTS: 0x88, GPU_UTIL: 0},
         "power-brake",
     ),
-    _degraded("narrow_link", {signals.PCIE_WIDTH: 8}, "pcie-width"),
+    # An earlier trial may have left the GPU idle, and at generation 1 it may switch lanes off.
+    _degraded("narrow_link", {signals.PCIE_WIDTH: 8, signals.PCIE_GEN: 5}, "pcie-width"),
     _degraded("pcie_replays", {signals.PCIE_REPLAYS: lambda n: 50 * n}, "pcie-errors"),
     _degraded("nvlink_errors", {signals.NVLINK_REPLAYS[0]: lambda n: 50 * n}, "nvlink-errors"),
     slow_gpu,

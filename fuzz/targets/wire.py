@@ -4,7 +4,7 @@ import httptools
 
 from fuzz.target import in_pieces, target
 from gpuvigil.clients.hostengine import BODY_SIZE, COMMAND, DEVICES, FRAME, MAGIC, read_reply
-from gpuvigil.clients.plain_get import Reply
+from gpuvigil.clients.repeated_get import Answer
 from gpuvigil.formats.pod_resources import read_allocations
 from gpuvigil.formats.text import UnreadableError
 from gpuvigil.node.server import Request
@@ -29,7 +29,7 @@ def hostengine(data):
     "HTTP/1.1 200 OK\r\nContent-Length: 4\r\nConnection: upgrade\r\n\r\nm 1\nHTTP/1.1 404 No\r\n",
     "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2;a=b\r\nm \r\n1\r\n1\r\n0\r\n\r\n",
 )
-def plain_get(data):
+def repeated_get(data):
     """Where a read ends makes no difference."""
     body = _body_of([data])
     assert body == _body_of(in_pieces(data))
@@ -38,7 +38,7 @@ def plain_get(data):
 
 
 def _body_of(pieces):
-    reply = Reply()
+    reply = Answer(with_headers=True)
     for piece in (*pieces, b""):
         if not reply.is_done:
             reply.feed(piece)

@@ -78,7 +78,7 @@ async def test_a_release_accepts_the_state_for_good_but_not_a_worse_one():
         await sleep(HOUR)
         await fleet.keep_ledger()
         assert (fleet.marked(), fleet.checks()) == ([], [])
-        assert fleet.watch.reporter.report().verdict == "ok"
+        assert fleet.watch.reporter.prepare_report()().verdict == "ok"
         host.gpus[0].links_down = 3
         host.add_ports(2)
         await sleep(130)

@@ -28,7 +28,7 @@ async def test_a_fault_does_not_wait_for_a_sweep_and_the_hold_is_kept():
         await sleep(40)
         assert fleet.marked() == []
         await sleep(60)
-        assert fleet.watch.reporter.report().verdict == "ok"
+        assert fleet.watch.reporter.prepare_report()().verdict == "ok"
 
 
 @virtual
@@ -58,10 +58,10 @@ async def test_a_third_fault_in_a_week_needs_a_person():
             fleet.agents["n0"].reboot()
             await sleep(2 * HOLD)
             assert fleet.marked() == stays
-        assert "third fault" in fleet.watch.reporter.report().nodes[0].findings[0].remedy
+        assert "third fault" in fleet.watch.reporter.prepare_report()().nodes[0].findings[0].remedy
         await fleet.release()
         await sleep(60)
-        assert (fleet.marked(), fleet.watch.reporter.report().verdict) == ([], "ok")
+        assert (fleet.marked(), fleet.watch.reporter.prepare_report()().verdict) == ([], "ok")
         assert read_ledger(fleet.store.text).quarantine_times == {}
 
 
@@ -103,7 +103,8 @@ async def test_neither_a_mended_gpu_whose_agent_falls_silent_nor_a_new_machine_i
             fleet.xid(79, name)
             await sleep(1)
         assert (
-            "`gpuvigil release n1 GPU-" in fleet.watch.reporter.report().nodes[1].findings[0].remedy
+            "`gpuvigil release n1 GPU-"
+            in fleet.watch.reporter.prepare_report()().nodes[1].findings[0].remedy
         )
         fleet.agents["n1"].reboot()
         await sleep(1)
@@ -287,7 +288,7 @@ async def test_a_node_whose_agent_may_have_missed_a_fault_is_neither_healthy_nor
         await sleep(60)
         node_condition = fleet.watch.nodes.faults.node_conditions()["n0"]
         assert (node_condition.healthy, node_condition.reason) == (None, "FaultsUnknown")
-        assert (fleet.watch.reporter.report().verdict, fleet.marked()) == ("unknown", [])
+        assert (fleet.watch.reporter.prepare_report()().verdict, fleet.marked()) == ("unknown", [])
         agent.reboot()
         await sleep(60)
         assert fleet.watch.nodes.faults.node_conditions()["n0"].healthy

@@ -207,7 +207,9 @@ class Fleet(SimPlatform):
                 await task
 
     def codes(self, name="n0"):
-        (node,) = (node for node in self.watch.reporter.report().nodes if node.name == name)
+        (node,) = (
+            node for node in self.watch.reporter.prepare_report()().nodes if node.name == name
+        )
         return [it.code for it in node.findings if it.code is not Code.MEMORY_UNKNOWN]
 
 

@@ -22,9 +22,13 @@ async def write_certificate(config: KubernetesConfig, folder: Path) -> None:
 
 
 async def run_uninstall(
-    config: KubernetesConfig, timeout: float, remove_marks: bool, say: Callable[[str], None]
+    config: KubernetesConfig,
+    fleet: str,
+    timeout: float,
+    remove_marks: bool,
+    say: Callable[[str], None],
 ) -> bool:
     """Return False if a mark could not be removed."""
     assert config.namespace
     async with open_api(config) as (api, _):
-        return await Uninstall(api, config.namespace, say).run(timeout, remove_marks)
+        return await Uninstall(api, config.namespace, fleet, say).run(timeout, remove_marks)

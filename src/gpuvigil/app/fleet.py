@@ -12,6 +12,7 @@ from gpuvigil.clients.prometheus import Prometheus
 from gpuvigil.config.access import read_access
 from gpuvigil.config.fleet import Config
 from gpuvigil.core.errors import InputError
+from gpuvigil.fleet.agent_poller import most_kept_connections
 from gpuvigil.fleet.audit import CoverageQuery
 from gpuvigil.fleet.prometheus import read_coverage
 from gpuvigil.formats.address import base_url
@@ -23,7 +24,8 @@ from gpuvigil.platforms.registry import factory_for
 async def open_fleet(config: Config) -> AsyncIterator[tuple[Backend, CoverageQuery | None]]:
     """Yield the backend, and the query for Prometheus if one is named. Raises InputError."""
     restart_command, access = config.repair.command(), scrape_access(config)
-    async with open_http(config.detection.timeout) as http:
+    most_kept = most_kept_connections() if config.command == "watch" else 0
+    async with open_http(config.detection.timeout, most_kept=most_kept) as http:
         prometheus = _prometheus(config, http)
         clients = Clients(http, access, prometheus, restart_command)
         async with factory_for(config).open_backend(config, clients) as backend:

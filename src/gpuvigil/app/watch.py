@@ -6,11 +6,13 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 from gpuvigil.app.notifier import Notifier, destinations
 from gpuvigil.app.output import dropped_lines
-from gpuvigil.app.watch_pages import watch_routes
+from gpuvigil.app.watch_pages import MetricsOf, page_cache, watch_routes
 from gpuvigil.config.fleet import Config
 from gpuvigil.controllers.quarantine import QuarantineController
 from gpuvigil.controllers.remediation import RemediationController
@@ -18,16 +20,18 @@ from gpuvigil.controllers.remediation_runner import RemediationLedger
 from gpuvigil.controllers.repair import RepairController
 from gpuvigil.controllers.repair_runner import RepairRunner
 from gpuvigil.core.checks.judgement import Judgement, check_changes
-from gpuvigil.core.errors import PlatformError
+from gpuvigil.core.errors import InputError, PlatformError
 from gpuvigil.core.health.node_condition import NodeConditions
 from gpuvigil.core.model.events import Emit, Event, EventType, changes
 from gpuvigil.core.model.inventory import narrowed
+from gpuvigil.core.model.ledger import SPLIT_THE_FLEET, too_many_nodes
 from gpuvigil.core.model.restart_targets import Refusal
 from gpuvigil.fleet.audit import CoverageQuery
 from gpuvigil.fleet.history.recorder import HistoryRecorder
 from gpuvigil.fleet.history.workload_lookup import WorkloadLookup
 from gpuvigil.fleet.history.writer import HistoryWriter
 from gpuvigil.fleet.link_memory import LinkMemory
+from gpuvigil.fleet.other_fleet import refuse_other_fleet
 from gpuvigil.fleet.status import StatusWriter
 from gpuvigil.fleet.watch import Watch
 from gpuvigil.formats.address import spelled_address
@@ -85,8 +89,9 @@ class WatchApp:
             self._may_act,
         )
         self._status = StatusWriter(watch, config, clock, self._refusals, self.history)
+        self._pages = page_cache(watch, self._prepare_metrics, interval)
         self._routes = watch_routes(
-            watch, self.history, backend.isolator, self._metrics, clock, config.watch
+            watch, self._pages, self.history, backend.isolator, clock, config.watch
         )
         self._notifiers = [
             Notifier(it, self._host_of, config.ledger_flags, self._totals.notifications)
@@ -100,6 +105,9 @@ class WatchApp:
         self._watch.nodes.policy_source.reload()
         if self._backend.reload:
             self._backend.reload()
+
+    def count_nodes(self) -> int:
+        return len(self._watch.nodes.states)
 
     async def run(self, serve: bool = True) -> None:
         backend, watch, interval = self._backend, self._watch, self._config.watch.interval
@@ -119,6 +127,7 @@ class WatchApp:
             with suppress(PlatformError):
                 watch.ledger_sync.adopt(await self._ledger_client.read())
             narrowed(await watch.nodes.take_inventory(), self._config.platform.nodes)
+            self._check_the_fleet(tasks)
             links = LinkMemory(watch.nodes, backend.store)
             await links.sync(may_write=False)
             tasks.create_task(links.run(interval, self._speaks_for_all))
@@ -140,10 +149,22 @@ class WatchApp:
                 tasks.create_task(self._remediation.run(interval))
             await watch.scheduler.run()
 
-    def _metrics(self) -> WatchMetrics:
-        return WatchMetrics(
-            report=self._watch.reporter.report(),
-            totals=self._totals,
+    def _check_the_fleet(self, tasks: asyncio.TaskGroup) -> None:
+        """Raises InputError."""
+        nodes, backend, config = self._watch.nodes, self._backend, self._config
+        if refusal := too_many_nodes(len(nodes.included)):
+            raise InputError(f"{refusal}. {SPLIT_THE_FLEET}")
+        if not config.platform.fleet:
+            clock, interval = self._ledger_client.clock, config.watch.interval
+            tasks.create_task(
+                refuse_other_fleet(nodes, backend.store, backend.leader, clock, interval)
+            )
+
+    async def _prepare_metrics(self) -> MetricsOf:
+        troubled, _ = await self._status.nodes_by_attention()
+        return partial(
+            WatchMetrics,
+            totals=deepcopy(self._totals),
             ledger=self._ledger_client.ledger,
             ledger_works=self._repair.ledger_trouble is None,
             refusals=self._refusals(),
@@ -153,7 +174,7 @@ class WatchApp:
             may_act=self._may_act,
             now=self._ledger_client.clock(),
             dropped_lines=dropped_lines(),
-            nodes=self._status.nodes_by_attention()[0],
+            nodes=troubled,
             runbook_url=self._runbook_url,
             flags=self._config.ledger_flags,
             notify_works=not any(it.is_failing for it in self._notifiers),
@@ -163,6 +184,7 @@ class WatchApp:
     def _emit(self, event: Event) -> None:
         self._on_event(event)
         self._totals.count(event)
+        self._pages.note_event()
         self._recorder.note(event)
         self._status.changed.set()
         if self._speaks_for_all() or event.event in (EventType.ACTED, EventType.REMOVED):
@@ -205,7 +227,7 @@ class WatchApp:
                 log.info("the policy was reloaded")
                 nodes.faults.news.set()
             if error != (error := nodes.policy_source.error):
-                self._watch.reporter.announce()
+                await self._watch.reporter.announce()
 
     def _refusals(self) -> dict[str, Refusal]:
         return self._repair.refusals | self._quarantine.refusals
@@ -214,8 +236,10 @@ class WatchApp:
         known = self._watch.nodes.states.get(node)
         return known.host if known else ""
 
-    def _conditions(self) -> NodeConditions | None:
-        return self._watch.nodes.faults.node_conditions() if self._backend.leader.held else None
+    async def _conditions(self) -> NodeConditions | None:
+        return (
+            await self._watch.nodes.faults.node_conditions() if self._backend.leader.held else None
+        )
 
     def _is_off(self) -> bool:
         return bool(self._ledger_client.switched_off)

@@ -1,7 +1,6 @@
 """Runs `gpuvigil watch` as a process: sets its limits, and prints its log and events."""
 
 import asyncio
-import gc
 import json
 import logging
 import resource
@@ -9,18 +8,23 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from zlib import crc32
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuvigil.app.fleet import open_fleet
+from gpuvigil.app.garbage import collect_garbage
 from gpuvigil.app.output import never_wait_for_readers
 from gpuvigil.app.signals import until_interrupted
 from gpuvigil.app.watch import WatchApp
-from gpuvigil.config.fleet import Config
+from gpuvigil.config.fleet import Config, PlatformConfig
 from gpuvigil.core.model.events import Event
+from gpuvigil.fleet.other_fleet import OtherFleetError
 from gpuvigil.report.times import stamp
 
-_SWEEPS_PER_COLLECTION = 40
+log = logging.getLogger(__name__)
+
 _ENOUGH_FILES = 65_536
 
 
@@ -33,23 +37,38 @@ def run_watch(config: Config) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, _ENOUGH_FILES), most_files))
+    # While a thread builds a page, the loop waits this long after each system call.
+    sys.setswitchinterval(0.0002)
     asyncio.run(until_interrupted(_run(config)))
 
 
 async def _run(config: Config) -> None:
+    name = _name_of(config.platform)
+    try:
+        await _watch(config, name)
+    except* OtherFleetError:
+        log.warning(
+            "the ledger here belongs to a watch of other nodes, so this one has its own. "
+            "Give --fleet=%s to `status` and `release`, and here if you change the targets.",
+            name,
+        )
+        await _watch(replace(config, platform=replace(config.platform, fleet=name)), name)
+
+
+async def _watch(config: Config, name: str) -> None:
+    """Raises OtherFleetError, also if it has had a ledger of that name before."""
     async with open_fleet(config) as (backend, query_coverage), asyncio.TaskGroup() as tasks:
-        tasks.create_task(_collect_garbage(config.watch.interval))
+        if not config.platform.fleet and await backend.store.has_fleet(name):
+            raise OtherFleetError
         app = WatchApp(backend, config, _print, query_coverage)
+        tasks.create_task(collect_garbage(config.watch.interval, app.count_nodes))
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, app.reload)
         await app.run()
 
 
-async def _collect_garbage(interval: float) -> None:
-    """Collect on a timer, since a sweep replaces many small values and leaves few cycles."""
-    gc.set_threshold(50_000)
-    while True:
-        await asyncio.sleep(_SWEEPS_PER_COLLECTION * interval)
-        gc.collect()
+def _name_of(platform: PlatformConfig) -> str:
+    chosen = platform.name, sorted(platform.targets), sorted(platform.nodes), platform.selector
+    return f"{crc32(msgspec.json.encode(chosen)):08x}"
 
 
 def _print(event: Event) -> None:

@@ -7,7 +7,7 @@ from click import option
 
 from gpuvigil.app.chart_jobs import run_uninstall
 from gpuvigil.cli.command import Command, say
-from gpuvigil.cli.options.fleet import checked_namespace, cluster_options
+from gpuvigil.cli.options.fleet import checked_namespace, cluster_options, fleet_name_option
 from gpuvigil.cli.options.value_types import Duration
 from gpuvigil.config.fleet import KubernetesConfig
 
@@ -18,12 +18,13 @@ from gpuvigil.config.fleet import KubernetesConfig
 @option("--namespace", "-n", required=True, callback=checked_namespace, help="Where the watch ran.")
 @option("--lift-marks", is_flag=True, help="Also remove the taints and cordons of faulty GPUs.")
 @option("--timeout", type=Duration(), default="2m", help="How long to wait for the watch to stop.")
+@fleet_name_option
 @cluster_options
-def uninstall(config: KubernetesConfig, lift_marks: bool, timeout: float) -> None:
+def uninstall(config: KubernetesConfig, fleet: str, lift_marks: bool, timeout: float) -> None:
     """Remove a stopped watch's ledger, lease and node conditions. `helm uninstall` runs this.
 
     It keeps the taints and cordons of GPUs that are still faulty, and lists them. It also lists the
     pods that still have our gate. Exits 1 if a taint or a cordon could not be removed.
     """
-    is_done = asyncio.run(run_uninstall(config, timeout, lift_marks, say))
+    is_done = asyncio.run(run_uninstall(config, fleet, timeout, lift_marks, say))
     click.get_current_context().exit(not is_done)

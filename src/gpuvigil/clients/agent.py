@@ -24,7 +24,7 @@ async def fetch_report(
     http: Http, agent: Agent, access: Access, long_poll: LongPoll | None
 ) -> ReceivedReport | AgentUnreachable:
     def send(path: str, wait: float) -> Awaitable[Reply]:
-        return http.request(agent.url + path, access, patience=wait)
+        return http.poll(agent.url + path, access, patience=wait)
 
     verified = not access.tls or access.tls.verify_mode is ssl.CERT_REQUIRED
     over_tls = agent.url.startswith("https:") and verified

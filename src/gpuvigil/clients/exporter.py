@@ -10,7 +10,7 @@ from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.scrape import Failure, Page
 from gpuvigil.core.text import clipped
 from gpuvigil.formats.metrics.host_label import host_label
-from gpuvigil.formats.metrics.page import read_page
+from gpuvigil.formats.metrics.layout import read_repeated_page
 from gpuvigil.formats.text import UnreadableError, decode
 
 MAX_REDIRECTS = 5
@@ -65,7 +65,7 @@ def failure_of(error: RequestError) -> Failure:
 
 def result_of(reply: Reply) -> Page | Failure:
     if reply.status == 200:
-        return read_page(reply.body)
+        return read_repeated_page(reply.body)
     head = reply.body[:400].decode(errors="replace").strip().partition("\n")[0]
     if reply.status == 400 and "HTTPS" in head:
         return Failure(

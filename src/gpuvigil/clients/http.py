@@ -2,11 +2,12 @@
 
 import asyncio
 import errno
+import math
 import os
 import ssl
 import urllib.request
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from tempfile import SpooledTemporaryFile
@@ -17,7 +18,7 @@ import aiohttp
 
 from gpuvigil import __version__
 from gpuvigil.clients.access import Access
-from gpuvigil.clients.plain_get import LARGEST, PlainGet
+from gpuvigil.clients.repeated_get import LARGEST, RepeatedGet
 from gpuvigil.core.model.scrape import REFUSED
 from gpuvigil.core.text import span
 from gpuvigil.formats.text import MAX_BYTES
@@ -66,11 +67,22 @@ class _Progress:
     received: int = 0
 
 
+class _Response(aiohttp.ClientResponse):
+    address: object = None
+    """The server's socket address."""
+
+    async def start(self, connection: aiohttp.connector.Connection) -> aiohttp.ClientResponse:
+        self.address = connection.transport and connection.transport.get_extra_info("peername")
+        return await super().start(connection)
+
+
 class Http:
-    def __init__(self, session: aiohttp.ClientSession, timeout: float) -> None:
+    def __init__(self, session: aiohttp.ClientSession, timeout: float, most_kept: int) -> None:
         self.timeout = timeout
+        self._most_kept = most_kept
+        self._kept: set[str] = set()
         self._session = session
-        self._plain: dict[str, tuple[PlainGet, float]] = {}
+        self._repeated: dict[str, tuple[RepeatedGet, float]] = {}
         self._tidied_at = 0.0
         self._buffered = 0
 
@@ -90,32 +102,53 @@ class Http:
         async with self._open(url, access, method, payload, seconds) as (response, progress):
             return Reply(response.status, response.headers, await self._read(response, progress))
 
-    async def poll(self, url: str, access: Access) -> Reply:
-        """Send a GET that is repeated often. After a plain, good answer it uses `PlainGet`."""
-        plain, _ = self._plain.pop(url, (None, 0))
-        if plain:
+    async def poll(self, url: str, access: Access, patience: float = 0.0) -> Reply:
+        """Send a GET that is repeated often. After a good answer it uses `RepeatedGet`."""
+        key, _, query = url.partition("?")
+        seconds, (get, _) = self.timeout + patience, self._repeated.pop(key, (None, 0))
+        self._kept.discard(key)
+        if get:
+            # A long poll has its own share of the open files.
+            is_long = bool(patience)
+            keep = is_long or (get.is_kept_open and len(self._kept) < self._most_kept)
             try:
-                body = await plain.fetch(self.timeout)
+                answer = await get.fetch(query, seconds, keep, is_long)
             except TimeoutError:
-                reason = f"connected, but got no whole answer within {span(self.timeout)}"
+                reason = f"connected, but got no whole answer within {span(seconds)}"
                 raise RequestError(RequestFailure.STALLED, reason) from None
-            if body is not None:
-                self._remember(url, plain)
-                return Reply(200, {}, body)
-        reply = await self.request(url, access)
+            if answer:
+                self._remember(key, get, is_counted=not is_long)
+                return Reply(200, answer.headers, answer.body or b"")
+        async with self._open(url, access, "GET", None, seconds) as (response, progress):
+            reply = Reply(response.status, response.headers, await self._read(response, progress))
         framed = "Content-Length" in reply.headers or "Transfer-Encoding" in reply.headers
-        if reply.status == 200 and framed and len(reply.body) < LARGEST and not access.proxies:
-            self._remember(url, PlainGet.prepare(url, {**_HEADERS, **access.headers}))
+        if reply.status == 200 and framed and len(reply.body) < LARGEST:
+            assert isinstance(response, _Response)
+            headers = {**_HEADERS, **access.headers}
+            if new := RepeatedGet.prepare(key, response.address, access, headers):
+                new.is_kept_open = not get or get.is_kept_open
+                self._remember(key, new)
         return reply
 
-    def _remember(self, url: str, plain: PlainGet | None) -> None:
+    def close(self) -> None:
+        self._forget(math.inf)
+
+    def _remember(self, key: str, get: RepeatedGet, is_counted: bool = True) -> None:
         now = asyncio.get_running_loop().time()
-        if plain:
-            self._plain[url] = plain, now
+        if other := self._repeated.get(key):
+            other[0].close()
+        self._repeated[key] = get, now
+        if is_counted and get.has_a_connection:
+            self._kept.add(key)
         # Forget the URLs of pods that are gone.
         if now > self._tidied_at + _FORGET_AFTER:
-            self._plain = {url: it for url, it in self._plain.items() if it[1] > self._tidied_at}
+            self._forget(self._tidied_at)
             self._tidied_at = now
+
+    def _forget(self, unused_since: float) -> None:
+        for key in [key for key, it in self._repeated.items() if it[1] <= unused_since]:
+            self._repeated.pop(key)[0].close()
+            self._kept.discard(key)
 
     async def follow(
         self, url: str, access: Access, seconds: float, on_line: Callable[[bytes], None]
@@ -191,8 +224,10 @@ class Http:
 
 
 @asynccontextmanager
-async def open_http(timeout: float, keep_alive: bool = False) -> AsyncIterator[Http]:
-    """Open a client. Without `keep_alive`, only running requests keep a connection open."""
+async def open_http(
+    timeout: float, keep_alive: bool = False, most_kept: int = 0
+) -> AsyncIterator[Http]:
+    """`keep_alive` keeps the connections of `request` open, and `most_kept` those of `poll`."""
     trace = aiohttp.TraceConfig()
     trace.on_request_headers_sent.append(_note_connected)
     async with aiohttp.ClientSession(
@@ -203,8 +238,10 @@ async def open_http(timeout: float, keep_alive: bool = False) -> AsyncIterator[H
         auto_decompress=False,
         read_bufsize=64 * 1024,
         trace_configs=[trace],
+        response_class=_Response,
     ) as session:
-        yield Http(session, timeout)
+        with closing(Http(session, timeout, most_kept)) as http:
+            yield http
 
 
 async def _note_connected(_: object, context: SimpleNamespace, __: object) -> None:

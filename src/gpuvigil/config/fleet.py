@@ -45,6 +45,8 @@ class PlatformConfig(Struct, frozen=True):
     nodes: tuple[str, ...] = field(name="node", default=())
     """Only these nodes are checked. Empty means all."""
     selector: tuple[Requirement, ...] = ()
+    fleet: str = ""
+    """It gives the watch a ledger and a leader of its own."""
     expect_gpus: int | None = None
     kubernetes: KubernetesConfig = KubernetesConfig()
     slurm: SlurmConfig = SlurmConfig()
@@ -114,6 +116,7 @@ class Config(Struct, frozen=True):
             "kubeconfig": cluster.kubeconfig and cluster.kubeconfig.absolute(),
             "context": cluster.context,
             "namespace": cluster.namespace,
+            "fleet": platform.fleet,
             "state-dir": self.host.state_dir and self.host.state_dir.absolute(),
         }
         return tuple(f"--{flag}={value}" for flag, value in flags.items() if value)

@@ -92,6 +92,8 @@ class QuarantineController:
             await restored_isolation(isolator, self._ledger_client),
             self._ledger_client.ledger,
         )
+        if (nodes := self._watch.nodes).is_narrowed:
+            isolation = isolation.only(nodes.states)
         if not (self._faults.tracked_faults() or isolation.marked or ledger.quarantines):
             return {}
         try:
@@ -108,6 +110,7 @@ class QuarantineController:
         names = [
             it
             for it in dict.fromkeys((*newest_first, *isolation.marked))
+            if it not in isolation.others
             if it not in isolation.blockers or (it in isolation.in_the_way and it in quarantines)
         ]
         self._placed = {name: it for name, it in self._placed.items() if name in quarantines}

@@ -143,6 +143,9 @@ class Store(Protocol):
 
     async def write_document(self, name: str, data: bytes) -> None: ...
 
+    async def has_fleet(self, name: str) -> bool:
+        """Return whether the fleet of that name has a ledger in the same place."""
+
 
 class LeaderElection(Protocol):
     """Elects one leader among several watches. Only the leader acts."""

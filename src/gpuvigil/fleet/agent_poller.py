@@ -20,7 +20,12 @@ OnAnswer = Callable[[NodeState, ReceivedReport | AgentUnreachable | None], None]
 
 def most_long_polls() -> int:
     """Return how many long polls may be open. Each keeps a file descriptor."""
-    return most_files() // 4
+    return max(most_files() // 4, most_files() * 3 // 4 - 1024)
+
+
+def most_kept_connections() -> int:
+    """Return how many connections to exporters may stay open between sweeps."""
+    return most_files() // 8
 
 
 class AgentPoller:

@@ -11,7 +11,7 @@ from gpuvigil.core.monitoring.causes import needs_diagnostics
 from gpuvigil.core.monitoring.node_state import NodeState
 from gpuvigil.core.monitoring.scrape_state import agent_of
 from gpuvigil.core.remediation.repair import RepairContext
-from gpuvigil.fleet.agent_poller import AgentPoller, most_long_polls
+from gpuvigil.fleet.agent_poller import AgentPoller, most_kept_connections, most_long_polls
 from gpuvigil.fleet.nodes import FleetNodes
 from gpuvigil.fleet.request_limiter import RequestLimiter
 from gpuvigil.node.server import most_connections
@@ -19,7 +19,8 @@ from gpuvigil.node.server import most_connections
 
 class Collector:
     def __init__(self, platform: Restarter, nodes: FleetNodes, concurrency: int) -> None:
-        self.limiter = RequestLimiter(concurrency, most_connections() + most_long_polls())
+        in_use = most_connections() + most_long_polls() + most_kept_connections()
+        self.limiter = RequestLimiter(concurrency, in_use)
         self.poller: AgentPoller | None = None
         """Set while the scheduler runs."""
         self._platform = platform

@@ -10,6 +10,7 @@ from gpuvigil.core.model.ledger import Ledger
 from gpuvigil.core.model.restart_targets import SkipReason
 from gpuvigil.core.monitoring.node_state import NodeState
 from gpuvigil.core.remediation.quarantine import IsolationState
+from gpuvigil.fleet.turns import in_turns
 
 
 class FleetFaults:
@@ -46,8 +47,9 @@ class FleetFaults:
         }
         return IsolationState({node.name: node.machine for node in nodes}, hands_off)
 
-    def node_conditions(self) -> dict[str, NodeCondition | None]:
-        return {name: condition_of(known) for name, known in self._nodes.items()}
+    async def node_conditions(self) -> dict[str, NodeCondition | None]:
+        batches = in_turns(self._nodes.items())
+        return {name: condition_of(known) async for batch in batches for name, known in batch}
 
     def adopt(self, ledger: Ledger) -> None:
         self._troubled &= self._nodes.keys()

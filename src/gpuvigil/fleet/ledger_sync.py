@@ -57,14 +57,21 @@ class LedgerSync:
         for name in ledger.accepted.keys() | nodes.ledger.accepted.keys():
             if state := nodes.states.get(name):
                 state.checks.adopt(ledger.accepted.get(name, ()))
+        if ledger.counts is not nodes.ledger.counts:
+            self._platform.remember({name: it.machine for name, it in ledger.counts.items()})
         nodes.ledger = ledger
         nodes.faults.adopt(ledger)
-        self._platform.remember({name: count.machine for name, count in ledger.counts.items()})
 
     def updated(self, ledger: Ledger) -> Ledger | None:
         """Return the ledger with what the nodes have learnt, or None if nothing is new."""
         self.adopt(ledger)
-        states = self._nodes.states.items()
+        nodes = self._nodes
+        known = {*ledger.known_issues, *(ledger.intervals or ())}
+        states = [
+            (name, it)
+            for name, it in nodes.states.items()
+            if name in known or it.has_news(ledger.counts.get(name))
+        ]
         faults = ((name, it.node_faults) for name, it in states)
         accepted = {name: it.accepted for name, it in faults if it.tracked_unknowns}
         counts = {name: Count(it.node.machine, it.most_exported) for name, it in states}
@@ -75,7 +82,9 @@ class LedgerSync:
         }
         intervals = {name: it.scrapes.observed_interval for name, it in states if it.scrapes.page}
         changed = with_accepted(with_recoveries(ledger, self._has_working_exporter), accepted)
-        changed = with_knowledge(changed, counts, issues, self._nodes.has_every_node)
+        changed = with_knowledge(
+            changed, counts, issues, nodes.states if nodes.has_every_node else None
+        )
         changed = with_intervals(changed, intervals)
         results = {name: it.checks.accepted for name, it in states if it.checks.has_accepted}
         changed = with_accepted_results(changed, results)

@@ -26,6 +26,7 @@ from gpuvigil.core.remediation.quarantine_budget import QuarantineBudget, quaran
 from gpuvigil.core.remediation.repair import RepairContext, repairable_finding
 from gpuvigil.fleet.checks import FleetChecks
 from gpuvigil.fleet.faults import FleetFaults
+from gpuvigil.fleet.turns import in_turns
 
 _STARTING = Finding(
     Code.UNDECIDED, "the watch has just started", "Wait until its first sweep has ended."
@@ -51,11 +52,12 @@ class FleetNodes:
         self.sweeps = 0
         self._platform = platform
         self._only, self._selector = frozenset(config.platform.nodes), config.platform.selector
-        self._is_narrowed = config.platform.is_narrowed
+        self.is_narrowed = config.platform.is_narrowed
         self.policy_source = open_policy(config.policy)
         self.policy = self.policy_source()
         self.remedy_context = RemedyContext(self.policy.xids, config.ledger_flags)
         self.checks = FleetChecks(check_rules(self.policy.checks, config.ledger_flags))
+        self.detection = config.detection
         self._clock = clock
         self._tracking = TrackingConfig(
             config.detection,
@@ -71,13 +73,14 @@ class FleetNodes:
     def has_every_node(self) -> bool:
         """Whether a node that is not here has really left the fleet."""
         # The first sweeps may have begun before the platform knew which nodes to remember.
-        return self.sweeps > 1 and not self.inventory.findings and not self._is_narrowed
+        return self.sweeps > 1 and not self.inventory.findings and not self.is_narrowed
 
     async def take_inventory(self) -> Inventory:
         """Ask the platform for its nodes. Add the new ones, and drop those that are gone."""
         listed_at = self._now()
         inventory = await self._platform.inventory()
-        nodes = {it.name: it for it in inventory.nodes if is_chosen(it, self._only, self._selector)}
+        chosen = (it for it in inventory.nodes if is_chosen(it, self._only, self._selector))
+        nodes = {it.name: it for it in (chosen if self.is_narrowed else inventory.nodes)}
         is_first = _STARTING in self.inventory.findings
         self.inventory = replace(inventory, nodes=())
         gone = self.states.keys() - nodes.keys()
@@ -89,14 +92,15 @@ class FleetNodes:
                 self._emit(removal(name, findings))
             else:
                 self.emit_changes(name, findings, ())
-        if is_first and inventory.is_a_list and not self._is_narrowed:
+        if is_first and inventory.is_a_list and not self.is_narrowed:
             # The list may have shrunk while no watch ran.
             for name in sorted(self.ledger.counts.keys() - nodes.keys()):
                 self._emit(removal(name, ()))
-        for name, node in nodes.items():
-            if name not in self.states:
-                self.states[name] = NodeState(node, self._tracking, self.ledger)
-            self.states[name].note_listing(node, self.ledger, listed_at)
+        async for batch in in_turns(nodes.values()):
+            for node in batch:
+                if not (state := self.states.get(node.name)):
+                    state = self.states[node.name] = NodeState(node, self._tracking, self.ledger)
+                state.note_listing(node, self.ledger, listed_at)
         self.faults.adopt(self.ledger)
         self.included = [node for node in nodes.values() if not node.is_excluded]
         return inventory
@@ -144,7 +148,7 @@ class FleetNodes:
             self.faults.note_page(state)
 
     def diagnose(self, state: NodeState) -> Diagnosis:
-        return diagnose(state.node, state.scrapes, self._tracking.detection)
+        return diagnose(state.node, state.scrapes, self.detection)
 
     def conclude(
         self, state: NodeState, diagnosis: Diagnosis, diagnostics: Diagnostics | None

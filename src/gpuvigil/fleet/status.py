@@ -31,6 +31,7 @@ from gpuvigil.core.monitoring.node_state import NodeState
 from gpuvigil.core.monitoring.report import state_of
 from gpuvigil.core.text import natural_order
 from gpuvigil.fleet.history.writer import HistoryWriter
+from gpuvigil.fleet.turns import in_turns
 from gpuvigil.fleet.watch import Watch
 from gpuvigil.storage.status_json import STATUS, load_status, packed_status
 
@@ -57,23 +58,25 @@ class StatusWriter:
         """Set it to have the status written soon."""
         self._watch, self._config, self._clock, self._refusals = watch, config, clock, refusals
 
-    def nodes_by_attention(self) -> tuple[list[NodeStatus], dict[str, list[str]]]:
+    async def nodes_by_attention(self) -> tuple[list[NodeStatus], dict[str, list[str]]]:
         """Return the nodes that need attention, the worst first, and the others by state."""
         nodes, refusals = self._watch.nodes, self._refusals()
         troubled, others = [], defaultdict[str, list[str]](list)
-        for name, known in nodes.states.items():
-            state = state_of(known.debounced.shown) if known.debounced else State.UNKNOWN
-            is_quiet = state is State.OK and not any(map(_is_shown, known.findings))
-            if (is_quiet and not known.judgement.degraded) or state is State.EXCLUDED:
-                others[state.value].append(name)
-            else:
-                troubled.append(_node_status(known, state, refusals.get(name), nodes.policy.xids))
+        async for batch in in_turns(nodes.states.items()):
+            for name, known in batch:
+                state = state_of(known.debounced.shown) if known.debounced else State.UNKNOWN
+                is_quiet = state is State.OK and not any(map(_is_shown, known.findings))
+                if (is_quiet and not known.judgement.degraded) or state is State.EXCLUDED:
+                    others[state].append(name)
+                else:
+                    refusal = refusals.get(name)
+                    troubled.append(_node_status(known, state, refusal, nodes.policy.xids))
         troubled.sort(key=lambda it: (_WORST_FIRST.index(State(it.state)), natural_order(it.name)))
         return troubled, others
 
-    def status(self) -> WatchStatus:
+    async def status(self) -> WatchStatus:
         nodes, config = self._watch.nodes, self._config
-        troubled, others = self.nodes_by_attention()
+        troubled, others = await self.nodes_by_attention()
         held, shares = nodes.ledger.quarantines.keys(), nodes.quarantine_budget().shares
         return WatchStatus(
             VERSION,
@@ -105,7 +108,7 @@ class StatusWriter:
             if (
                 is_ours()
                 and self._watch.scheduler.is_alive
-                and _is_due(written, now := self.status())
+                and _is_due(written, now := await self.status())
             ):
                 try:
                     if now.acts or not await _has_a_better_one(store, written, now):
@@ -140,7 +143,7 @@ def _is_due(written: WatchStatus | None, now: WatchStatus) -> bool:
 
 
 def _is_shown(finding: Finding) -> bool:
-    return finding.kind is not Kind.NOTE or finding.code in _SHOWN_NOTES
+    return finding.code.kind is not Kind.NOTE or finding.code in _SHOWN_NOTES
 
 
 def _findings(findings: Iterable[Finding]) -> tuple[FindingStatus, ...]:

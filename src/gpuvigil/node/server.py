@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import re
 import socket
 import ssl
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 MOST_CONNECTIONS = 128
 LONGEST_REQUEST = 16 * 1024
+_TAKES_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))", re.IGNORECASE)
 _IDLE = 120.0
 _HEADERS_OF_USE = (b"authorization", b"accept-encoding", b"host", b"forwarded", b"x-forwarded-for")
 
@@ -26,8 +28,10 @@ _HEADERS_OF_USE = (b"authorization", b"accept-encoding", b"host", b"forwarded", 
 @dataclass(frozen=True)
 class Response:
     status: int
-    body: Sequence[bytes] = ()
+    body: Iterable[bytes] = ()
     headers: Mapping[str, str] = field(default_factory=lambda: {"Content-Type": "text/plain"})
+    length: int | None = None
+    """Given for a body that is made while it is sent."""
 
 
 def refusal(status: HTTPStatus) -> Response:
@@ -43,6 +47,10 @@ class Request:
         self.headers: dict[str, str] = {}
         self.is_whole = self.keeps_alive = False
         self._parser = httptools.HttpRequestParser(self)
+
+    @property
+    def takes_gzip(self) -> bool:
+        return bool(_TAKES_GZIP.search(self.headers.get("accept-encoding", "")))
 
     def feed(self, data: bytes) -> None:
         """Raises httptools.HttpParserError."""
@@ -156,14 +164,17 @@ class Server:
         if not response:
             client.served = True
             response = await self.answer(request)
-        length = sum(map(len, response.body))
+        length = sum(map(len, response.body)) if response.length is None else response.length
         headers = {**response.headers, "Content-Length": length}
         headers |= {} if keeps_alive else {"Connection": "close"}
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         head = f"HTTP/1.1 {response.status:d} {HTTPStatus(response.status).phrase}\r\n{lines}\r\n"
         async with asyncio.timeout(self.write_timeout):
-            for piece in (head.encode(), *(() if request.method == "HEAD" else response.body)):
+            await send_all(connection, head.encode())
+            for piece in () if request.method == "HEAD" else response.body:
                 await send_all(connection, piece)
+                if response.length:
+                    await asyncio.sleep(0)
         return keeps_alive
 
     async def _receive(

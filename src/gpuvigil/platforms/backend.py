@@ -1,6 +1,14 @@
 """What a platform gives to the commands. A part that it does not have is None."""
 
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Coroutine,
+    Mapping,
+    Sequence,
+)
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -48,7 +56,7 @@ class ConditionWriter(Protocol):
 
     async def run(
         self,
-        node_conditions: Callable[[], NodeConditions | None],
+        node_conditions: Callable[[], Awaitable[NodeConditions | None]],
         is_off: Callable[[], bool],
         interval: float,
     ) -> None: ...
@@ -113,7 +121,7 @@ def backend_without_scheduler(
     platform: Restarter, config: Config, nodes: Callable[[], Mapping[str, Node]]
 ) -> Backend:
     """Return the backend of a platform that can quarantine only through the user's commands."""
-    store, settings = FileStore(config.host.state_folder), config.quarantine
+    store, settings = FileStore(config.host.state_folder, config.platform.fleet), config.quarantine
     backend = Backend(platform, store, store)
     if (steps := config.remediation).enabled:
         if not (steps.reset_command or steps.reboot_command):
@@ -159,4 +167,4 @@ def existing_file_store(config: Config) -> FileStore:
     folder = config.host.state_folder
     if not folder.is_dir():
         raise InputError(f"there is no ledger in {folder}: give the watch's --state-dir")
-    return FileStore(folder)
+    return FileStore(folder, config.platform.fleet)

@@ -41,6 +41,8 @@ SIGNS = {
 }
 # Past this many, healthy nodes are drawn small and without their names.
 DENSE_FROM = 150
+# The nodes on one live page: those to look at, healthy ones and excluded ones.
+_PAGE_SIZES = (200, 300, 300)
 _PERIODS = ("60m", "24h", "7d", "30d", "90d")
 
 
@@ -64,17 +66,31 @@ def render_html(
     nodes = [it for it in report.nodes if not chosen or chosen.admits(it, pools.get(it.name, ""))]
     included = [node for node in nodes if node.state is not State.EXCLUDED]
     troubled = [node for node in included if node.state is not State.OK or node.checks.degraded]
+    troubled.sort(key=lambda node: order.index(node.state))
     healthy = [node for node in included if node.state is State.OK and not node.checks.degraded]
+    groups = troubled, healthy, [node for node in nodes if node.state is State.EXCLUDED]
+    # A saved report is one file, so it has all nodes.
+    sizes = _PAGE_SIZES if refresh else (len(nodes) or 1,) * len(groups)
+    pages = max(1, *(-(-len(it) // size) for it, size in zip(groups, sizes, strict=True)))
+    page = min(chosen.page, pages)
+    parts = [it[(page - 1) * size : page * size] for it, size in zip(groups, sizes, strict=True)]
+    on_the_page = {node.name for part in parts for node in part}
     return _render(
         "report",
         refresh,
         report=report,
-        shown=replace(report, nodes=tuple(nodes)),
+        matching=replace(report, nodes=tuple(nodes)),
+        shown=replace(report, nodes=tuple(it for it in nodes if it.name in on_the_page)),
+        page=page,
+        pages=pages,
+        query={name: it for name, it in asdict(chosen).items() if it},
         headline=summary.headline(report),
         caveat=summary.caveat(report),
         time=_time(report),
-        troubled=sorted(troubled, key=lambda node: order.index(node.state)),
-        healthy=healthy,
+        troubled=parts[0],
+        healthy=parts[1],
+        all_troubled=len(troubled),
+        all_healthy=len(healthy),
         filter=chosen,
         states=STATES,
         pools=sorted({*pools.values()}),
@@ -145,7 +161,7 @@ def _time(report: Report) -> str:
     return f"{report.time.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
-def _render(page: str, refresh: float | None, **values: object) -> str:
+def _render(page: str, refresh: float | None, /, **values: object) -> str:
     template = _environment().get_template(f"{page}.html.j2")
     return template.render(refresh=refresh and max(5, round(refresh)), **values)
 

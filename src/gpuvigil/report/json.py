@@ -1,8 +1,10 @@
 """Renders the report as JSON. `docs/report.schema.json` describes this public format."""
 
 import json
+from collections.abc import Iterator
 from datetime import UTC
 
+import msgspec
 from msgspec.structs import asdict
 
 from gpuvigil.core.checks.judgement import CheckFinding
@@ -14,6 +16,11 @@ SCHEMA = 1
 
 
 def render_json(report: Report) -> str:
+    return "".join(json_pieces(report))
+
+
+def json_pieces(report: Report) -> Iterator[str]:
+    """Yield the document node by node. The whole of a large one would take much memory."""
     document = {
         "schema": SCHEMA,
         "time": f"{report.time.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}",
@@ -25,10 +32,17 @@ def render_json(report: Report) -> str:
         "gpus": asdict(report.gpus),
         "findings": [_finding(finding) for finding in report.findings],
         "fields_lacking": lacking_fields(report),
-        "nodes": [_node(node) for node in report.nodes],
+        "nodes": [],
     }
+    yield _indented(document).removesuffix("]\n}")
+    for number, node in enumerate(report.nodes):
+        yield f"{',' if number else ''}\n{_indented(_node(node))}".replace("\n", "\n    ")
+    yield "\n  ]\n}\n" if report.nodes else "]\n}\n"
+
+
+def _indented(value: object) -> str:
     # ASCII only, so that no label can send control codes to a terminal.
-    return json.dumps(document, indent=2, ensure_ascii=True) + "\n"
+    return msgspec.json.format(json.dumps(value, ensure_ascii=True), indent=2)
 
 
 def _node(node: NodeReport) -> dict[str, object]:

@@ -152,6 +152,11 @@ class WatchMetrics:
                 "When the last completed sweep ended.",
                 self.last_sweep,
             ),
+            (
+                "snapshot_timestamp_seconds",
+                "When these values were taken.",
+                report.time.timestamp(),
+            ),
         ):
             yield GaugeMetricFamily(f"gpuvigil_{name}", about, value or 0)
 

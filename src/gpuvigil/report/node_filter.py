@@ -1,8 +1,9 @@
 """Chooses the nodes that the live page shows."""
 
 from collections.abc import Iterator
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from gpuvigil.core.model.findings import Kind
 from gpuvigil.core.model.inventory import State
@@ -19,6 +20,7 @@ class NodeFilter(Struct, frozen=True):
     state: str = ""
     pool: str = ""
     finding: str = ""
+    page: Annotated[int, Meta(ge=1)] = 1
 
     def __bool__(self) -> bool:
         return bool(self.q or self.state or self.pool or self.finding)

@@ -148,3 +148,6 @@ class MemoryStore:
 
     async def keep(self) -> None:
         await asyncio.Event().wait()
+
+    async def has_fleet(self, name: str) -> bool:
+        return False

@@ -19,8 +19,9 @@ log = logging.getLogger(__name__)
 class FileStore:
     """Methods raise PlatformError."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, fleet: str = "") -> None:
         self.folder = folder
+        self._prefix = _prefix_of(fleet)
         self._files = StateFolder(folder)
         self._lock: IO[str] | None = None
 
@@ -33,36 +34,37 @@ class FileStore:
         return self._lock is not None and is_in_place(self._lock)
 
     async def load(self) -> StoredLedger:
-        data = self._files.read(LEDGER)
+        data = self._files.read(self._prefix + LEDGER)
         text = None if data is None else data.decode(errors="replace")
         return StoredLedger(text, _revision(data), self._paused(), self._files.now())
 
     async def save(self, text: str, revision: str | None) -> bool:
         with self._files.locked("ledger.lock"):
-            if _revision(self._files.read(LEDGER)) != revision:
+            if _revision(self._files.read(self._prefix + LEDGER)) != revision:
                 return False
-            self._files.write(LEDGER, text.encode())
+            self._files.write(self._prefix + LEDGER, text.encode())
         return True
 
     async def read_document(self, name: str) -> bytes | None:
-        return self._files.read(name)
+        return self._files.read(self._prefix + name)
 
     async def write_document(self, name: str, data: bytes) -> None:
         with self._files.locked("ledger.lock"):
-            self._files.write(name, data)
+            self._files.write(self._prefix + name, data)
+
+    async def has_fleet(self, name: str) -> bool:
+        return bool(self._files.changed_at(_prefix_of(name) + LEDGER))
 
     async def keep(self) -> None:
         """Take the lock when it is free, and keep it. The kernel frees it if we die."""
-        said = False
+        said, lock = False, self._prefix + LEAD_LOCK
         while True:
             try:
-                with self._files.locked(LEAD_LOCK, fcntl.LOCK_EX | fcntl.LOCK_NB) as self._lock:
+                with self._files.locked(lock, fcntl.LOCK_EX | fcntl.LOCK_NB) as self._lock:
                     said = False
                     while self.held:  # noqa: ASYNC110 (nothing tells of a deletion)
                         await asyncio.sleep(1)
-                log.warning(
-                    "%s was deleted, so the leader is elected again", self.folder / LEAD_LOCK
-                )
+                log.warning("%s was deleted, so the leader is elected again", self.folder / lock)
             except PlatformError as error:
                 if not said:
                     log.warning("standby: another watch may be the leader (%s)", error)
@@ -76,6 +78,10 @@ class FileStore:
         if math.isinf(left):
             return f"{self.folder}/pause.json is there but unreadable; `gpuvigil resume` removes it"
         return f"`gpuvigil pause` is active for another {span(left)}" if left else None
+
+
+def _prefix_of(fleet: str) -> str:
+    return fleet and f"fleet-{fleet}."
 
 
 def _revision(data: bytes | None) -> str | None:

@@ -1,5 +1,6 @@
 """Converts the ledger to and from JSON of limited size, and compresses its evidence."""
 
+import gzip
 import zlib
 
 import msgspec
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 
 from gpuvigil.core.model.ledger import DAY, VERSION, WEEK, Ledger
 from gpuvigil.core.model.remediation import Step
-from gpuvigil.formats.text import BLANKS, UnreadableError
+from gpuvigil.formats.text import BLANKS, UnreadableError, unpack
 
 # A ConfigMap holds 1 MiB.
 MAX_BYTES = 900_000
@@ -17,8 +18,10 @@ _LONGEST_TEXT = 96_000
 _MOST_EVIDENCE = 32_000
 
 
-class _Versioned(Struct):
+class _Versioned(Struct, omit_defaults=True):
     version: int
+    packed: bytes = b""
+    """A large ledger, as JSON in gzip."""
 
 
 def read_ledger(text: str | None) -> Ledger:
@@ -27,14 +30,15 @@ def read_ledger(text: str | None) -> Ledger:
         return Ledger()
     try:
         text = text.strip(BLANKS)
-        version = msgspec.json.decode(text, type=_Versioned).version
-        if not 1 <= version <= VERSION:
+        head = msgspec.json.decode(text, type=_Versioned)
+        if not 1 <= (version := head.version) <= VERSION:
             raise UnreadableError(
                 f"it has version {version}, and this release reads 1 to {VERSION}"
             )
         # Version 2 only adds quarantines, and version 3 checks and remediations. They have their
         # own numbers so that an older release does not drop them.
-        ledger = replace(msgspec.json.decode(text, type=Ledger), version=VERSION)
+        plain = unpack(head.packed) if head.packed else text
+        ledger = replace(msgspec.json.decode(plain, type=Ledger), version=VERSION)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise UnreadableError(f"it is damaged ({error})") from None
     if any(not 0 <= attempt.step < len(attempt.steps) for attempt in ledger.attempts):
@@ -45,7 +49,7 @@ def read_ledger(text: str | None) -> Ledger:
 def write_ledger(ledger: Ledger, now: float) -> str:
     """Encode the ledger.
 
-    Drop old attempts, then the oldest evidence, but nothing that a budget counts.
+    Drop old attempts, then the oldest evidence and closed faults, but nothing that a budget counts.
     """
     attempts = [
         attempt
@@ -79,7 +83,24 @@ def write_ledger(ledger: Ledger, now: float) -> str:
         if excess > 0 and attempt.outcome:
             attempts[position] = replace(attempt, evidence=b"")
             excess -= len(attempt.evidence) * 4 // 3  # base64
-    return msgspec.json.encode(replace(ledger, attempts=tuple(attempts))).decode()
+    return _fitted(replace(ledger, attempts=tuple(attempts))).decode()
+
+
+def _fitted(ledger: Ledger) -> bytes:
+    """A ledger stays readable for people until it is too large. Then it is compressed."""
+    if len(data := msgspec.json.encode(ledger)) <= MAX_BYTES:
+        return data
+    while True:
+        packed = msgspec.json.encode(_Versioned(VERSION, gzip.compress(data, 3, mtime=0)))
+        # A fault that the agent still reports gets a mark again without its id, so these go last.
+        old = [
+            it for it in ledger.closed if it not in ledger.quarantines and it not in ledger.released
+        ]
+        if len(packed) <= MAX_BYTES or not old:
+            return packed
+        gone = set(old[: len(old) // 2 + 1])
+        closed = {name: it for name, it in ledger.closed.items() if name not in gone}
+        data = msgspec.json.encode(ledger := replace(ledger, closed=closed))
 
 
 def pack_evidence(texts: dict[str, str]) -> bytes:

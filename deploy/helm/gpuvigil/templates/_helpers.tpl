@@ -138,5 +138,5 @@ annotations:
 
 {{/* The ConfigMaps that the watch writes. */}}
 {{- define "gpuvigil.configMaps" -}}
-[gpuvigil-ledger, gpuvigil-status, gpuvigil-links, gpuvigil-history{{ range until 4 }}, gpuvigil-history-{{ . }}{{ end }}]
+[gpuvigil-ledger, gpuvigil-counts, gpuvigil-status, gpuvigil-links, gpuvigil-history{{ range until 4 }}, gpuvigil-history-{{ . }}{{ end }}]
 {{- end }}

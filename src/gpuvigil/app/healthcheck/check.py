@@ -72,7 +72,7 @@ async def check(
     checks, is_drained = NodeChecks(settings.check_times), False
     checks.seen_at = checkpoint.results
     node, rules = (
-        Node(name, runbook=slurm_runbook(name)),
+        Node(name, commands=slurm_runbook(name)),
         check_rules(policy.checks, _flags(settings)),
     )
     own = OwnNode(node, ReceivedReport(report, trusted=True), node_faults, checks, rules)

@@ -1,6 +1,7 @@
 """The options that say which fleet to check, how to reach it, and where its ledger is."""
 
 import os
+import re
 
 import click
 from click import option
@@ -37,6 +38,18 @@ def checked_namespace(_: click.Context, __: click.Parameter, name: str | None) -
     return name
 
 
+def _fleet_name(_: click.Context, __: click.Parameter, name: str | None) -> str:
+    if name and not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?", name):
+        raise click.BadParameter(f"{name!r} is not up to 32 small letters, digits and hyphens")
+    return name or ""
+
+
+fleet_name_option = option(
+    "--fleet",
+    metavar="NAME",
+    callback=_fleet_name,
+    help="The ledger's name, where several fleets share a namespace or a state folder.",
+)
 cluster_options = several(
     option("--kubeconfig", type=FILE, help="The same as for kubectl."),
     option("--context", metavar="NAME", help="The same as for kubectl."),
@@ -52,6 +65,7 @@ platform_options = several(
 ledger_options = several(
     option("--namespace", "-n", callback=checked_namespace, help="The namespace of the ledger."),
     state_dir_option,
+    fleet_name_option,
 )
 scrape_options = several(
     platform_options,

@@ -19,9 +19,11 @@ from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.inventory import Node
 from gpuvigil.core.monitoring import remedies
 from gpuvigil.core.monitoring.scrape_state import ScrapeState
+from gpuvigil.core.sharing import shared
 
 _NOTHING = CheckReport()
 _WHOLE_NODE = like_key(PartName())
+_NO_IDS = frozenset[str]()
 _MOST_ACCEPTED = 64
 _UNKNOWN_CHECK = "This check is from a newer gpuvigil. Upgrade this one to see its remedy."
 _HAVE_FIELDS = [name for name, check in CHECKS.items() if fields_of(*check.needs)]
@@ -63,8 +65,7 @@ class NodeChecks:
         self._on_the_page: tuple[CheckResult, ...] = ()
         self._sampled_at, self._outages = float("-inf"), 0
         self._unlike: dict[str, list[CheckResult]] = {}
-        self._accepted = frozenset[str]()
-        self._accepting = frozenset[str]()
+        self._accepted = self._accepting = _NO_IDS
         """Accepted by a `release`, and not in the ledger yet."""
         self._judged_from: tuple[object, ...] = ()
 
@@ -178,7 +179,14 @@ class NodeChecks:
         is_stock = self._page_is_current and self._page_is_stock and not self._told
         lacking = tuple(filter(self._lacks_fields, skipped)) if is_stock else ()
         passed = passed if may_quarantine else {}
-        return Judgement(tuple(found), skipped, lacking, passed, rules.not_failed, accepted)
+        return Judgement(
+            tuple(found),
+            shared(skipped),
+            shared(lacking),
+            passed,
+            rules.not_failed,
+            accepted or _NO_IDS,
+        )
 
     def _with_like_nodes(
         self, norms: Norms

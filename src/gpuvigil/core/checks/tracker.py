@@ -18,6 +18,7 @@ from gpuvigil.core.model.agent_report import LONGEST_DETAIL
 from gpuvigil.core.model.check_report import CheckReport, CheckResult, PartName, Severity, Traits
 from gpuvigil.core.model.scrape import ENERGY, ENGINE_ACTIVE, GPU_UTIL, POWER, Values
 from gpuvigil.core.monitoring.value_ranges import GPU_TEMP
+from gpuvigil.core.sharing import shared
 from gpuvigil.core.text import clipped
 
 _NO_VERDICT = (Status.UNKNOWN, Status.PARTIAL)
@@ -106,7 +107,7 @@ class CheckTracker:
         if was_reset:
             self._restart_grace()
         if is_new := was_reset or shape != self._shape or phase != self._phase:
-            self._shape, self._phase, self.read = shape, phase, read
+            self._shape, self._phase, self.read = (shared(read), *shape[1:]), phase, shared(read)
             self._note_parts(sample, off)
         due = self._due(changed, is_new, off)
         if is_new or changed:
@@ -116,7 +117,7 @@ class CheckTracker:
         has_news = [self._run(check, sample) for check in due]
         past.end(sample)
         if is_new or any(has_news):
-            self._restless = {name for name, it in self._outcomes.items() if not it.is_settled}
+            self._restless = (*(name for name, it in self._outcomes.items() if not it.is_settled),)
             if (report := self._report()) != self.report:
                 self.report = report
 
@@ -200,10 +201,14 @@ class CheckTracker:
         lacks_gpus = not sample.has_all_gpus and bool(fields_of(*check.needs))
         waits = any(not it.shown for it in standing.values())
         is_plain = statuses.issubset(PASSING) and not any(it.signals for it in verdicts.values())
-        self._outcomes[name] = _Outcome(
+        outcome = _Outcome(
             tuple(sorted(k for k, it in verdicts.items() if _has_passed(it, standing.get(k)))),
             bool(statuses) and statuses.isdisjoint(_NO_VERDICT) and not (waits or lacks_gpus),
             not (standing or traits_wait) and (is_plain or self.read.isdisjoint(check.needs)),
+        )
+        # Most of a node's checks have the same outcome.
+        self._outcomes[name] = next(
+            (it for it in self._outcomes.values() if it == outcome), outcome
         )
         return True
 
@@ -249,8 +254,8 @@ class CheckTracker:
         return CheckReport(
             tuple(self._results()),
             {name: it.passed for name, it in outcomes if it.passed},
-            tuple(name for name, it in outcomes if it.is_judged),
-            self._kind,
+            shared(tuple(name for name, it in outcomes if it.is_judged)),
+            shared(self._kind),
             self._traits,
         )
 

@@ -38,6 +38,9 @@ class Timeline(Struct):
     """The times in which a watch ran. At all other times, each GPU is unknown."""
     nodes: dict[str, list[Span]] = {}
 
+    def copy(self) -> "Timeline":
+        return Timeline([*self.watched], {node: [*spans] for node, spans in self.nodes.items()})
+
     def note_watched(self, now: float, is_continued: bool) -> None:
         if is_continued and self.watched:
             self.watched[-1] = self.watched[-1][0], now

@@ -54,6 +54,7 @@ class Code(StrEnum):
     FAULTS_UNKNOWN = "faults-unknown", Kind.SIGHT
     LEDGER_UNUSABLE = "ledger-unusable", Kind.SIGHT
     LIST_UNUSABLE = "list-unusable", Kind.SIGHT
+    FLEET_TOO_LARGE = "fleet-too-large", Kind.SIGHT
     UNDECIDED = "undecided", Kind.SIGHT
 
     FAULT_RELEASED = "fault-released", Kind.NOTE

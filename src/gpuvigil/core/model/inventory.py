@@ -1,6 +1,6 @@
 """The nodes and GPUs that should exist, according to the platform."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from enum import StrEnum
 
 from msgspec import Struct
@@ -125,7 +125,8 @@ class Node(Struct, frozen=True):
     """Problems that the platform itself reports."""
     suspects: tuple[Finding, ...] = ()
     """Possible causes. They are reported only if the node has no metrics."""
-    runbook: Runbook = Runbook()
+    commands: Runbook | Callable[[], Runbook] = Runbook()
+    """A function saves memory, since most nodes never need a remedy."""
     machine: str = ""
     """Changes when the node is replaced by another of the same name."""
     partly_hidden: bool = False
@@ -137,6 +138,10 @@ class Node(Struct, frozen=True):
     """The node's agent, if the platform knows one. The exporter can also be an agent."""
     labels: Labels = ()
     partitions: tuple[str, ...] = ()
+
+    @property
+    def runbook(self) -> Runbook:
+        return self.commands if isinstance(self.commands, Runbook) else self.commands()
 
     @property
     def url(self) -> str | None:

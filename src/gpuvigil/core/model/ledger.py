@@ -4,7 +4,7 @@ These types are a stored format. A change needs a new VERSION and a migration, u
 field that an older release can drop without harm.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from enum import StrEnum
 
 from msgspec import UNSET, Struct, UnsetType
@@ -22,7 +22,9 @@ HOUR = 3600.0
 DAY = 24 * HOUR
 WEEK = 7 * DAY
 
-_MOST_COUNTS = 20_000
+MOST_NODES = 20_000
+SPLIT_THE_FLEET = "Give each pool a watch of its own, with `--selector` and `--fleet`."
+
 _MOST_KNOWN_ISSUES = 100
 _MOST_CLOSED = 48
 _MOST_ACCEPTED = 32
@@ -131,6 +133,8 @@ class Ledger(Struct, frozen=True, rename={"known_issues": "scars", "quarantine_t
     """Oldest first."""
     reset: dict[str, tuple[str, ...]] = {}
     """The ids of each node's faults whose GPU we have reset. Its agent cannot see a reset."""
+    counts_stored: str | UnsetType = UNSET
+    """Only in a stored ledger: most of its counts are in a document with this checksum."""
 
     def current_remediations(self) -> dict[str, Remediation]:
         """Return the latest one of each node that is still in the quarantine that it is about."""
@@ -157,6 +161,12 @@ class Ledger(Struct, frozen=True, rename={"known_issues": "scars", "quarantine_t
         if (stamp := self.released.get(attempt.node)) is None:
             return False
         return attempt.started <= stamp if attempt.release is None else attempt.release != stamp
+
+
+def too_many_nodes(nodes: int) -> str:
+    """Return why one watch cannot have that many nodes, or ""."""
+    text = f"the fleet has {nodes:,} GPU nodes, and one watch's ledger holds {MOST_NODES:,}"
+    return text if nodes > MOST_NODES else ""
 
 
 def with_attempt(ledger: Ledger, before: Attempt, after: Attempt) -> Ledger | None:
@@ -226,7 +236,11 @@ def with_closed(ledger: Ledger, node: str, faults: Sequence[Fault]) -> Ledger:
 
 def with_closed_ids(ledger: Ledger, node: str, ids: Iterable[str]) -> Ledger:
     closed = tuple(dict.fromkeys((*ledger.closed.get(node, ()), *ids)))[-_MOST_CLOSED:]
-    return replace(ledger, closed=ledger.closed | {node: closed}) if closed else ledger
+    if closed == ledger.closed.get(node, ()):
+        return ledger
+    # The node with the latest fault is last.
+    others = {name: it for name, it in ledger.closed.items() if name != node}
+    return replace(ledger, closed=others | {node: closed})
 
 
 def with_accepted(ledger: Ledger, unknowns: Mapping[str, Sequence[str]]) -> Ledger:
@@ -240,15 +254,15 @@ def with_knowledge(
     ledger: Ledger,
     seen: Mapping[str, Count],
     known_issues: Mapping[str, KnownIssues | None],
-    whole: bool,
+    all_nodes: Container[str] | None,
 ) -> Ledger:
-    """Store GPU counts and known issues. `whole` means that `seen` has every node of the fleet."""
+    """Store GPU counts and known issues. `all_nodes` is given if it has the whole fleet."""
     # A plain target has no machine ID, and may belong to another watch that shares the ledger.
-    crowded = len(ledger.counts) > _MOST_COUNTS
+    crowded = len(ledger.counts) > MOST_NODES
     counts = {
         name: count
         for name, count in ledger.counts.items()
-        if name in seen or not (whole and (count.machine or crowded))
+        if all_nodes is None or name in all_nodes or not (count.machine or crowded)
     }
     for name, count in seen.items():
         old = counts.get(name)

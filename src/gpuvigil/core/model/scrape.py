@@ -85,6 +85,8 @@ class Page(Struct, frozen=True):
     """The state of each NVLink that has a row of its own, by the UUID of its GPU."""
     switches: Mapping[str, Values] = {}
     """The fields of each NVSwitch that a check reads, by its index."""
+    layout: object = None
+    """While this page is kept, the exporter's next one is read faster."""
 
 
 class Failure(Struct, frozen=True):

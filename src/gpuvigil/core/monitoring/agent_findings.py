@@ -185,7 +185,8 @@ def _with_gpu_name(
 
 def as_agents_node(node: Node) -> Node:
     """Return the node with the commands for an exporter that is our agent."""
-    if node.runbook.restart_exporter != Runbook().restart_exporter:
+    own = node.commands
+    if not isinstance(own, Runbook) or own.restart_exporter != Runbook().restart_exporter:
         return node
     runbook = replace(
         node.runbook,
@@ -193,7 +194,7 @@ def as_agents_node(node: Node) -> Node:
         restart_exporter="sudo systemctl restart gpuvigil-agent",
         restart_hostengine=None,
     )
-    return replace(node, runbook=runbook)
+    return replace(node, commands=runbook)
 
 
 def with_count(node: Node, on_bus: int) -> Node:

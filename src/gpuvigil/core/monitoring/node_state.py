@@ -15,7 +15,7 @@ from gpuvigil.core.health.node_faults import NodeFaults
 from gpuvigil.core.model.agent_report import AgentUnreachable, ReceivedReport
 from gpuvigil.core.model.findings import Code, Finding
 from gpuvigil.core.model.inventory import Node
-from gpuvigil.core.model.ledger import KnownIssues, Ledger, remembered
+from gpuvigil.core.model.ledger import Count, KnownIssues, Ledger, remembered
 from gpuvigil.core.model.scrape import Page, Scrape
 from gpuvigil.core.monitoring import agent_findings, leak, prometheus_coverage, remedies
 from gpuvigil.core.monitoring.causes import Diagnostics, allow_for_start, explain
@@ -30,6 +30,7 @@ from gpuvigil.core.monitoring.scrape_state import (
     with_agent_answer,
 )
 from gpuvigil.core.remediation.repair import RepairContext, may_have_a_dead_gpu
+from gpuvigil.core.sharing import shared
 from gpuvigil.core.text import span
 
 # A repair keeps a node starting for about twice the grace.
@@ -56,6 +57,7 @@ class NodeState:
         self._listed_at = float("-inf")
         self._starting_since: float | None = None
         self._restarts = 0
+        self.has_problems = False
         self._memory: leak.Samples = ()
         self._memory_finding: Finding | None = None
         self.node_faults = NodeFaults(node.name, config.hold)
@@ -97,6 +99,17 @@ class NodeState:
             return None
         return KnownIssues(
             self.node.machine, self.node.restart_targets.version, failed, lost, suspected_dead
+        )
+
+    def has_news(self, stored: Count | None) -> bool:
+        """Return False if it certainly has nothing for the ledger. It is asked very often."""
+        is_counted = stored and stored.machine == self.node.machine
+        return bool(
+            self.most_exported > (stored.gpus if stored and is_counted else 0)
+            or self.has_problems
+            or self.scrapes.observed_interval
+            or self.node_faults.tracked_unknowns
+            or self.checks.has_accepted
         )
 
     @property
@@ -150,12 +163,15 @@ class NodeState:
     def note_listing(self, node: Node, ledger: Ledger, now: float) -> None:
         if now < self._listed_at:
             return
+        if node is self.node and not node.starting and remembered(node, ledger) is node:
+            self._listed_at, self._starting_since, self._restarts = now, None, 0
+            return
         old, before, after = self.node, self.node.restart_targets, node.restart_targets
         if node.machine != old.machine:
             self.node_faults = NodeFaults(node.name, self._config.hold)
             self.checks = NodeChecks(self._config.detection.check_times)
             self.forget()
-        if not after.version:
+        if before.version and not after.version:
             # There is no version while the pod is replaced, so keep the last one to compare with.
             node = replace(node, restart_targets=replace(after, version=before.version))
         new_version = bool(before.version) and node.restart_targets.version != before.version
@@ -195,7 +211,7 @@ class NodeState:
         if used:
             self._memory = leak.with_sample(self._memory, now, used, interval)
         ceiling = self._config.detection.memory_ceiling or self.node.restart_targets.memory_limit
-        self._memory_finding = leak.leak_finding(self.node, self._memory, ceiling, interval)
+        self._memory_finding = shared(leak.leak_finding(self.node, self._memory, ceiling, interval))
 
     def conclude(
         self,
@@ -238,6 +254,7 @@ class NodeState:
         hold = 2 * max(detection.frozen_after(node), detection.settle_time, config.interval)
         hold += detection.grace if node.starting else 0
         self.debounced = debounce(self.debounced, allow_for_start(diagnosis), now, hold)
+        self.has_problems = bool(self.debounced.shown.problems)
         return self.debounced.shown
 
     def _update_suspected_dead(self, context: RepairContext, now: float) -> None:

@@ -16,6 +16,9 @@ from gpuvigil.core.model.inventory import Inventory, State
 from gpuvigil.core.monitoring.diagnosis import Device, Diagnosis
 from gpuvigil.core.text import counted, natural_order
 
+_BY_KIND = {Kind.GPU: State.FAULTY, Kind.MONITORING: State.BLIND, Kind.SIGHT: State.UNKNOWN}
+_STATES = {code: _BY_KIND[code.kind] for code in Code if code.kind in _BY_KIND}
+
 
 class Verdict(StrEnum):
     OK = "ok"
@@ -88,6 +91,10 @@ def conclude(
 
 def _count_once(diagnoses: Sequence[Diagnosis]) -> Iterator[Diagnosis]:
     """Count a GPU once if several targets serve it, and add a finding to each of them."""
+    uuids = [it.uuid for diagnosis in diagnoses for it in diagnosis.devices if it.exported]
+    if len(set(uuids)) == len(uuids):
+        yield from diagnoses
+        return
     servers = defaultdict[str, list[str]](list)
     for diagnosis in diagnoses:
         for device in diagnosis.devices:
@@ -157,11 +164,10 @@ def _node_counts(diagnosis: Diagnosis) -> Counts:
 
 
 def state_of(diagnosis: Diagnosis) -> State:
-    by_kind = {Kind.GPU: State.FAULTY, Kind.MONITORING: State.BLIND, Kind.SIGHT: State.UNKNOWN}
-    states = {by_kind.get(finding.kind, State.OK) for finding in diagnosis.findings}
+    states = {_STATES[it.code] for it in diagnosis.findings if it.code in _STATES}
     if diagnosis.node.unavailable:
         states.add(diagnosis.node.unavailable.state)
-    return next((state for state in State if state in states), State.OK)
+    return next(state for state in State if state in states) if states else State.OK
 
 
 def _known_sum(counts: Iterable[int | None]) -> int | None:

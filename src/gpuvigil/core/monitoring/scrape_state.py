@@ -217,7 +217,7 @@ def observe(
         gpu_series = {uuid: _confirmed_fresh(series, scrape) for uuid, series in gpu_series.items()}
     lost = {uuid: series.lost_fields for uuid, series in gpu_series.items() if series.lost_fields}
     found = [
-        *symptoms.missing_gpus(node, page, (series.gpu for series in remembered.values())),
+        *symptoms.missing_gpus(node, page, [series.gpu for series in remembered.values()]),
         # A value that is not a number makes Prometheus reject the page. It is not a missing field.
         *(
             symptoms.rejected_page(node, page)

@@ -60,8 +60,17 @@ def no_metrics(node: Node, result: Page | Failure) -> Finding | None:
     return Finding(Code.EXPORTER_EMPTY, evidence, remedy)
 
 
-def missing_gpus(node: Node, page: Page, seen_before: Iterable[Gpu]) -> Iterator[Finding]:
+def missing_gpus(node: Node, page: Page, seen_before: Sequence[Gpu]) -> Iterator[Finding]:
     exported = {uuid: gpu for uuid, gpu in page.gpus.items() if gpu.values}
+    is_known = exported.keys() >= {it.uuid for it in node.known_gpus} | {
+        it.uuid for it in seen_before
+    }
+    if (
+        is_known
+        and len(exported) == len(page.gpus) == node.expected
+        and not (page.xid_only or node.higher_count)
+    ):
+        return
     absent = {
         known.uuid: f"{node.name_gpu(None, known.uuid, known.pci)} is not on the page"
         for known in node.known_gpus
@@ -127,6 +136,8 @@ def _whereabouts(node: Node, exported: Mapping[str, Gpu], expected: int) -> str:
 
 def missing_fields(node: Node, page: Page, lost: Mapping[str, Set[str]]) -> Iterator[Finding]:
     """Find missing fields. `lost` has the fields that each GPU had before, by UUID."""
+    if not lost and _are_alike(page):
+        return
     reported = set()
     for gpu, lacking_memory in _without_mig_memory(node, page):
         reported.add(gpu.uuid)
@@ -144,6 +155,12 @@ def missing_fields(node: Node, page: Page, lost: Mapping[str, Set[str]]) -> Iter
             else:
                 continue
             yield Finding(Code.FIELD_MISSING, evidence, remedies.restart(node.runbook), gpu.uuid)
+
+
+def _are_alike(page: Page) -> bool:
+    """Test quickly for the usual page: whole GPUs that all have the same fields."""
+    fields = [None if it.instances else [*it.values] for it in page.gpus.values()]
+    return None not in fields and fields[1:] == fields[:-1]
 
 
 def _without_mig_memory(node: Node, page: Page) -> Iterator[tuple[Gpu, str]]:

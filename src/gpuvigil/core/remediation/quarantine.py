@@ -1,6 +1,6 @@
 """Decides which faults get a mark, within the budget, and which marks are removed."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -59,11 +59,26 @@ class IsolationState(Struct, frozen=True):
     """A node has one mark for all of its faults, and it names only the most severe."""
     overwritten: Collection[str] = ()
     """Nodes that are out of service with the scheduler's own reason, which replaces any mark."""
+    others: Collection[str] = ()
+    """The marked nodes of other fleets."""
 
     @property
     def held(self) -> dict[str, tuple[Fault, ...]]:
         """The existing nodes that have a mark for a fault."""
         return {name: it for name, it in self.marked.items() if it and name in self.machines}
+
+    def only(self, own: Container[str]) -> "IsolationState":
+        """Leave the marks of other nodes to the watch that has those nodes."""
+        # A node whose mark is gone has left our quarantine, if we had it before it was relabelled.
+        machines = {
+            name: it for name, it in self.machines.items() if name in own or name in self.marked
+        }
+        marked = {
+            name: it for name, it in self.marked.items() if name in own or name not in machines
+        }
+        return replace(
+            self, machines=machines, marked=marked, others=self.marked.keys() - marked.keys()
+        )
 
 
 class MarkChange(Struct, frozen=True):

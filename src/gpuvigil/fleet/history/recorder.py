@@ -1,7 +1,8 @@
 """Keeps the incidents and the timeline in step with what a watch knows of its nodes."""
 
 import asyncio
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
@@ -22,6 +23,7 @@ from gpuvigil.core.model.events import Event, EventType
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.monitoring.node_state import NodeState
 from gpuvigil.core.text import clipped
+from gpuvigil.fleet.turns import AT_A_TIME
 from gpuvigil.fleet.watch import Watch
 
 # A new fault is marked first, and recorded after that.
@@ -87,7 +89,8 @@ class HistoryRecorder:
                         self.record(only_changed=True)
             if self._changed:
                 await asyncio.sleep(_AFTER_THE_MARK)
-            self.record()
+            for _ in self._record_in_turns():
+                await asyncio.sleep(0)
 
     def note_time(self) -> None:
         """Count the seconds since all nodes were last recorded as watched."""
@@ -95,27 +98,34 @@ class HistoryRecorder:
             self.timeline.note_watched(now, is_continued=True)
 
     def record(self, only_changed: bool = False) -> None:
+        deque(self._record_in_turns(only_changed), maxlen=0)
+
+    def _record_in_turns(self, only_changed: bool = False) -> Iterator[None]:
+        """It yields where other tasks may run."""
         self._news.clear()
         if not self._is_on:
             # A new leader acts before it has read the history.
             self._changed, self._actions = {}, self._actions[-100:]
             return
-        nodes, log, now = self._watch.nodes, self.log, self._now()
+        nodes, now = self._watch.nodes, self._now()
         changed, self._changed = self._changed, {}
         actions, self._actions = self._actions, []
         troubled = (
             () if only_changed else (name for name, it in nodes.states.items() if _has_problems(it))
         )
         names = dict.fromkeys(
-            (*changed, *troubled, *(() if only_changed else (WHOLE_FLEET, *log.open)))
+            (*changed, *troubled, *(() if only_changed else (WHOLE_FLEET, *self.log.open)))
         )
-        for name in names:
+        for done, name in enumerate(names, 1):
             self._record_incidents(name, changed.get(name, now))
+            if not done % AT_A_TIME:
+                yield
+        log = self.log
         for name, action in actions:
             log.note_action(name, action)
         log.trim()
         if not only_changed:
-            self._record_gpu_time(now)
+            yield from self._record_gpu_time(now)
         elif self._recorded_at is not None:
             for name in changed.keys() & nodes.states.keys():
                 self._count(nodes.states[name], changed[name])
@@ -143,15 +153,17 @@ class HistoryRecorder:
             self.log.note_found(incident, now)
         self.log.end_others(name, found, ending, now)
 
-    def _record_gpu_time(self, now: float) -> None:
+    def _record_gpu_time(self, now: float) -> Iterator[None]:
         nodes, timeline, last = self._watch.nodes, self.timeline, self._recorded_at
         if not self._watch.scheduler.is_alive or (last is None and self._is_starting()):
             self._recorded_at = None
             return
         timeline.note_watched(now, self._is_continued(now))
         self._recorded_at = now
-        for state in nodes.states.values():
+        for done, state in enumerate([*nodes.states.values()], 1):
             self._count(state, now)
+            if not done % AT_A_TIME:
+                yield
         for name in timeline.nodes.keys() - nodes.states.keys():
             span = timeline.nodes[name][-1]
             unknown = GpuCounts(0 if nodes.has_every_node else span.counts.gpus)
@@ -191,7 +203,7 @@ class HistoryRecorder:
 
 
 def _has_problems(state: NodeState) -> bool:
-    return bool(state.findings or state.node_faults.tracked_faults or state.judgement.found)
+    return bool(state.has_problems or state.node_faults.tracked_faults or state.judgement.found)
 
 
 def _if(is_known: bool, ending: str, _: object) -> str | None:

@@ -7,6 +7,8 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.history.incident import Incident
 from gpuvigil.core.history.incident_log import IncidentLog
@@ -73,7 +75,9 @@ class HistoryWriter:
         if self._recorder.is_on:
             incidents = tuple(self._recorder.log.incidents.values())
             problems = (f"the history is not stored: {self.trouble}",) if self.trouble else ()
-            return History(self._head(self._writer()), incidents, problems)
+            # A thread reads it while the recorder goes on.
+            head = self._head(self._writer())
+            return History(replace(head, timeline=head.timeline.copy()), incidents, problems)
         async with self._reading:
             if (now := self._clock()) - self._read_at > _READ_AGAIN:
                 self._stored, self._read_at = await load_history(self._store, now), now

@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 import msgspec
@@ -82,6 +83,18 @@ def numbers_of(texts: list[str]) -> list[float] | None:
     return numbers if len(numbers) == len(texts) else None
 
 
-def may_have_blanks(numbers: list[float]) -> bool:
+def plain_numbers(lines: Sequence[bytes]) -> list[float] | None:
+    """Like `numbers_of`, for whole lines that have nothing but a number."""
+    array = b"[%b]" % b",".join(lines)
+    if b"\r" in array or b"\t" in array or b" " in array:
+        return None
+    try:
+        numbers = _NUMBERS.decode(array)
+    except msgspec.DecodeError:
+        return None
+    return numbers if len(numbers) == len(lines) else None
+
+
+def may_have_blanks(numbers: Collection[float]) -> bool:
     """Test quickly for blank values. It can give a wrong True, but never a wrong False."""
     return math.hypot(*numbers) >= _INT64_SENTINEL or not _SENTINELS.isdisjoint(numbers)

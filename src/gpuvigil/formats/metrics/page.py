@@ -5,6 +5,7 @@ for a fleet.
 """
 
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -16,6 +17,7 @@ from msgspec.structs import replace
 from gpuvigil.core.checks import signals
 from gpuvigil.core.model.findings import Code
 from gpuvigil.core.model.scrape import LAST_XID, RECOVERY_ACTION, Failure, Gpu, Page
+from gpuvigil.core.sharing import shared
 from gpuvigil.core.text import clipped, slot_of
 from gpuvigil.formats.metrics import agent_rows, rows
 from gpuvigil.formats.metrics.fields import (
@@ -124,7 +126,8 @@ def _pci_address(bus_id: str) -> str:
 
 
 def _joined(versions: Iterable[str | None]) -> str:
-    return clipped(", ".join(sorted({it for it in versions if it and not it.startswith("<<<")})))
+    known = {it for it in versions if it and not it.startswith("<<<")}
+    return shared(clipped(", ".join(sorted(known))))
 
 
 def _cut_off(line: str) -> UnreadableError:
@@ -257,11 +260,12 @@ class _Reader:
         if not uuid or uuid.startswith("<<<") or is_link:
             return None
         names = (
-            labels.get("gpu", "")[:16],
-            labels.get("modelName", "")[:128],
+            shared(labels.get("gpu", "")[:16]),
+            shared(labels.get("modelName", "")[:128]),
             _pci_address(labels.get("pci_bus_id", "")[:32]),
         )
         if uuid not in self._names:
+            uuid = sys.intern(uuid)
             driver = labels.get(signals.DRIVER_VERSION) or labels.get(_NEW_DRIVER_LABEL)
             self._versions.add((driver, labels.get(signals.VBIOS_VERSION)))
         if not labels.keys().isdisjoint(_MORE_LABELS):

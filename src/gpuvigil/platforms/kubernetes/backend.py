@@ -60,13 +60,13 @@ async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backen
         config = await _with_ledgers_namespace(config)
     async with open_cluster(config, clients) as cluster:
         api, settings = cluster.api, config.platform.kubernetes
-        namespace = settings.namespace
+        namespace, fleet = settings.namespace, config.platform.fleet
         if config.command == "repair":
-            namespace = namespace or await ledger_namespace(api)
+            namespace = namespace or await ledger_namespace(api, fleet)
         namespace = namespace or cluster.home
-        lease = Lease(api, namespace, settings.lease_duration)
+        lease = Lease(api, namespace, settings.lease_duration, fleet)
         events = NodeEvents(api, cluster.uid_of)
-        backend = Backend(cluster, ConfigMapStore(api, namespace), lease, events=events)
+        backend = Backend(cluster, ConfigMapStore(api, namespace, fleet), lease, events=events)
         if config.remediation.enabled:
             backend = replace(backend, remediator=_remediator(cluster, namespace, config))
         if config.command == "remediate":
@@ -103,7 +103,8 @@ async def _with_ledgers_namespace(config: Config) -> Config:
     if settings.namespace:
         return config
     async with open_api(settings) as (api, _):
-        settings = structs.replace(settings, namespace=await ledger_namespace(api))
+        namespace = await ledger_namespace(api, config.platform.fleet)
+    settings = structs.replace(settings, namespace=namespace)
     return structs.replace(config, platform=structs.replace(config.platform, kubernetes=settings))
 
 
@@ -117,13 +118,14 @@ def _remediator(cluster: KubernetesCluster, namespace: str, config: Config) -> R
 @asynccontextmanager
 async def open_saved_state(config: Config) -> AsyncIterator[SavedState]:
     async with open_api(config.platform.kubernetes) as (api, _):
-        namespace = config.platform.kubernetes.namespace or await ledger_namespace(api)
+        fleet = config.platform.fleet
+        namespace = config.platform.kubernetes.namespace or await ledger_namespace(api, fleet)
         if not namespace:
             raise InputError("this cluster has no ledger: `gpuvigil watch` makes it")
         rules = RulesApi(api, removes_only=True)
         snapshot = partial(listed_snapshot, api, rules)
         isolator = KubernetesIsolator(api, rules, snapshot, removes_only=True)
-        yield SavedState(ConfigMapStore(api, namespace), isolator)
+        yield SavedState(ConfigMapStore(api, namespace, fleet), isolator)
 
 
 @asynccontextmanager

@@ -34,7 +34,7 @@ async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backen
         raise InputError("--platform local takes one target at most: this host's exporter")
     node = nodes[0] if targets else replace(nodes[0], name=socket.gethostname())
     repair = None if config.command == "audit" else config.repair
-    node = replace(node, runbook=_runbook(config.repair))
+    node = replace(node, commands=_runbook(config.repair))
     platform = LocalPlatform(clients.http, clients.access, node, config.host.host_root, repair)
     yield backend_without_scheduler(platform, config, lambda: {node.name: node})
 

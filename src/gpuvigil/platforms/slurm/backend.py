@@ -81,7 +81,7 @@ async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backen
             kubernetes,
             command,
         )
-        store, drainer = FileStore(config.host.state_folder), None
+        store, drainer = FileStore(config.host.state_folder, config.platform.fleet), None
         # They share its cache, so the drainer learns at once of a drain that Slurm has dropped.
         scontrol = Scontrol(timeout)
         if config.quarantine.enabled:
@@ -99,7 +99,11 @@ async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backen
 async def open_saved_state(config: Config) -> AsyncIterator[SavedState]:
     # Health checks keep their ledgers on their nodes, so the default folder need not exist.
     host = config.host
-    store = existing_file_store(config) if host.state_dir else FileStore(host.state_folder)
+    store = (
+        existing_file_store(config)
+        if host.state_dir
+        else FileStore(host.state_folder, config.platform.fleet)
+    )
     drainer = SlurmDrainer(Scontrol(config.detection.timeout), None)
     yield SavedState(store, drainer, has_marks_of_nodes=True)
 

@@ -142,7 +142,7 @@ def _served(node: Node, backend: Endpoint) -> Node:
         known_gpus=tuple(KnownGpu(uuid) for uuid in sorted(backend.uuids)),
         agent=None,
         restart_targets=_IN_A_POD,
-        runbook=replace(
+        commands=replace(
             _RUNBOOK, stop_work=node.runbook.stop_work, reboot_steps=node.runbook.reboot_steps
         ),
     )

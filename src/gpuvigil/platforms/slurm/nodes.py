@@ -112,7 +112,7 @@ def node_of(record: SlurmNode, settings: NodeDefaults) -> Node:
         Node(
             record.name,
             machine=machine_of(record),
-            runbook=slurm_runbook(record.name),
+            commands=slurm_runbook(record.name),
             partitions=record.partitions,
         ),
         record,
@@ -146,7 +146,7 @@ def on_its_host(own: Node, record: SlurmNode, host: Node) -> Node:
         name=own.name,
         machine=own.machine,
         restart_targets=restart_targets,
-        runbook=runbook,
+        commands=runbook,
         partitions=own.partitions,
     )
     if own.expected_may_be_shares or (own.expected or 0) <= (host.expected or 0):

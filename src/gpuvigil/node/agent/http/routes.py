@@ -27,7 +27,6 @@ from gpuvigil.node.nvml.messages import Identity, Reading
 from gpuvigil.node.server import Request, Response, refusal
 
 _TEXT = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8", "Vary": "Accept-Encoding"}
-_TAKES_GZIP = re.compile(r"\bgzip\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))", re.IGNORECASE)
 _NONCE = re.compile(r"[\w-]{0,128}", re.ASCII)
 _USUAL_WAIT = 30.0
 # A small window, since it is copied for each scrape. Rows repeat within 8 KiB.
@@ -92,9 +91,7 @@ class Routes:
         if request.method not in ("GET", "HEAD"):
             return refusal(HTTPStatus.METHOD_NOT_ALLOWED)
         if path == "/metrics":
-            return self._metrics(
-                bool(_TAKES_GZIP.search(request.headers.get("accept-encoding", "")))
-            )
+            return self._metrics(request.takes_gzip)
         if path == agent_report.PATH:
             return await self._report(dict(parse_qsl(query)))
         # This checks only the server. A broken driver must not get the agent killed.

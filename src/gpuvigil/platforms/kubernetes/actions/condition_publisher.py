@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 MOST_INFORMING = 100
 _LONGEST_PAUSE = 5.0
+_NODES_PER_SECOND = 2000
 _ASK_AGAIN_AFTER = 3600.0
 
 
@@ -42,14 +43,16 @@ class ConditionPublisher:
 
     async def run(
         self,
-        node_conditions: Callable[[], NodeConditions | None],
+        node_conditions: Callable[[], Awaitable[NodeConditions | None]],
         is_off: Callable[[], bool],
         interval: float,
     ) -> None:
         """`node_conditions` returns None while another watch is the leader."""
+        current = None
         while True:
-            await asyncio.sleep(min(interval, _LONGEST_PAUSE))
-            if (current := node_conditions()) is not None:
+            size = len(current or ())
+            await asyncio.sleep(max(min(interval, _LONGEST_PAUSE), size / _NODES_PER_SECOND))
+            if (current := await node_conditions()) is not None:
                 await self.publish(current, is_off())
 
     async def publish(self, node_conditions: NodeConditions, is_off: bool = False) -> None:
@@ -57,6 +60,7 @@ class ConditionPublisher:
             ("conditions", self._conditions),
             ("informational taints", self._taints),
         ):
+            await asyncio.sleep(0)
             try:
                 await write(await self._take_snapshot(), node_conditions, is_off)
             except (ApiError, PlatformError) as error:

@@ -26,6 +26,7 @@ from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
 from gpuvigil.platforms.kubernetes.discovery.nodes import HEALTHY
 from gpuvigil.platforms.kubernetes.state import lease, store
+from gpuvigil.storage.counts_json import COUNTS
 from gpuvigil.storage.history_json import HEAD, PARTS
 from gpuvigil.storage.ledger_json import read_ledger
 from gpuvigil.storage.links_json import LINKS
@@ -43,7 +44,8 @@ _POLL = 0.5
 class Uninstall:
     """Each step can be repeated, so running it again finishes an interrupted uninstall."""
 
-    def __init__(self, api: Api, namespace: str, say: Callable[[str], None]) -> None:
+    def __init__(self, api: Api, namespace: str, fleet: str, say: Callable[[str], None]) -> None:
+        self._fleet = fleet
         self._api = api
         self._namespace = namespace
         self._say = say
@@ -59,11 +61,11 @@ class Uninstall:
             await self._remove_informing_taints()
             await self._remove_conditions()
             config_maps = f"/api/v1/namespaces/{self._namespace}/configmaps"
-            for document in (STATUS, LINKS, HEAD, *PARTS):
-                path = f"{config_maps}/{store.config_map_of(document)}"
+            for document in (STATUS, COUNTS, LINKS, HEAD, *PARTS):
+                path = f"{config_maps}/{store.config_map_of(document, self._fleet)}"
                 await self._write_if_there("DELETE", path, "configmaps", {})
             # Delete the ledger last, because it says which marks are still needed.
-            ledger = f"{config_maps}/{store.NAME}"
+            ledger = f"{config_maps}/{store.config_map_of(store.LEDGER, self._fleet)}"
             if await self._write_if_there("DELETE", ledger, "configmaps", {}):
                 self._say("Removed the ledger")
             await self._name_gated_pods()
@@ -86,7 +88,8 @@ class Uninstall:
 
     async def _remove_lease(self) -> None:
         """Delete the Lease, unless a watch outside this namespace still renews it."""
-        path = f"/apis/{_LEASES}/v1/namespaces/{self._namespace}/leases/{lease.NAME}"
+        name = lease.lease_name(self._fleet)
+        path = f"/apis/{_LEASES}/v1/namespaces/{self._namespace}/leases/{name}"
         try:
             found: LeaseObject = await self._api.get(
                 path, Permission("get", "leases", _LEASES), LeaseObject
@@ -129,7 +132,8 @@ class Uninstall:
     async def _ledger(self) -> Ledger:
         """Read the ledger. If it is unreadable, every mark counts as still needed."""
         try:
-            return read_ledger((await store.ConfigMapStore(self._api, self._namespace).load()).text)
+            stored = await store.ConfigMapStore(self._api, self._namespace, self._fleet).load()
+            return read_ledger(stored.text)
         except UnreadableError:
             return Ledger()
 

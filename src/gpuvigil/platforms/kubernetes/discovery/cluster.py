@@ -24,6 +24,7 @@ from gpuvigil.platforms.kubernetes.client.informer import Informer
 from gpuvigil.platforms.kubernetes.discovery import listing
 from gpuvigil.platforms.kubernetes.discovery.inventory import (
     Facts,
+    InventoryCache,
     InventoryOptions,
     take_inventory,
 )
@@ -53,6 +54,7 @@ class KubernetesCluster:
         self._command = command
         self._operands_by_node: dict[str, OperandPods] = {}
         self._informers: list[Informer[Any]] = []
+        self._cache = InventoryCache()
 
     def informers(self, window: float) -> list[Informer[Any]]:
         """Create the informers. While the caller runs them, an inventory sends no request."""
@@ -87,9 +89,8 @@ class KubernetesCluster:
         nodes, *pods, slices = self._informers
         all_pods = _items(pods)
         distinct = all_pods if isinstance(all_pods, Finding) else listing.distinct(all_pods)
-        inventory, self._operands_by_node = self._take(
-            Facts(_items([nodes]), distinct, _items([slices]))
-        )
+        facts = Facts(_items([nodes]), distinct, _items([slices]))
+        inventory, self._operands_by_node = self._cache.take(facts, self._settings, self._now())
         troubles = (informer.trouble for informer in self._informers if informer.trouble)
         return replace(inventory, findings=tuple(dict.fromkeys((*inventory.findings, *troubles))))
 
@@ -149,7 +150,10 @@ class KubernetesCluster:
         return True
 
     def _take(self, facts: Facts) -> tuple[Inventory, dict[str, OperandPods]]:
-        return take_inventory(facts, self._settings, datetime.fromtimestamp(self.api.now(), UTC))
+        return take_inventory(facts, self._settings, self._now())
+
+    def _now(self) -> datetime:
+        return datetime.fromtimestamp(self.api.now(), UTC)
 
     def _operands(self, node: Node) -> OperandPods:
         """A running check may ask for a node that has just been deleted."""

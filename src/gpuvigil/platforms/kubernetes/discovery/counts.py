@@ -81,11 +81,13 @@ def machine_type(node: NodeFacts) -> tuple[str, str] | None:
     return None
 
 
-def usual_counts(counted: Iterable[tuple[NodeFacts, int]]) -> dict[tuple[str, str], int]:
+def usual_counts(
+    counted: Iterable[tuple[tuple[str, str] | None, int]],
+) -> dict[tuple[str, str], int]:
     """The most common count of each machine type. A tie goes to the higher."""
     tallies = defaultdict[tuple[str, str], Counter[int]](Counter)
-    for node, count in counted:
-        if kind := machine_type(node):
+    for kind, count in counted:
+        if kind:
             tallies[kind][count] += 1
     return {kind: max(it, key=lambda count: (it[count], count)) for kind, it in tallies.items()}
 

@@ -28,9 +28,9 @@ from gpuvigil.platforms.kubernetes.discovery.exporter_spec import ExporterSpec
 from gpuvigil.platforms.kubernetes.discovery.nodes import AKS_EXPORTER, EXCLUDE, NodeFacts
 from gpuvigil.platforms.kubernetes.discovery.operand_pods import (
     AKS_PORT,
+    NodeCommands,
     OperandPods,
     operands_of,
-    runbook,
 )
 from gpuvigil.platforms.kubernetes.discovery.pods import PodFacts
 from gpuvigil.platforms.kubernetes.discovery.restart_targets import restart_targets_of
@@ -62,48 +62,81 @@ class Facts(Struct, frozen=True):
     slices: Sequence[SliceFacts] | Finding = ()
 
 
+class _Entry(Struct):
+    """What was worked out for one node, and from what."""
+
+    pods: list[PodFacts]
+    slices: list[SliceFacts]
+    operands: OperandPods
+    has_gpus: bool
+    offer: ResourceSliceIndex
+    claims: list[ReportedCount]
+    kind: tuple[str, str] | None
+    usual: int | None = None
+    node: Node | None = None
+    """None while it can still change with time alone."""
+
+
+class InventoryCache:
+    """Builds an inventory, and works a node out again only if its objects have changed.
+
+    Only `remembered` may differ between the settings of two calls.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[str, _Entry] = {}
+
+    def take(
+        self, facts: Facts, settings: InventoryOptions, now: datetime
+    ) -> tuple[Inventory, dict[str, OperandPods]]:
+        self._update(facts, settings)
+        entries = [
+            it
+            for name, it in self._entries.items()
+            if it.has_gpus or settings.remembered.get(name) == it.operands.node.uid
+        ]
+        usual = counts.usual_counts((it.kind, it.claims[0].count) for it in entries if it.claims)
+        unlisted = facts.pods if isinstance(facts.pods, Finding) else None
+        nodes = []
+        for it in entries:
+            node, count = it.node, usual.get(it.kind) if it.kind else None
+            if not node or count != it.usual or unlisted:
+                node = _counted(it.operands, it.offer, it.claims, usual, settings)
+                node = _with_status(node, it.operands, it.offer, unlisted, settings, now)
+                is_settled = not unlisted and status.is_settled(it.operands, settings.grace, now)
+                it.node, it.usual = node if is_settled else None, count
+            nodes.append(node)
+        operands = {it.operands.node.name: it.operands for it in entries}
+        gaps = [it for it in (facts.nodes, facts.pods, facts.slices) if isinstance(it, Finding)]
+        detected_by = _detected_by(operands.values())
+        return Inventory("kubernetes", detected_by, tuple(nodes), (*dict.fromkeys(gaps),)), operands
+
+    def _update(self, facts: Facts, settings: InventoryOptions) -> None:
+        pods = defaultdict[str, list[PodFacts]](list)
+        slices = defaultdict[str, list[SliceFacts]](list)
+        for pod in () if isinstance(facts.pods, Finding) else facts.pods:
+            pods[pod.node].append(pod)
+        for each in () if isinstance(facts.slices, Finding) else facts.slices:
+            slices[each.node].append(each)
+        known = facts.nodes
+        if isinstance(known, Finding):
+            known = [NodeFacts(name) for name in {*pods, *slices}]
+
+        before, self._entries = self._entries, {}
+        for node in known:
+            it, own_pods, own_slices = before.get(node.name), pods[node.name], slices[node.name]
+            if not it or (it.operands.node, it.pods, it.slices) != (node, own_pods, own_slices):
+                operands = operands_of(node, own_pods, settings.agents_in)
+                offer, has_gpus = index_slices(own_slices), _has_gpus(operands, own_slices)
+                claims, kind = counts.claims(node, offer), counts.machine_type(node)
+                it = _Entry(own_pods, own_slices, operands, has_gpus, offer, claims, kind)
+            self._entries[node.name] = it
+
+
 def take_inventory(
     facts: Facts, settings: InventoryOptions, now: datetime
 ) -> tuple[Inventory, dict[str, OperandPods]]:
-    pods, slices = defaultdict[str, list[PodFacts]](list), defaultdict[str, list[SliceFacts]](list)
-    for pod in () if isinstance(facts.pods, Finding) else facts.pods:
-        pods[pod.node].append(pod)
-    for each in () if isinstance(facts.slices, Finding) else facts.slices:
-        slices[each.node].append(each)
-    known = facts.nodes
-    if isinstance(known, Finding):
-        known = [NodeFacts(name) for name in {*pods, *slices}]
-
-    all_operands = [operands_of(node, pods[node.name], settings.agents_in) for node in known]
-    operands_by_node = {
-        it.node.name: it
-        for it in all_operands
-        if _has_gpus(it, slices[it.node.name])
-        or settings.remembered.get(it.node.name) == it.node.uid
-    }
-    offers = {name: index_slices(slices[name]) for name in operands_by_node}
-    claims = {
-        name: counts.claims(operands.node, offers[name])
-        for name, operands in operands_by_node.items()
-    }
-    usual = counts.usual_counts(
-        (operands_by_node[name].node, own[0].count) for name, own in claims.items() if own
-    )
-    unlisted = facts.pods if isinstance(facts.pods, Finding) else None
-    nodes = tuple(
-        _with_status(
-            _counted(operands, offers[name], claims[name], usual, settings),
-            operands,
-            offers[name],
-            unlisted,
-            settings,
-            now,
-        )
-        for name, operands in operands_by_node.items()
-    )
-    gaps = [it for it in (facts.nodes, facts.pods, facts.slices) if isinstance(it, Finding)]
-    detected_by = _detected_by(operands_by_node.values())
-    return Inventory("kubernetes", detected_by, nodes, tuple(dict.fromkeys(gaps))), operands_by_node
+    return InventoryCache().take(facts, settings, now)
 
 
 def _has_gpus(operands: OperandPods, slices: Sequence[SliceFacts]) -> bool:
@@ -133,11 +166,11 @@ def _counted(
     settings: InventoryOptions,
 ) -> Node:
     spec = operands.exporter and operands.exporter.spec
-    commands = runbook(operands, settings.kubectl)
+    commands = NodeCommands(operands, settings.kubectl)
     node = Node(
         operands.node.name,
-        runbook=commands,
-        findings=tuple(_with_reboot_steps(it, commands) for it in offer.findings),
+        commands=commands,
+        findings=tuple(_with_reboot_steps(it, commands()) for it in offer.findings),
         machine=operands.node.uid,
         partly_hidden=bool(offer.passed_through or (spec and spec.is_restricted)),
         count_is_stated=bool(settings.expect_gpus) or counts.STATED in operands.node.labels,

@@ -33,10 +33,11 @@ async def exporter_memory(api: Api, pods: Sequence[PodFacts]) -> dict[str, float
     with suppress(ApiError):
         return await _from_metrics_api(api, pods)
     used: dict[str, float] = {}
-    for start in range(0, len(pods), _AT_A_TIME):
-        batch = pods[start : start + _AT_A_TIME]
+    # Each batch is spread over the fleet. If none of its kubelets answers, the others will not.
+    batches = -(-len(pods) // _AT_A_TIME)
+    for batch in (pods[start::batches] for start in range(batches)):
         answers = await asyncio.gather(*(_from_kubelet(api, pod) for pod in batch))
-        if all(isinstance(it, ApiError) and it.status == 403 for it in answers):
+        if not used and all(isinstance(it, ApiError) for it in answers):
             break
         used |= {
             pod.node: it for pod, it in zip(batch, answers, strict=True) if isinstance(it, float)

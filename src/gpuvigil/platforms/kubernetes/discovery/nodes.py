@@ -1,7 +1,9 @@
 """Reads a Node object's GPU labels, readiness, cordon and maintenance state."""
 
+import sys
 from collections.abc import Mapping
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -132,10 +134,10 @@ def node_facts(node: NodeObject) -> NodeFacts:
     meta = node.metadata
     mark = owner_annotation.read_mark(meta.annotations.mark, meta.name)
     return NodeFacts(
-        meta.name,
+        sys.intern(meta.name),
         meta.uid,
-        labels,
-        resources,
+        _shared_dict((*labels.items(),)),
+        _shared_dict((*resources.items(),)),
         address,
         not_ready,
         _pause(labels, meta.managed_fields),
@@ -148,6 +150,12 @@ def node_facts(node: NodeObject) -> NodeFacts:
         all_labels=packed(meta.labels),
         others_hold=_others_hold(node),
     )
+
+
+@lru_cache(maxsize=256)
+def _shared_dict(items: tuple[tuple[str, Any], ...]) -> Mapping[str, Any]:
+    """The nodes of a pool have the same GPU labels."""
+    return dict(items)
 
 
 def _others_hold(node: NodeObject) -> str:

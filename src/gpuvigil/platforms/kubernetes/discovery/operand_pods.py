@@ -15,7 +15,6 @@ from gpuvigil.platforms.kubernetes.discovery.nodes import AKS_EXPORTER, NodeFact
 from gpuvigil.platforms.kubernetes.discovery.pods import PodFacts
 
 AKS_PORT = 19400
-_PLAIN = re.compile(r"[\w./=:, -]+", re.ASCII)
 _THIS_HOST = re.compile(r"(tcp://)?(localhost|127\.0\.0\.1|\[::1\])\b|unix://")
 
 
@@ -94,17 +93,25 @@ def kubectl_for(kubectl: Sequence[str], pod: PodFacts, *words: str) -> str:
 
 
 def _join(*words: str) -> str:
-    """A faster `shlex.join`, which is much of a large inventory's cost. Few words need quotes."""
-    line = " ".join(words)
-    return line if line.count(" ") < len(words) and _PLAIN.fullmatch(line) else shlex.join(words)
+    return shlex.join(words)
 
 
-def runbook(operands: OperandPods, kubectl: Sequence[str]) -> Runbook:
+class NodeCommands(Struct, frozen=True):
+    """Builds a node's runbook when a remedy needs it."""
+
+    operands: OperandPods
+    kubectl: tuple[str, ...]
+
+    def __call__(self) -> Runbook:
+        return _runbook(self.operands, self.kubectl)
+
+
+def _runbook(operands: OperandPods, kubectl: Sequence[str]) -> Runbook:
     exporter, hostengine, driver = operands.exporter, operands.hostengine, operands.driver
     node, plain = operands.node.name, Runbook()
 
     debug = [*kubectl, "debug", f"node/{node}", "-it", "--profile=sysadmin", "--image=busybox"]
-    as_root = f"{_join(*debug)} -- chroot /host"
+    as_root = f"{shlex.join(debug)} -- chroot /host"
     drain = f"Drain the node: `{_join(*kubectl, 'drain', node, '--ignore-daemonsets')}`"
 
     def on_host(command: str) -> str:

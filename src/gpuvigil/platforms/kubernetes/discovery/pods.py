@@ -1,13 +1,16 @@
 """Recognises exporter, hostengine, driver and agent pods, and reads their status."""
 
+import sys
 from datetime import datetime, timedelta
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuvigil.core.model import injection
 from gpuvigil.core.model.restart_targets import Role
+from gpuvigil.core.sharing import shared
 from gpuvigil.core.text import clipped
 from gpuvigil.formats.kubernetes.pods import (
     Container,
@@ -156,20 +159,22 @@ def pod_facts(pod: PodObject, exporter_selector: str | None = None) -> PodFacts 
     )
     return PodFacts(
         role,
-        meta.namespace,
+        shared(meta.namespace),
         meta.name,
         meta.uid,
-        node,
-        found_by,
+        sys.intern(node),
+        shared(found_by),
         pod.status.pod_ip,
         pod.spec.host_network,
-        status,
+        replace(status, name=shared(status.name), last_state=shared(status.last_state)),
         _trouble(pod, status, blocking_init),
         blocking_init.name if blocking_init else None,
         meta.deletion_timestamp or started or pod.status.start_time or meta.creation_timestamp,
         leaving=meta.deletion_timestamp is not None,
         cloud=_CLOUD_NAMESPACES.get(meta.namespace),
-        spec=exporter_spec(container) if role in (Role.EXPORTER, Role.AGENT) else ExporterSpec(),
+        spec=shared(
+            exporter_spec(container) if role in (Role.EXPORTER, Role.AGENT) else ExporterSpec()
+        ),
         from_daemon_set=any(
             it.kind == "DaemonSet" and it.controller for it in meta.owner_references
         ),
@@ -177,7 +182,7 @@ def pod_facts(pod: PodObject, exporter_selector: str | None = None) -> PodFacts 
             (it.last_transition_time for it in pod.status.conditions if it.type == "Ready"), None
         ),
         # The hash is of the whole template, so it covers the image, the flags and the mounts.
-        version=meta.labels.get("controller-revision-hash") or container.image,
+        version=shared(meta.labels.get("controller-revision-hash") or container.image),
         memory_limit=parse_quantity(container.resources.get("limits", {}).get("memory", "")),
         lacks=_lacks(pod, container),
         cannot_pull=bool(blocking_init and _pull_failure(blocking_init)),

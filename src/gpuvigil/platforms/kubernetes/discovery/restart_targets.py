@@ -10,6 +10,7 @@ from gpuvigil.core.model.restart_targets import (
     Role,
     SkipReason,
 )
+from gpuvigil.core.sharing import shared
 from gpuvigil.core.text import span
 from gpuvigil.platforms.kubernetes.discovery.nodes import EXCLUDE, NodeFacts
 from gpuvigil.platforms.kubernetes.discovery.operand_pods import OperandPods, Topology
@@ -34,7 +35,7 @@ def restart_targets_of(
     exporter = operands.exporter
     return RestartTargets(
         tuple(components),
-        frozenset(running),
+        shared(frozenset(running)),
         hostengine_is_separate=operands.topology is not Topology.EMBEDDED,
         blocker=_blocker(operands, grace, now),
         run=f"{exporter.uid}/{exporter.status.restart_count}" if exporter else "",

@@ -110,6 +110,14 @@ def starting(operands: OperandPods, grace: float, now: datetime) -> str | None:
     return f"its {young.role} is starting (younger than --grace, {span(grace)})" if young else None
 
 
+def is_settled(operands: OperandPods, grace: float, now: datetime) -> bool:
+    """Return whether time alone can no longer change what these objects say about the node."""
+    pods = [pod for pod in (operands.driver, operands.hostengine, operands.exporter) if pod]
+    times = [it for pod in pods for it in (pod.since, pod.ready_since) if it]
+    is_young = any((now - it).total_seconds() < grace for it in times)
+    return not (is_young or operands.node.pause or any(pod.crash_loop(now) for pod in pods))
+
+
 def overlong_pause(operands: OperandPods, kubectl: Sequence[str], now: datetime) -> Finding | None:
     pause = operands.node.pause
     age = (now - pause.since).total_seconds() if pause and pause.since else 0

@@ -13,19 +13,22 @@ from gpuvigil.platforms.kubernetes.client.api import OURS, Api, ApiError, Permis
 
 log = logging.getLogger(__name__)
 
-NAME = "gpuvigil"
 _GROUP = "coordination.k8s.io"
 
 
+def lease_name(fleet: str) -> str:
+    return f"gpuvigil.{fleet}".removesuffix(".")
+
+
 class Lease:
-    """The Lease `gpuvigil`.
+    """The Lease of a fleet.
 
     Other hosts' clocks are not trusted: a lease has expired when we have seen it unchanged for its
     whole duration. The holder stops acting after two thirds of that time.
     """
 
-    def __init__(self, api: Api, namespace: str, duration: float) -> None:
-        self._api = api
+    def __init__(self, api: Api, namespace: str, duration: float, fleet: str = "") -> None:
+        self._api, self._name = api, lease_name(fleet)
         self._path = f"/apis/{_GROUP}/v1/namespaces/{namespace}/leases"
         self._duration = duration
         self._identity = f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}"
@@ -70,7 +73,7 @@ class Lease:
                 Permission("list", "leases", _GROUP),
                 LeaseObject,
                 lambda it: it,
-                {"fieldSelector": f"metadata.name={NAME}"},
+                {"labelSelector": ",".join(f"{key}={value}" for key, value in OURS.items())},
             )
         except ApiError as error:
             if error.status != 403:
@@ -104,7 +107,7 @@ class Lease:
     async def _read(self) -> LeaseObject:
         try:
             lease: LeaseObject = await self._api.get(
-                f"{self._path}/{NAME}", Permission("get", "leases", _GROUP), LeaseObject
+                f"{self._path}/{self._name}", Permission("get", "leases", _GROUP), LeaseObject
             )
         except ApiError as error:
             if error.status != 404:
@@ -114,12 +117,12 @@ class Lease:
 
     async def _write(self, version: str, holder: str | None) -> None:
         body = {
-            "metadata": {"name": NAME, "labels": OURS, "resourceVersion": version},
+            "metadata": {"name": self._name, "labels": OURS, "resourceVersion": version},
             "spec": {
                 "holderIdentity": holder,
                 "leaseDurationSeconds": math.ceil(self._duration),
                 "renewTime": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}",
             },
         }
-        method, path = ("PUT", f"{self._path}/{NAME}") if version else ("POST", self._path)
+        method, path = ("PUT", f"{self._path}/{self._name}") if version else ("POST", self._path)
         await self._api.write(method, path, "leases", body, _GROUP)

@@ -1,5 +1,7 @@
 """Stores the ledger in a ConfigMap. A label on that ConfigMap stops all actions."""
 
+from contextlib import suppress
+
 from msgspec import Struct
 
 from gpuvigil.core.errors import InputError, PlatformError
@@ -9,8 +11,7 @@ from gpuvigil.formats.kubernetes.meta import Metadata
 from gpuvigil.platforms.kubernetes.client.api import OURS, Api, ApiError, Permission
 from gpuvigil.platforms.kubernetes.discovery.restart_targets import HANDS_OFF
 
-NAME = "gpuvigil-ledger"
-_KEY = "ledger.json"
+LEDGER = "ledger.json"
 
 
 class _ConfigMap(Struct, rename="camel"):
@@ -20,31 +21,32 @@ class _ConfigMap(Struct, rename="camel"):
 
 
 class ConfigMapStore:
-    def __init__(self, api: Api, namespace: str) -> None:
+    def __init__(self, api: Api, namespace: str, fleet: str = "") -> None:
         self._api = api
+        self._fleet, self._name = fleet, config_map_of(LEDGER, fleet)
         self._path = f"/api/v1/namespaces/{namespace}/configmaps"
 
     async def load(self) -> StoredLedger:
         try:
             found: _ConfigMap = await self._api.get(
-                f"{self._path}/{NAME}", Permission("get", "configmaps"), _ConfigMap
+                f"{self._path}/{self._name}", Permission("get", "configmaps"), _ConfigMap
             )
         except ApiError as error:
             if error.status == 404:
                 return StoredLedger(None, None, time=self._api.now())
             raise PlatformError(f"cannot read the ledger: {error.with_rule}") from None
         off = found.metadata.labels.get(HANDS_OFF) == "true"
-        switch = f"the ConfigMap {NAME} is labelled {HANDS_OFF}=true" if off else None
+        switch = f"the ConfigMap {self._name} is labelled {HANDS_OFF}=true" if off else None
         revision = found.metadata.resource_version
-        return StoredLedger(found.data.get(_KEY), revision, switch, self._api.now())
+        return StoredLedger(found.data.get(LEDGER), revision, switch, self._api.now())
 
     async def save(self, text: str, revision: str | None) -> bool:
-        metadata = {"name": NAME, "labels": OURS, "resourceVersion": revision}
-        body = {"metadata": metadata, "data": {_KEY: text}}
+        metadata = {"name": self._name, "labels": OURS, "resourceVersion": revision}
+        body = {"metadata": metadata, "data": {LEDGER: text}}
         try:
             if revision:
                 # A patch keeps the labels that people have put on it.
-                await self._api.write("PATCH", f"{self._path}/{NAME}", "configmaps", body)
+                await self._api.write("PATCH", f"{self._path}/{self._name}", "configmaps", body)
             else:
                 await self._api.write("POST", self._path, "configmaps", body)
         except ApiError as error:
@@ -54,17 +56,18 @@ class ConfigMapStore:
         return True
 
     async def read_document(self, name: str) -> bytes | None:
-        path, permission = f"{self._path}/{config_map_of(name)}", Permission("get", "configmaps")
+        title = config_map_of(name, self._fleet)
+        path, permission = f"{self._path}/{title}", Permission("get", "configmaps")
         try:
             found: _ConfigMap = await self._api.get(path, permission, _ConfigMap)
         except ApiError as error:
             if error.status == 404:
                 return None
-            raise PlatformError(f"cannot read {config_map_of(name)}: {error.with_rule}") from None
+            raise PlatformError(f"cannot read {title}: {error.with_rule}") from None
         return found.binary_data.get(name)
 
     async def write_document(self, name: str, data: bytes) -> None:
-        title = config_map_of(name)
+        title = config_map_of(name, self._fleet)
         body = {"metadata": {"name": title, "labels": OURS}, "binaryData": {name: data}}
         try:
             try:
@@ -76,16 +79,22 @@ class ConfigMapStore:
         except ApiError as error:
             raise PlatformError(f"cannot write {title}: {error.with_rule}") from None
 
+    async def has_fleet(self, name: str) -> bool:
+        path = f"{self._path}/{config_map_of(LEDGER, name)}"
+        with suppress(ApiError):
+            return bool(await self._api.get(path, Permission("get", "configmaps"), _ConfigMap))
+        return False
 
-def config_map_of(document: str) -> str:
-    return f"gpuvigil-{document.partition('.')[0]}"
+
+def config_map_of(document: str, fleet: str = "") -> str:
+    return f"gpuvigil-{document.partition('.')[0]}.{fleet}".removesuffix(".")
 
 
-async def ledger_namespace(api: Api) -> str | None:
+async def ledger_namespace(api: Api, fleet: str = "") -> str | None:
     """Find the namespace of the ledger, or return None. Raises InputError."""
     query = {
         "labelSelector": ",".join(f"{key}={value}" for key, value in OURS.items()),
-        "fieldSelector": f"metadata.name={NAME}",
+        "fieldSelector": f"metadata.name={config_map_of(LEDGER, fleet)}",
     }
     try:
         found, _ = await api.list(
