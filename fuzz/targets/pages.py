@@ -5,10 +5,13 @@ import io
 import re
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from fuzz.target import received, target
 from gpuvigil.core.model.scrape import Page
 from gpuvigil.formats.metrics import exposition
 from gpuvigil.formats.metrics.fields import is_blank
+from gpuvigil.formats.metrics.layout import read_repeated_page
 from gpuvigil.formats.metrics.page import parse, read_page
 from gpuvigil.formats.metrics.rows import plain_labels, read_row
 from gpuvigil.formats.metrics.saved_page import read_saved_page
@@ -63,6 +66,22 @@ def page(data):
     if gpus := _gpus_on(read_page(data)):
         assert gpus == parse(re.sub(r"(?m)^# HELP ", "#", decode(data))).gpus
     return gpus
+
+
+_TABLE = "".join(
+    f"# TYPE DCGM_FI_DEV_{name} gauge\n"
+    + "".join(f'DCGM_FI_DEV_{name}{{gpu="{n}",UUID="GPU-{n}"}} {40 + n}\n' for n in range(2))
+    for name in ("GPU_TEMP", "POWER_USAGE", "SM_CLOCK", "FB_USED", "XID_ERRORS")
+)
+
+
+@target(_TABLE, _TABLE + "process_resident_memory_bytes 1e+08\n", _TABLE + ODD_PAGE)
+def repeated_page(data):
+    """After a page with the same labels and other numbers, it reads as it does alone."""
+    earlier = read_repeated_page(re.sub(rb"\} .*", b"} 7", data))
+    result = read_repeated_page(data)
+    assert (replace(result, layout=None) if isinstance(result, Page) else result) == read_page(data)
+    return earlier and _gpus_on(result)
 
 
 @target(

@@ -6,7 +6,8 @@ from contextlib import suppress
 from yarl import URL
 
 from fuzz.target import received, target, typed
-from gpuvigil.clients.plain_get import PlainGet
+from gpuvigil.clients.access import Access
+from gpuvigil.clients.repeated_get import RepeatedGet
 from gpuvigil.core.errors import InputError
 from gpuvigil.formats.address import agent_beside, base_url, exporter_url
 from gpuvigil.formats.duration import parse_duration
@@ -29,7 +30,7 @@ def address(data):
     assert exporter_url(url, "https", 1) == url
     assert URL(base_url(typed(data), "http")).host == URL(url).host
     assert URL(agent_beside(url, 9402).url).host == URL(url).host
-    PlainGet.prepare(url, {})
+    RepeatedGet.prepare(url, ("127.0.0.1", 1), Access(), {})
     return url
 
 

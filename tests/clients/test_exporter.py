@@ -99,7 +99,7 @@ def test_the_fast_way_after_a_good_answer_gives_the_same(serve, case):
 
     first, fast, changed, slow = asyncio.run(main())
     assert first == fast
-    assert server.requests[1].splitlines()[2] == "Connection: close"
+    assert server.requests[1].splitlines()[2].startswith("User-Agent"), "it was not aiohttp"
     assert "Bearer s3cret" in server.requests[1]
     assert getattr(changed, "code", changed) == getattr(slow, "code", slow)
 

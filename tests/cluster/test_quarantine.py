@@ -451,3 +451,21 @@ def test_an_incident_names_its_pods_and_outlives_a_crash_and_a_leader(
     (ended,) = eventually(lambda: [it for it in faults() if it["end"]])
     assert (faults(), ended["start"]) == ([ended], incident["start"])
     assert (ended["ending"], told()) == ("recovered: the node has rebooted", ["hit", "plugin"])
+
+
+@pytest.mark.slow
+def test_each_pool_has_a_watch_that_leaves_the_others_marks_alone(plane, gpu_node, quarantining):
+    agents = {name: gpu_node(name, PLUGIN, {"pool": name}) for name in "ab"}
+    watches = {name: quarantining(f"--selector=pool={name}", f"--fleet={name}") for name in "ab"}
+    eventually(lambda: all(it.metric("acting") for it in watches.values()))
+    agents["a"].machine.log_xid(0, 79)
+    eventually(lambda: cordoned(plane) == ["a"])
+    watches["b"].sweep(5)
+    assert [it.metric("node_quarantined", node="a") for it in watches.values()] == [1, None]
+    agents["b"].machine.log_xid(0, 79)
+    eventually(lambda: cordoned(plane) == ["a", "b"])
+    assert gpuvigil("release", "b", "--kubeconfig", plane.kubeconfig, "--fleet=b").code == 0
+    assert cordoned(plane) == ["a"]
+    agents["a"].reboot()
+    eventually(lambda: cordoned(plane) == [])
+    assert [it for it in watches["b"].events() if it["node"] == "a"] == []

@@ -31,7 +31,7 @@ from gpuvigil.fleet.history.recorder import HistoryRecorder
 from gpuvigil.fleet.history.workload_lookup import WorkloadLookup
 from gpuvigil.fleet.history.writer import HistoryWriter
 from gpuvigil.fleet.link_memory import LinkMemory
-from gpuvigil.fleet.other_fleet import refuse_other_fleet
+from gpuvigil.fleet.other_fleet import FleetGuard
 from gpuvigil.fleet.status import StatusWriter
 from gpuvigil.fleet.watch import Watch
 from gpuvigil.formats.address import spelled_address
@@ -123,11 +123,7 @@ class WatchApp:
                 name = socket.gethostname() if host in (None, "0.0.0.0", "::") else host
                 own = f"http://{spelled_address(name, port)}/runbook"
                 self._runbook_url = self._runbook_url or own
-            # The repair controller reports a problem with the ledger once it runs.
-            with suppress(PlatformError):
-                watch.ledger_sync.adopt(await self._ledger_client.read())
-            narrowed(await watch.nodes.take_inventory(), self._config.platform.nodes)
-            self._check_the_fleet(tasks)
+            await self._open_the_fleet(tasks)
             links = LinkMemory(watch.nodes, backend.store)
             await links.sync(may_write=False)
             tasks.create_task(links.run(interval, self._speaks_for_all))
@@ -149,16 +145,20 @@ class WatchApp:
                 tasks.create_task(self._remediation.run(interval))
             await watch.scheduler.run()
 
-    def _check_the_fleet(self, tasks: asyncio.TaskGroup) -> None:
-        """Raises InputError."""
-        nodes, backend, config = self._watch.nodes, self._backend, self._config
+    async def _open_the_fleet(self, tasks: asyncio.TaskGroup) -> None:
+        """Read the ledger and the inventory. Raises InputError and OtherFleetError."""
+        nodes, backend, platform = self._watch.nodes, self._backend, self._config.platform
+        # The repair controller reports a problem with the ledger once it runs.
+        with suppress(PlatformError):
+            self._watch.ledger_sync.adopt(await self._ledger_client.read())
+        guard = FleetGuard(nodes, backend.store, self._ledger_client.clock)
+        if not platform.fleet:
+            await guard.check()
+        narrowed(await nodes.take_inventory(), platform.nodes)
         if refusal := too_many_nodes(len(nodes.included)):
             raise InputError(f"{refusal}. {SPLIT_THE_FLEET}")
-        if not config.platform.fleet:
-            clock, interval = self._ledger_client.clock, config.watch.interval
-            tasks.create_task(
-                refuse_other_fleet(nodes, backend.store, backend.leader, clock, interval)
-            )
+        if not platform.fleet:
+            tasks.create_task(guard.run(backend.leader, self._config.watch.interval))
 
     async def _prepare_metrics(self) -> MetricsOf:
         troubled, _ = await self._status.nodes_by_attention()

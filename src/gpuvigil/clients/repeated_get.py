@@ -83,7 +83,7 @@ class RepeatedGet:
         self._tls = (access.tls or _default_tls()) if access else None
         self._name = (access.server_name if access else None) or host
         self._kept: socket.socket | None = None
-        self._resolved_at = asyncio.get_running_loop().time()
+        self._resolved_at: float | None = None
 
     @classmethod
     def prepare(
@@ -141,6 +141,7 @@ class RepeatedGet:
     async def _is_still_there(self, seconds: float) -> bool:
         """Return whether the host name still has our address. Raises OSError."""
         loop = asyncio.get_running_loop()
+        self._resolved_at = self._resolved_at or loop.time()
         if loop.time() - self._resolved_at < _NAME_LASTS:
             return True
         async with asyncio.timeout(seconds):

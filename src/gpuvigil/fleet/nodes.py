@@ -75,6 +75,11 @@ class FleetNodes:
         # The first sweeps may have begun before the platform knew which nodes to remember.
         return self.sweeps > 1 and not self.inventory.findings and not self.is_narrowed
 
+    async def listed_names(self) -> set[str]:
+        """Ask the platform for its nodes, and change nothing."""
+        listed = (await self._platform.inventory()).nodes
+        return {it.name for it in listed if is_chosen(it, self._only, self._selector)}
+
     async def take_inventory(self) -> Inventory:
         """Ask the platform for its nodes. Add the new ones, and drop those that are gone."""
         listed_at = self._now()

@@ -1,11 +1,13 @@
-"""Notices that the ledger belongs to a running watch of other nodes."""
+"""Notices that the ledger belongs to a running watch of other nodes. Its status shows that."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import dataclass
 
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.interfaces import LeaderElection, Store
+from gpuvigil.core.model.status import HEARTBEAT, WatchStatus
 from gpuvigil.fleet.nodes import FleetNodes
 from gpuvigil.storage.status_json import load_status
 
@@ -17,24 +19,48 @@ class OtherFleetError(Exception):
     """This watch needs a ledger of its own."""
 
 
-async def refuse_other_fleet(
-    nodes: FleetNodes,
-    store: Store,
-    leader: LeaderElection,
-    clock: Callable[[], float],
-    interval: float,
-) -> None:
-    """Raise OtherFleetError if a running watch with none of our nodes writes the status."""
-    own, since = set(nodes.states), clock()
-    while True:
-        await asyncio.sleep(max(min(interval, _LONGEST_PAUSE), len(own) / _NODES_PER_SECOND))
-        since = clock() if own.isdisjoint(nodes.states) else since
-        own = set(nodes.states)
-        if leader.held or not own:
-            continue
+@dataclass(frozen=True)
+class FleetGuard:
+    """Methods raise OtherFleetError.
+
+    A status that is not written again may be our own, from before the list of nodes was changed.
+    """
+
+    nodes: FleetNodes
+    store: Store
+    clock: Callable[[], float]
+
+    async def check(self) -> None:
+        """Call it before the ledger is used. In doubt, it waits for the next status."""
+        if not (first := await self._status()) or first.is_stale(self.clock()):
+            return
+        own = await self.nodes.listed_names()
+        end = min(first.time, self.clock()) + HEARTBEAT + 2 * _LONGEST_PAUSE
+        while _is_of_others(first, own) and self.clock() < end:
+            await asyncio.sleep(1)
+            _refuse(await self._status(), own, first.time)
+
+    async def run(self, leader: LeaderElection, interval: float) -> None:
+        """For two watches that have started at the same time."""
+        states = self.nodes.states
+        own, since = set(states), self.clock()
+        while True:
+            await asyncio.sleep(max(min(interval, _LONGEST_PAUSE), len(own) / _NODES_PER_SECOND))
+            since = self.clock() if own.isdisjoint(states) else since
+            own = set(states)
+            if not leader.held:
+                _refuse(await self._status(), own, since)
+
+    async def _status(self) -> WatchStatus | None:
         with suppress(PlatformError):
-            status = await load_status(store)
-            # An older status may be our own, from before the list of nodes was changed.
-            names = status.names if status and status.time > since else None
-            if names and names.isdisjoint(own):
-                raise OtherFleetError
+            return await load_status(self.store)
+        return None
+
+
+def _is_of_others(status: WatchStatus, own: Collection[str]) -> bool:
+    return bool(own and (names := status.names) and names.isdisjoint(own))
+
+
+def _refuse(status: WatchStatus | None, own: Collection[str], since: float) -> None:
+    if status and status.time > since and _is_of_others(status, own):
+        raise OtherFleetError

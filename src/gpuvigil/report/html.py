@@ -62,7 +62,7 @@ def render_html(
     pools: Mapping[str, str] = {},
 ) -> str:
     """`pools` has the pool of each node that is in one."""
-    chosen, order = chosen or NodeFilter(), list(State)
+    chosen, order = NodeFilter() if chosen is None else chosen, list(State)
     nodes = [it for it in report.nodes if not chosen or chosen.admits(it, pools.get(it.name, ""))]
     included = [node for node in nodes if node.state is not State.EXCLUDED]
     troubled = [node for node in included if node.state is not State.OK or node.checks.degraded]

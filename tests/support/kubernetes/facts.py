@@ -42,17 +42,20 @@ def pod(labels=None, container=None, status=None, namespace="gpu-operator", node
     }
 
 
-def inventory_of(*objects, **settings):
-    def decoded(kind, shape, facts_of):
+def facts_of(*objects):
+    def decoded(kind, shape, read):
         texts = (msgspec.json.encode(it) for it in objects if it["kind"] == kind)
-        return list(filter(None, (facts_of(msgspec.json.decode(it, type=shape)) for it in texts)))
+        return list(filter(None, (read(msgspec.json.decode(it, type=shape)) for it in texts)))
 
-    facts = Facts(
+    return Facts(
         decoded("Node", NodeObject, node_facts),
         decoded("Pod", PodObject, pod_facts),
         decoded("ResourceSlice", SliceObject, slice_facts),
     )
-    return take_inventory(facts, InventoryOptions(**settings), NOON)
+
+
+def inventory_of(*objects, **settings):
+    return take_inventory(facts_of(*objects), InventoryOptions(**settings), NOON)
 
 
 def node_of(*objects, unguarded=False, **settings):

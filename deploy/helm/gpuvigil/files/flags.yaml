@@ -18,7 +18,7 @@ agent: >-
 watch: >-
   --agent-port --bearer-token-file --ca-file --client-cert --client-key --collect-interval
   --concurrency --context --drain-command --drain-timeout --error-window --expect-gpus
-  --expect-total --exporter-port --exporter-selector --exporter-unit --exporter-url --grace
+  --expect-total --exporter-port --exporter-selector --exporter-unit --exporter-url --fleet --grace
   --history-token-file --hold --host-root --hostengine-port --hostengine-unit --insecure --interval
   --key-file --kubeconfig --lease-duration --link-grace --list-bearer-token-file --list-ca-file
   --list-client-cert --list-client-key --list-insecure --list-password-file --list-tls-server-name

@@ -35,7 +35,7 @@ class CheckMemory(Struct, omit_defaults=True):
     past: Past
     standing: dict[str, dict[str, Standing]] = {}
     """By check, then by the key of each part."""
-    gpus: set[str] = set()
+    gpus: tuple[str, ...] = ()
     """The UUIDs of the node's GPUs, also of those that do not answer now."""
 
 
@@ -82,7 +82,7 @@ class CheckTracker:
         """Show a failure that was stored elsewhere, until the GPU passes or is replaced."""
         standing = Standing(PartName(gpu=gpu), verdict)
         self.memory.standing.setdefault(check, {}).setdefault(gpu, standing)
-        self.memory.gpus.add(gpu)
+        self.memory.gpus = (*{*self.memory.gpus, gpu},)
         self.report = self._report()
         self.run_all_again()
 
@@ -165,8 +165,8 @@ class CheckTracker:
     def _note_parts(self, sample: NodeSample, off: Collection[str]) -> None:
         memory, present = self.memory, {gpu.key for gpu in sample.gpus}
         # If the count is the same, a GPU that is absent was replaced and not lost.
-        replaced = memory.gpus - present if sample.has_all_gpus else set()
-        memory.gpus = (memory.gpus | present) - replaced
+        replaced = {*memory.gpus} - present if sample.has_all_gpus else set()
+        memory.gpus = (*sorted({*memory.gpus, *present} - replaced),)
         self._forget(replaced)
         memory.standing = {name: it for name, it in memory.standing.items() if name not in off}
         self._traits = {name: it for name, it in self._traits.items() if name not in off}

@@ -25,7 +25,7 @@ REFUSED = "connection refused"
 Values = Mapping[str, float]
 
 
-class Gpu(Struct, frozen=True):
+class Gpu(Struct, frozen=True, gc=False):
     """One physical GPU on a page. Fields have their default names. Blank values are left out."""
 
     uuid: str

@@ -19,7 +19,7 @@ from gpuvigil.core.text import counted, listed, natural_order, span
 TRIES_BEFORE_GIVING_UP = 12
 
 
-class Device(Struct, frozen=True):
+class Device(Struct, frozen=True, gc=False):
     """One GPU in a report. None means unknown."""
 
     uuid: str

@@ -41,7 +41,7 @@ class ConsecutiveFailures(Struct, frozen=True):
         return self.tries >= threshold.tries and self.until - self.since >= threshold.seconds
 
 
-class GpuSeries(Struct, frozen=True):
+class GpuSeries(Struct, frozen=True, gc=False):
     """One GPU's latest values, and since when they have not changed."""
 
     gpu: Gpu

@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
 import msgspec
@@ -95,6 +95,6 @@ def plain_numbers(lines: Sequence[bytes]) -> list[float] | None:
     return numbers if len(numbers) == len(lines) else None
 
 
-def may_have_blanks(numbers: Collection[float]) -> bool:
+def may_have_blanks(numbers: list[float]) -> bool:
     """Test quickly for blank values. It can give a wrong True, but never a wrong False."""
     return math.hypot(*numbers) >= _INT64_SENTINEL or not _SENTINELS.isdisjoint(numbers)

@@ -4,7 +4,7 @@ The general reader finds out where each value is: it is given the page with each
 place of its value.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from io import BytesIO
 from itertools import repeat
@@ -41,18 +41,19 @@ class _Shape(Struct, frozen=True):
 class _Layout:
     """It lives for as long as someone keeps a page that was read with it."""
 
-    __slots__ = ("__weakref__", "is_tried", "names", "shape")
+    __slots__ = ("__weakref__", "driver", "gpus", "shape", "vbios")
 
     def __init__(self) -> None:
-        self.is_tried = False
         self.shape: _Shape | None = None
-        self.names = Page({})
-        """The page without its values."""
+        self.gpus: Mapping[str, Gpu] = {}
+        """Those of the latest page, for their labels."""
+        self.driver = self.vbios = ""
 
 
 _layouts = WeakValueDictionary[int, _Layout]()
-_NO_VALUES: dict[str, float] = {}
+_EMPTY = Page({})
 _NO_INSTANCES: dict[str, dict[str, float]] = {}
+_USUAL_VALUES = {it: it for it in map(float, range(4096))}
 
 
 def read_repeated_page(data: bytes) -> Page | Failure:
@@ -70,43 +71,40 @@ def read_repeated_page(data: bytes) -> Page | Failure:
         return page
     if not isinstance(whole := read_page(data), Page):
         return whole
-    # Many pages are read only once, so a layout is learnt from the second.
     if not layout:
         layout = _layouts[key] = _Layout()
-    elif not layout.is_tried:
-        _learn(layout, lines, heads, tails, whole)
+        if page := _learnt(layout, lines, heads, tails, whole):
+            return page
     return replace(whole, layout=layout)
 
 
 def _read(layout: _Layout, lines: Sequence[bytes], tails: Sequence[bytes]) -> Page | None:
     if not (shape := layout.shape) or shape.pick_comments(tails) != shape.comments:
         return None
-    # Most values are the same on all GPUs, so each is kept once.
-    numbers, distinct = plain_numbers(shape.values(tails)) or [], dict[float, float]()
-    numbers = [*map(distinct.setdefault, numbers, numbers)]
-    if not numbers or may_have_blanks(distinct):
+    if not (numbers := plain_numbers(shape.values(tails))) or may_have_blanks(numbers):
         return None
-    names = page = layout.names
+    # Most values are small whole numbers, and the fleet keeps each of those once.
+    numbers, page = [*map(_USUAL_VALUES.get, numbers, numbers)], _EMPTY
     if shape.other_lines:
         rest = read_page(b"".join([lines[at] for at in shape.other_lines]))
         if not isinstance(rest, Page) or rest.gpus or rest.xid_only or rest.rejected:
             return None
-        page = replace(rest, driver=names.driver, vbios=names.vbios)
+        page = rest
     gpus = dict[str, Gpu]()
-    for gpu, (fields, place) in zip(names.gpus.values(), shape.fields):  # noqa: B905
+    for gpu, (fields, place) in zip(layout.gpus.values(), shape.fields):  # noqa: B905
         (values := fields.copy()).update(zip(fields, numbers[place]))  # noqa: B905
         gpus[gpu.uuid] = replace(gpu, values=values)
-    return replace(page, gpus=gpus, layout=layout)
+    layout.gpus = gpus
+    return replace(page, gpus=gpus, driver=layout.driver, vbios=layout.vbios, layout=layout)
 
 
-def _learn(
+def _learnt(
     layout: _Layout,
     lines: Sequence[bytes],
     heads: Sequence[bytes],
     tails: Sequence[bytes],
     whole: Page,
-) -> None:
-    layout.is_tried = True
+) -> Page | None:
     comments = tuple(at for at, line in enumerate(lines) if line.startswith(b"#"))
     numbered = read_page(
         b"".join(
@@ -116,22 +114,21 @@ def _learn(
         )
     )
     if not isinstance(numbered, Page) or not numbered.gpus or len(comments) < 2:
-        return
+        return None
     rows = tuple(
         tuple((field, int(at)) for field, at in it.values.items()) for it in numbered.gpus.values()
     )
     used = [at for of_gpu in rows for _, at in of_gpu]
     if min(map(len, rows)) < _LEAST_FIELDS or max(used) >= len(lines) or min(used) < 0:
-        return
-    gpus = {
-        uuid: replace(it, values=_NO_VALUES, instances=_NO_INSTANCES)
-        for uuid, it in numbered.gpus.items()
-    }
-    layout.names = Page(gpus, driver=numbered.driver, vbios=numbered.vbios)
+        return None
+    layout.gpus = {uuid: replace(it, instances=_NO_INSTANCES) for uuid, it in numbered.gpus.items()}
+    layout.driver, layout.vbios = numbered.driver, numbered.vbios
     layout.shape = _shape(rows, comments, tuple(tails[at] for at in comments), len(lines))
     # A page with MIG instances, or with several rows for one value, does not come out the same.
-    if _read(layout, lines, tails) != replace(whole, layout=layout):
-        layout.shape, layout.names = None, Page({})
+    if (page := _read(layout, lines, tails)) == replace(whole, layout=layout):
+        return page
+    layout.shape, layout.gpus = None, {}
+    return None
 
 
 @lru_cache(maxsize=64)

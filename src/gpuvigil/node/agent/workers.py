@@ -37,7 +37,7 @@ class Worker:
         self._answers = asyncio.Queue[Answer | None]()
         self._rest = b""
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "gpuvigil.node.nvml.worker"],
+            [sys.executable, "-P", "-m", "gpuvigil.node.nvml"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

@@ -100,9 +100,3 @@ def main() -> None:
             _serve(setup, rounds, pipe, events)
     except SessionError as error:
         pipe.tell(Ended(error.state, str(error)))
-
-
-if __name__ == "__main__":
-    main()
-    # A normal exit would wait for the lock on stdin, which the listening thread holds.
-    os._exit(0)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpuvigil.core.model.inventory import ReportedCount
 from gpuvigil.platforms.kubernetes.discovery.nodes import NodeFacts
@@ -93,7 +93,7 @@ def usual_counts(
 
 
 def higher_count(
-    node: NodeFacts, own: list[ReportedCount], usual: Mapping[tuple[str, str], int]
+    node: NodeFacts, own: Sequence[ReportedCount], usual: Mapping[tuple[str, str], int]
 ) -> ReportedCount | None:
     """Return a higher count from another source or from nodes of the same type, if there is one."""
 

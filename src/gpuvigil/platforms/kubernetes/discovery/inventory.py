@@ -22,6 +22,7 @@ from gpuvigil.core.model.restart_targets import Component
 from gpuvigil.core.monitoring import remedies
 from gpuvigil.core.monitoring.agent_findings import unheard
 from gpuvigil.core.monitoring.detection import DEFAULT_GRACE
+from gpuvigil.core.sharing import shared
 from gpuvigil.core.text import listed
 from gpuvigil.platforms.kubernetes.discovery import counts, injection_status, status
 from gpuvigil.platforms.kubernetes.discovery.exporter_spec import ExporterSpec
@@ -65,12 +66,12 @@ class Facts(Struct, frozen=True):
 class _Entry(Struct):
     """What was worked out for one node, and from what."""
 
-    pods: list[PodFacts]
-    slices: list[SliceFacts]
+    pods: tuple[PodFacts, ...]
+    slices: tuple[SliceFacts, ...]
     operands: OperandPods
     has_gpus: bool
     offer: ResourceSliceIndex
-    claims: list[ReportedCount]
+    claims: Sequence[ReportedCount]
     kind: tuple[str, str] | None
     usual: int | None = None
     node: Node | None = None
@@ -124,11 +125,15 @@ class InventoryCache:
 
         before, self._entries = self._entries, {}
         for node in known:
-            it, own_pods, own_slices = before.get(node.name), pods[node.name], slices[node.name]
+            it, own_pods, own_slices = (
+                before.get(node.name),
+                (*pods.pop(node.name, ()),),
+                (*slices.pop(node.name, ()),),
+            )
             if not it or (it.operands.node, it.pods, it.slices) != (node, own_pods, own_slices):
                 operands = operands_of(node, own_pods, settings.agents_in)
                 offer, has_gpus = index_slices(own_slices), _has_gpus(operands, own_slices)
-                claims, kind = counts.claims(node, offer), counts.machine_type(node)
+                claims, kind = shared(((*counts.claims(node, offer),), counts.machine_type(node)))
                 it = _Entry(own_pods, own_slices, operands, has_gpus, offer, claims, kind)
             self._entries[node.name] = it
 
@@ -161,7 +166,7 @@ def _detected_by(operands_by_node: Iterable[OperandPods]) -> str:
 def _counted(
     operands: OperandPods,
     offer: ResourceSliceIndex,
-    claims: list[ReportedCount],
+    claims: Sequence[ReportedCount],
     usual: Mapping[tuple[str, str], int],
     settings: InventoryOptions,
 ) -> Node:

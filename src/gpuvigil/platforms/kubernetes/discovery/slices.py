@@ -8,6 +8,7 @@ from msgspec import Struct
 from gpuvigil.core.model.findings import Code, Finding
 from gpuvigil.core.model.gpu_name import GpuName
 from gpuvigil.core.model.inventory import KnownGpu
+from gpuvigil.core.sharing import shared
 from gpuvigil.core.text import slot_of
 from gpuvigil.formats.kubernetes.dra import Pool, SliceDevice, SliceObject
 from gpuvigil.formats.kubernetes.meta import Taint
@@ -66,7 +67,9 @@ def _device_facts(device: SliceDevice, pool: str) -> DeviceFacts:
     pci = slot_of(text.get("resource.kubernetes.io/pciBusID") or text.get("pcieBusID", ""))
     instance = text.get("uuid", "") if text.get("type") == "mig" else ""
     model = sys.intern(text.get("productName", ""))
-    return DeviceFacts(device.name, uuid, model, vfio, own_taints, pool, pci, instance)
+    return DeviceFacts(
+        shared(device.name), sys.intern(uuid), model, vfio, own_taints, pool, shared(pci), instance
+    )
 
 
 def current_devices(slices: Sequence[SliceFacts]) -> list[DeviceFacts]:
@@ -81,7 +84,7 @@ def _newest(slices: Sequence[SliceFacts]) -> list[SliceFacts]:
 
 def index_slices(slices: Sequence[SliceFacts]) -> ResourceSliceIndex:
     if not slices:
-        return ResourceSliceIndex()
+        return shared(ResourceSliceIndex())
     current, devices = _newest(slices), current_devices(slices)
     # One GPU can be listed whole, as MIG devices and for passthrough at the same time.
     gpus = {
