@@ -51,3 +51,13 @@ def test_a_watch_of_other_nodes_gets_its_own_lead_and_ledger(serve, watch):
     again = watch(second, *ACTING)
     eventually(lambda: again.metric("acting"))
     assert again.log.count("serving on") == 1, "it must not try the shared ledger first"
+
+
+def test_a_watch_of_new_targets_goes_on_with_the_ledger_of_one_that_has_stopped(serve, watch):
+    first, second = (serve(live(name)).target for name in "ab")
+    (stopped := watch(first, *ACTING)).sweep(2)
+    eventually(Path("state/history.json.gz").exists)
+    stopped.process.terminate()
+    stopped.process.wait()
+    watch(second, *ACTING).wait_for(event="removed", node=first)
+    assert [*Path("state").glob("fleet-*")] == []

@@ -227,6 +227,7 @@ def test_what_policy_prints_is_a_policy():
     Path("active.yaml").write_text(gpuvigil("policy", "policy.yaml", "--harmless-xids=31").out)
     active = json.loads(gpuvigil("policy", "active.yaml", "--format=json").out)
     assert active.pop("checks")["fabric"] == {"severity": "failed"}
+    assert active.pop("remediation")["per_day"] == 10
     assert active == {
         "version": 1,
         "xids": {"harmless": [31], "fatal": [13]},
@@ -277,7 +278,9 @@ def test_a_second_watch_does_not_hide_a_fault_and_a_relapse_is_announced(hosts, 
     watcher = watching("--hold=1h", quarantine=False)
     broken.machine.log_xid(0, 48)
     shows("1 faulty")
-    watch(healthy.target, STATE).sweep(8)
+    other = watch(healthy.target, STATE)
+    eventually(lambda: other.log.count("serving on") == 2)
+    other.sweep(8)
     assert "1 faulty" in status()
 
     broken.reboot()

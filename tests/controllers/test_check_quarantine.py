@@ -94,7 +94,7 @@ async def test_a_degraded_check_gets_no_mark_unless_the_policy_says_so(tmp_path)
     async with fleet.watched():
         fleet.hosts[0].ports["mlx5_0"][s.PORT_RATE] = 100
         await sleep(HOUR)
-        condition = fleet.watch.nodes.faults.node_conditions()["n0"]
+        condition = (await fleet.watch.nodes.faults.node_conditions())["n0"]
         assert (fleet.marked(), condition.healthy, condition.reason) == (
             [],
             True,

@@ -127,10 +127,10 @@ async def test_neither_a_mended_gpu_whose_agent_falls_silent_nor_a_new_machine_i
 async def test_a_node_that_lacks_a_gpu_is_not_called_healthy():
     fleet = Fleet()
     async with fleet.watched():
-        assert fleet.watch.nodes.faults.node_conditions()["n0"].healthy
+        assert (await fleet.watch.nodes.faults.node_conditions())["n0"].healthy
         del fleet.hosts[0].gpus[1]
         await sleep(60)
-        assert fleet.watch.nodes.faults.node_conditions()["n0"].healthy is None
+        assert (await fleet.watch.nodes.faults.node_conditions())["n0"].healthy is None
 
 
 @virtual
@@ -190,10 +190,10 @@ async def test_a_place_in_the_budget_is_not_free_until_its_mark_is_gone():
     fleet = Fleet(2)
     reconcile = fleet.isolator.reconcile
 
-    def cannot_lift(node, faults):
+    def cannot_lift(node, faults, whole):
         if not faults:
             raise PlatformError("the API server is away")
-        return reconcile(node, faults)
+        return reconcile(node, faults, whole)
 
     async with fleet.watched():
         for name in ("n0", "n1"):
@@ -286,12 +286,12 @@ async def test_a_node_whose_agent_may_have_missed_a_fault_is_neither_healthy_nor
         agent.tracker.note_record(Record(Topic.GAP, text="records were lost"), now())
         agent.sample()
         await sleep(60)
-        node_condition = fleet.watch.nodes.faults.node_conditions()["n0"]
+        node_condition = (await fleet.watch.nodes.faults.node_conditions())["n0"]
         assert (node_condition.healthy, node_condition.reason) == (None, "FaultsUnknown")
         assert (fleet.watch.reporter.prepare_report()().verdict, fleet.marked()) == ("unknown", [])
         agent.reboot()
         await sleep(60)
-        assert fleet.watch.nodes.faults.node_conditions()["n0"].healthy
+        assert (await fleet.watch.nodes.faults.node_conditions())["n0"].healthy
 
 
 @virtual

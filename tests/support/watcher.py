@@ -53,7 +53,7 @@ class Watcher:
 
     @property
     def url(self):
-        return eventually(lambda: re.search(r"serving on (\S+)", self.log))[1]
+        return eventually(lambda: re.findall(r"serving on (\S+)", self.log))[-1]
 
     def get(self, path, headers=None):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

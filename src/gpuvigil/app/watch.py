@@ -153,7 +153,7 @@ class WatchApp:
             self._watch.ledger_sync.adopt(await self._ledger_client.read())
         guard = FleetGuard(nodes, backend.store, self._ledger_client.clock)
         if not platform.fleet:
-            await guard.check()
+            await guard.check(self._may_act)
         narrowed(await nodes.take_inventory(), platform.nodes)
         if refusal := too_many_nodes(len(nodes.included)):
             raise InputError(f"{refusal}. {SPLIT_THE_FLEET}")

@@ -9,6 +9,7 @@ from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.interfaces import LeaderElection, Store
 from gpuvigil.core.model.status import HEARTBEAT, WatchStatus
 from gpuvigil.fleet.nodes import FleetNodes
+from gpuvigil.storage.history_json import load_head
 from gpuvigil.storage.status_json import load_status
 
 _LONGEST_PAUSE = 5.0
@@ -30,13 +31,18 @@ class FleetGuard:
     store: Store
     clock: Callable[[], float]
 
-    async def check(self) -> None:
-        """Call it before the ledger is used. In doubt, it waits for the next status."""
+    async def check(self, acts: bool) -> None:
+        """Call it before the ledger is used."""
         if not (first := await self._status()) or first.is_stale(self.clock()):
             return
         own = await self.nodes.listed_names()
+        if not _is_of_others(first, own) or await self._has_stopped():
+            return
+        if not acts:
+            raise OtherFleetError
+        # The other watch may have been killed. Then its marks and budgets are ours now.
         end = min(first.time, self.clock()) + HEARTBEAT + 2 * _LONGEST_PAUSE
-        while _is_of_others(first, own) and self.clock() < end:
+        while self.clock() < end:
             await asyncio.sleep(1)
             _refuse(await self._status(), own, first.time)
 
@@ -50,6 +56,13 @@ class FleetGuard:
             own = set(states)
             if not leader.held:
                 _refuse(await self._status(), own, since)
+
+    async def _has_stopped(self) -> bool:
+        """A watch that stops says so in its history."""
+        with suppress(PlatformError):
+            head = await load_head(self.store)
+            return head is not None and not head.is_written(self.clock())
+        return False
 
     async def _status(self) -> WatchStatus | None:
         with suppress(PlatformError):
