@@ -1,6 +1,7 @@
 """Scrapes after the first: on a kept connection, over TLS, and by host name."""
 
 import asyncio
+import socket
 import ssl
 
 import pytest
@@ -78,3 +79,24 @@ def test_each_new_connection_verifies_the_certificate(serve, is_trusted, name):
     with pytest.raises(RequestError, match="TLS failed"):
         poll(f"https://localhost:{server.port}/metrics", 3, trusting(authority), between=swap)
     assert len(server.requests) == 2
+
+
+def test_a_name_that_has_moved_ends_a_kept_connection(serve, monkeypatch):
+    old = serve(keeping(9))
+    new = serve(keeping(9), host="127.0.0.2", port=old.port)
+    now, lookup = ["127.0.0.1"], socket.getaddrinfo
+    monkeypatch.setattr(
+        socket, "getaddrinfo", lambda _, *args, **more: lookup(now[0], *args, **more)
+    )
+
+    async def main():
+        loop, url = asyncio.get_running_loop(), f"http://node.test:{old.port}/metrics"
+        async with open_http(5, most_kept=1) as http:
+            for _ in range(3):
+                await http.poll(url, Access())
+            now[0] = "127.0.0.2"
+            monkeypatch.setattr(loop, "time", lambda time=loop.time: time() + 61)
+            await http.poll(url, Access())
+
+    asyncio.run(main())
+    assert (len(old.requests), len(new.requests)) == (2, 1)

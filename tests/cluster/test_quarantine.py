@@ -464,8 +464,13 @@ def test_each_pool_has_a_watch_that_leaves_the_others_marks_alone(plane, gpu_nod
     assert [it.metric("node_quarantined", node="a") for it in watches.values()] == [1, None]
     agents["b"].machine.log_xid(0, 79)
     eventually(lambda: cordoned(plane) == ["a", "b"])
-    assert gpuvigil("release", "b", "--kubeconfig", plane.kubeconfig, "--fleet=b").code == 0
+    of_b = "--kubeconfig", plane.kubeconfig, "--fleet=b"
+    assert "give the --fleet of its watch" in gpuvigil("release", "a", *of_b).err
+    assert gpuvigil("release", "--all", *of_b).out.count("uncordoned") == 1
     assert cordoned(plane) == ["a"]
+    agents["b"].machine.log_xid(1, 79)
+    eventually(lambda: cordoned(plane) == ["a", "b"])
+    assert gpuvigil("release", "b", *of_b).code == 0
     agents["a"].reboot()
     eventually(lambda: cordoned(plane) == [])
     assert [it for it in watches["b"].events() if it["node"] == "a"] == []

@@ -77,6 +77,7 @@ def test_by_default_it_runs_a_watch_that_does_not_act():
         ({"agent": {"asExporter": True}}, "needs agent.enabled"),
         (switched_on("repair", admissionPolicies=False), "could delete any pod"),
         (switched_on("quarantine", "agent", admissionPolicies=False), "withoutAdmissionPolicies"),
+        ({"watch": {"extraArgs": ["--fleet=a"]}}, "no permissions for --fleet"),
         ({"watch": {"extraArgs": ["--intreval=5s"]}}, 'has no flag "--intreval"'),
         ({"watch": {"extraArgs": ["--interval 5s"]}}, 'has no flag "--interval 5s"'),
         ({"agent": {"extraArgs": ["-c", "5", "-colectors=a"]}}, 'has no flag "-colectors"'),

@@ -61,5 +61,5 @@ def test_both_installs_run_the_demo_and_an_audit(tmp_path, serve):
     (wheel,) = tmp_path.glob("gpuvigil-*-py3-none-any.whl")
     with ThreadPoolExecutor() as pool:
         for demo, audit in pool.map(trial, ("wheel", "git"), (wheel, f"git+file://{source}")):
-            assert "Found 4 of 4 planted faults, with 0 other findings." in demo
+            assert "Found 6 of 6 planted faults, with 0 other findings." in demo
             assert audit.startswith("OK  8 of 8 GPUs")

@@ -76,3 +76,12 @@ def test_the_oldest_closed_faults_go_before_anything_that_is_in_force():
     stored = read_ledger(text := write_ledger(ledger, 0))
     assert (len(text) <= MAX_BYTES, stored.quarantines) == (True, ledger.quarantines)
     assert stored.closed.keys() >= {*ledger.quarantines, *ledger.released, [*closed][-1]}
+
+
+@virtual
+async def test_a_running_watch_writes_lost_counts_again():
+    await (watch := LedgerClient(store := Store())).change(counted(1000))
+    await watch.read()
+    await store.write_document(COUNTS, b"")
+    await watch.restore_counts()
+    assert len((await LedgerClient(store).read()).counts) == 1000

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from gpuvigil.app.status import read_overview
 from gpuvigil.config.fleet import Config
 from gpuvigil.controllers.release import release
+from gpuvigil.core.errors import InputError
 from gpuvigil.core.health.fault_names import described
 from gpuvigil.core.model.agent_report import Fault
 from gpuvigil.core.overview import Overview
@@ -26,6 +27,13 @@ async def run_release(
     async with factory_for(config).open_saved_state(config) as saved:
         overview = await read_overview(saved, config, node, lambda _: None)
         node = node if not node or node in saved.own_nodes else overview.resolve(node)
+        own = _own_nodes(overview, config.platform.fleet)
+        if node and own is not None and node not in own:
+            if node in overview.marks and not saved.has_marks_of_nodes:
+                raise InputError(
+                    f"{node} is not in this watch's fleet: give the --fleet of its watch"
+                )
+            own.add(node)
         client = LedgerClient(saved.store)
         reported, recovered = _watchs_faults(overview)
 
@@ -37,7 +45,17 @@ async def run_release(
 
         reported = {name: [] for name in saved.own_nodes} | reported
         results = {it.name: [each for each in it.checks if each.accepts] for it in overview.nodes()}
-        return await release(client, saved.isolator, node, gpu, say, reported, may_release, results)
+        return await release(
+            client, saved.isolator, node, gpu, say, reported, may_release, results, own
+        )
+
+
+def _own_nodes(overview: Overview, fleet: str) -> set[str] | None:
+    """Return the nodes of this ledger, if other watches may have the other nodes."""
+    watch, ledger = overview.watch, overview.ledger
+    if not (fleet or (watch and watch.is_narrowed)):
+        return None
+    return {*ledger.counts, *ledger.quarantines, *(watch.names if watch else ())}
 
 
 def _watchs_faults(overview: Overview) -> tuple[dict[str, list[Fault]], set[str]]:

@@ -109,7 +109,8 @@ class WatchApp:
     def count_nodes(self) -> int:
         return len(self._watch.nodes.states)
 
-    async def run(self, serve: bool = True) -> None:
+    async def run(self, serve: bool = True, may_move: bool = False) -> None:
+        """With `may_move`, it raises OtherFleetError if another fleet has the ledger."""
         backend, watch, interval = self._backend, self._watch, self._config.watch.interval
         async with AsyncExitStack() as listening, asyncio.TaskGroup() as tasks:
             for task in backend.tasks:
@@ -123,7 +124,7 @@ class WatchApp:
                 name = socket.gethostname() if host in (None, "0.0.0.0", "::") else host
                 own = f"http://{spelled_address(name, port)}/runbook"
                 self._runbook_url = self._runbook_url or own
-            await self._open_the_fleet(tasks)
+            await self._open_the_fleet(tasks, may_move)
             links = LinkMemory(watch.nodes, backend.store)
             await links.sync(may_write=False)
             tasks.create_task(links.run(interval, self._speaks_for_all))
@@ -145,19 +146,19 @@ class WatchApp:
                 tasks.create_task(self._remediation.run(interval))
             await watch.scheduler.run()
 
-    async def _open_the_fleet(self, tasks: asyncio.TaskGroup) -> None:
+    async def _open_the_fleet(self, tasks: asyncio.TaskGroup, may_move: bool) -> None:
         """Read the ledger and the inventory. Raises InputError and OtherFleetError."""
         nodes, backend, platform = self._watch.nodes, self._backend, self._config.platform
         # The repair controller reports a problem with the ledger once it runs.
         with suppress(PlatformError):
             self._watch.ledger_sync.adopt(await self._ledger_client.read())
-        guard = FleetGuard(nodes, backend.store, self._ledger_client.clock)
-        if not platform.fleet:
-            await guard.check(self._may_act)
+        guard = FleetGuard(nodes, backend.store, self._ledger_client.clock, self._may_act)
+        if may_move:
+            await guard.check()
         narrowed(await nodes.take_inventory(), platform.nodes)
         if refusal := too_many_nodes(len(nodes.included)):
             raise InputError(f"{refusal}. {SPLIT_THE_FLEET}")
-        if not platform.fleet:
+        if may_move:
             tasks.create_task(guard.run(backend.leader, self._config.watch.interval))
 
     async def _prepare_metrics(self) -> MetricsOf:

@@ -25,6 +25,10 @@ def uninstall(config: KubernetesConfig, fleet: str, lift_marks: bool, timeout: f
 
     It keeps the taints and cordons of GPUs that are still faulty, and lists them. It also lists the
     pods that still have our gate. Exits 1 if a taint or a cordon could not be removed.
+
+    With --fleet, it removes only that fleet's ledger and lease, and changes no node.
     """
+    if fleet and lift_marks:
+        raise click.UsageError(f"to remove one fleet's marks, run `release --all --fleet {fleet}`")
     is_done = asyncio.run(run_uninstall(config, fleet, timeout, lift_marks, say))
     click.get_current_context().exit(not is_done)

@@ -118,11 +118,11 @@ class RepeatedGet:
         request += b"\r\n" if keep else b"Connection: close\r\n\r\n"
         exchange, self._kept = _Exchange(self._kept, seconds, bool(query)), None
         try:
+            if self._host != self._address[0] and not await self._is_still_there(seconds):
+                return None
             if exchange.connection and not await exchange.repeat(request, is_long):
                 self.is_kept_open = False
             if not exchange.connection:
-                if self._host != self._address[0] and not await self._is_still_there(seconds):
-                    return None
                 await exchange.connect(self._address, self._tls, self._name)
                 await exchange.ask(request)
             if keep and exchange.answer.keeps_alive:

@@ -1,6 +1,6 @@
 """Carries out `gpuvigil release`: returns a node or a GPU to service. It needs no watch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from gpuvigil.controllers.restore import restored_isolation
 from gpuvigil.core.errors import InputError, PlatformError
@@ -28,12 +28,13 @@ async def release(
     reported: Mapping[str, Sequence[Fault]] = {},
     may_release: Callable[[list[tuple[str, Fault]]], bool] = lambda _: True,
     results: Mapping[str, Sequence[CheckStatus]] = {},
+    own: Container[str] | None = None,
 ) -> bool:
     """Release one GPU, one node or all nodes. Return False if a node stays out of service.
 
     `reported` has faults that a watch knows, also those that are not in quarantine. `may_release`
     gets the faults that would be closed, with their nodes. `results` has the changed links and
-    ports, and the failed checks, that a watch knows.
+    ports, and the failed checks, that a watch knows. With `own`, other nodes' marks stay.
     """
     ledger, isolation = await ledger_client.read(), IsolationState({})
     try:
@@ -47,6 +48,7 @@ async def release(
         if ledger.quarantines:
             raise
         isolator = None
+    isolation = isolation if own is None else isolation.only(own)
 
     def with_marked(ledger: Ledger) -> Ledger:
         return with_orphan_marks(ledger, isolation, ledger_client.clock())

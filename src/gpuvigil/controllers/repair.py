@@ -85,6 +85,7 @@ class RepairController:
         try:
             ledger = await self._ledger_client.read()
             self._watch.ledger_sync.adopt(ledger)
+            await self._ledger_client.restore_counts()
             if self._watch.ledger_sync.updated(ledger):
                 await self._ledger_client.change(self._watch.ledger_sync.updated)
                 self._watch.ledger_sync.adopt(self._ledger_client.ledger)

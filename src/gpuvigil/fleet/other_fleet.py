@@ -30,15 +30,16 @@ class FleetGuard:
     nodes: FleetNodes
     store: Store
     clock: Callable[[], float]
+    acts: bool
 
-    async def check(self, acts: bool) -> None:
+    async def check(self) -> None:
         """Call it before the ledger is used."""
         if not (first := await self._status()) or first.is_stale(self.clock()):
             return
         own = await self.nodes.listed_names()
         if not _is_of_others(first, own) or await self._has_stopped():
             return
-        if not acts:
+        if not self.acts:
             raise OtherFleetError
         # The other watch may have been killed. Then its marks and budgets are ours now.
         end = min(first.time, self.clock()) + HEARTBEAT + 2 * _LONGEST_PAUSE
@@ -50,12 +51,15 @@ class FleetGuard:
         """For two watches that have started at the same time."""
         states = self.nodes.states
         own, since = set(states), self.clock()
-        while True:
+        while not leader.held:
+            status = await self._status()
+            _refuse(status, own, since)
+            # It is a replica of the leader. That holds also if all nodes are replaced later.
+            if self.acts and status and status.time > since and not status.names.isdisjoint(own):
+                return
             await asyncio.sleep(max(min(interval, _LONGEST_PAUSE), len(own) / _NODES_PER_SECOND))
             since = self.clock() if own.isdisjoint(states) else since
             own = set(states)
-            if not leader.held:
-                _refuse(await self._status(), own, since)
 
     async def _has_stopped(self) -> bool:
         """A watch that stops says so in its history."""
@@ -66,7 +70,9 @@ class FleetGuard:
 
     async def _status(self) -> WatchStatus | None:
         with suppress(PlatformError):
-            return await load_status(self.store)
+            status = await load_status(self.store)
+            # A watch that acts does not make room for one that only reads.
+            return status if status and (status.acts or not self.acts) else None
         return None
 
 

@@ -91,6 +91,7 @@ class StatusWriter:
             {state: tuple(names) for state, names in others.items()},
             self._history.trouble,
             config.remediation.enabled,
+            nodes.is_narrowed,
         )
 
     def _affected(self, node: str) -> tuple[AffectedStatus, ...]:

@@ -164,7 +164,13 @@ class StateFolder:
         return file
 
     def has_had_a_watch(self) -> bool:
-        return any((self.folder / it).exists() for it in (LEDGER, LEAD_LOCK))
+        return any(any(self.folder.glob(f"*{it}")) for it in (LEDGER, LEAD_LOCK))
+
+    def ledgers(self) -> list[str]:
+        """Return the file names of the ledgers of all fleets."""
+        with suppress(OSError):
+            return [it.name for it in self.folder.glob(f"*{LEDGER}")]
+        return []
 
     def has_had_an_agent(self) -> bool:
         return (self.folder / _NVML_LOCK).exists()

@@ -14,13 +14,14 @@ from msgspec.structs import replace
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.interfaces import Store
 from gpuvigil.core.model.ledger import Count, Ledger
-from gpuvigil.storage.documents import load_document
+from gpuvigil.storage.documents import read_document
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
 COUNTS = "counts.json.gz"
 _MOST_IN_THE_LEDGER = 500
+_CHECK_EVERY = 300.0
 _REMOVED = Count("", 0)
 
 
@@ -39,20 +40,28 @@ class CountsDocument:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._checksum = ""
+        self._checksum, self._written, self._checked_at = "", b"", 0.0
         self._counts: dict[str, Count] = {}
         self._intervals: dict[str, int] = {}
+
+    async def restore(self, now: float) -> None:
+        """Now and then, write the document again if it was deleted or overwritten."""
+        if self._written and now - self._checked_at > _CHECK_EVERY:
+            self._checked_at = now
+            if await self._store.read_document(COUNTS) != self._written:
+                await self._store.write_document(COUNTS, self._written)
 
     async def joined(self, stored: Ledger) -> Ledger:
         """Return the ledger with all of its counts."""
         checksum = stored.counts_stored or ""
         if checksum != self._checksum:
-            found = (
-                await load_document(self._store, COUNTS, _Columns, VERSION) if checksum else None
-            )
-            if checksum and not found:
+            data = await self._store.read_document(COUNTS) if checksum else None
+            if checksum and not data:
                 log.warning("%s was deleted, so the GPU counts are learnt again", COUNTS)
-            self._adopt(found or _Columns(VERSION), checksum)
+            found = read_document(data, COUNTS, _Columns, VERSION) if data else _Columns(VERSION)
+            self._adopt(found, checksum)
+            # After a crash between the two writes, the document is newer than the ledger knows.
+            self._written = data if data and _sum_of(data) == checksum else b""
         if not checksum:
             return stored
         counts, intervals = self._counts | stored.counts, self._intervals | (stored.intervals or {})
@@ -90,7 +99,8 @@ class CountsDocument:
         )
         data = gzip.compress(msgspec.json.encode(columns), 4, mtime=0)
         await self._store.write_document(COUNTS, data)
-        self._adopt(columns, f"{crc32(data):08x}")
+        self._adopt(columns, _sum_of(data))
+        self._written = data
 
     def _adopt(self, columns: _Columns, checksum: str) -> None:
         try:
@@ -101,3 +111,7 @@ class CountsDocument:
         except ValueError:
             raise PlatformError(f"cannot read {COUNTS}: its lists differ in length") from None
         self._checksum = checksum
+
+
+def _sum_of(data: bytes) -> str:
+    return f"{crc32(data):08x}"

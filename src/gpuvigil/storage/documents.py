@@ -20,8 +20,12 @@ async def load_document(
     store: Store, name: str, kind: type[_Document], version: int
 ) -> _Document | None:
     """Return None if there is no such document. Raises PlatformError."""
-    if (data := await store.read_document(name)) is None:
-        return None
+    data = await store.read_document(name)
+    return None if data is None else read_document(data, name, kind, version)
+
+
+def read_document(data: bytes, name: str, kind: type[_Document], version: int) -> _Document:
+    """Raises PlatformError."""
     try:
         text = unpack(data)
         if (found := msgspec.json.decode(text, type=_Versioned).version) != version:

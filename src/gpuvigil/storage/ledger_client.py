@@ -36,6 +36,8 @@ class LedgerClient:
         self._store = store
         self._counts = CountsDocument(store)
         self._parsed: tuple[str | None, Ledger] = None, self.ledger
+        self._is_unsure = False
+        """A write may have changed the counts beside the ledger, and not the ledger."""
         self._turn = asyncio.Lock()
         self._waiting: list[_Change] = []
         self._loads = self._good_load = 0
@@ -55,6 +57,11 @@ class LedgerClient:
             if self._good_load <= loads:
                 await self._load()
             return self.ledger
+
+    async def restore_counts(self) -> None:
+        async with self._turn:
+            if not self._is_unsure:
+                await self._counts.restore(self.clock())
 
     async def change(self, edit: Edit, prune: bool = True) -> bool:
         """Apply `edit`, which may be called more than once. Return False if it returns None.
@@ -81,6 +88,7 @@ class LedgerClient:
                 ledger = edited or ledger
                 applied.append((change, edited is not None))
             if any(is_changed for _, is_changed in applied):
+                self._is_unsure = True
                 stays = await self._counts.split(ledger)
                 text = write_ledger(stays, self.clock() if prune else -math.inf)
                 if not await self._store.save(text, stored.revision):
@@ -98,8 +106,9 @@ class LedgerClient:
             self._skew = stored.time - self._clock()
         try:
             # A large ledger takes long to parse, and it seldom changes.
-            if stored.text != self._parsed[0]:
+            if stored.text != self._parsed[0] or self._is_unsure:
                 self._parsed = stored.text, await self._counts.joined(read_ledger(stored.text))
+                self._is_unsure = False
             self.ledger = self._parsed[1]
         except UnreadableError as error:
             raise PlatformError(f"cannot read the ledger: {error}") from None

@@ -23,6 +23,9 @@
 {{- range $command, $flags := .Files.Get "files/flags.yaml" | fromYaml }}
 {{- range (get $.Values $command).extraArgs }}
 {{- $flag := regexFind "^(--?[A-Za-z][^=]+|-[A-Za-z])" . }}
+{{- if eq $flag "--fleet" }}
+{{- fail "watch.extraArgs: the chart has no permissions for --fleet. See docs/watch.md#several-fleets" }}
+{{- end }}
 {{- $known := splitList " " $flags }}
 {{- /* The agent takes one dash or two, as dcgm-exporter does. The others take -nVALUE. */}}
 {{- $other := ternary (printf "-%s" $flag) (trunc 2 $flag) (eq $command "agent") }}

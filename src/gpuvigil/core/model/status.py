@@ -83,6 +83,7 @@ class WatchStatus(Struct, frozen=True):
     """The names of all other nodes, by state."""
     history_error: str = ""
     remediate: bool = False
+    is_narrowed: bool = False
 
     @property
     def names(self) -> set[str]:

@@ -107,6 +107,8 @@ class NodeState:
         return bool(
             self.most_exported > (stored.gpus if stored and is_counted else 0)
             or self.has_problems
+            or self.checks.page.report.results
+            or self.node_faults.released
             or self.scrapes.observed_interval
             or self.node_faults.tracked_unknowns
             or self.checks.has_accepted

@@ -59,6 +59,8 @@ class IsolationState(Struct, frozen=True):
     """A node has one mark for all of its faults, and it names only the most severe."""
     overwritten: Collection[str] = ()
     """Nodes that are out of service with the scheduler's own reason, which replaces any mark."""
+    own: Container[str] | None = None
+    """The nodes of this fleet, if it is only a part of the platform."""
     others: Collection[str] = ()
     """The marked nodes of other fleets."""
 
@@ -69,16 +71,13 @@ class IsolationState(Struct, frozen=True):
 
     def only(self, own: Container[str]) -> "IsolationState":
         """Leave the marks of other nodes to the watch that has those nodes."""
-        # A node whose mark is gone has left our quarantine, if we had it before it was relabelled.
-        machines = {
-            name: it for name, it in self.machines.items() if name in own or name in self.marked
-        }
-        marked = {
-            name: it for name, it in self.marked.items() if name in own or name not in machines
-        }
-        return replace(
-            self, machines=machines, marked=marked, others=self.marked.keys() - marked.keys()
-        )
+        others = {it for it in self.marked if it in self.machines and it not in own}
+        marked = {name: it for name, it in self.marked.items() if name not in others}
+        return replace(self, marked=marked, own=own, others=others)
+
+    def may_hold(self, name: str) -> bool:
+        """A node that has moved to another fleet leaves our quarantine when its mark goes."""
+        return self.own is None or name in self.own or name in self.others
 
 
 class MarkChange(Struct, frozen=True):
@@ -135,7 +134,9 @@ def plan_quarantine(
         elif is_harmless_by(rules.xids, tracked.fault):
             held = {fault.device_key for fault in ledger.held(name)}
             refusals[name] = _harmless(tracked.fault, tracked.fault.device_key in held)
-        elif full := rules.budget.refusal(name, {*ledger.quarantines, *marked}):
+        elif full := rules.budget.refusal(
+            name, {*ledger.quarantines, *marked}.difference(isolation.others)
+        ):
             refusals[name] = full
         else:
             ledger = _with_fault(ledger, name, isolation.machines[name], tracked.fault, now)
@@ -240,7 +241,9 @@ def _without_departed(ledger: Ledger, isolation: IsolationState) -> Ledger:
     return replace(
         ledger,
         quarantines={
-            name: it for name, it in ledger.quarantines.items() if here.get(name) == it.machine
+            name: it
+            for name, it in ledger.quarantines.items()
+            if here.get(name) == it.machine and isolation.may_hold(name)
         },
         closed={
             name: tuple(it for it in ids if it != NO_ID or name in isolation.marked)

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gpuvigil.core.checks.tracker import CheckMemory
 from gpuvigil.core.errors import PlatformError
-from gpuvigil.node.state import LEDGER, StateFolder
+from gpuvigil.node.state import StateFolder
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +64,16 @@ class CheckFile:
 
     def was_released(self) -> bool:
         """Return whether `gpuvigil release` has run for this node since the last call."""
-        if (changed := self._state.changed_at(LEDGER)) == self._ledger_changed:
+        ledgers = self._state.ledgers()
+        if (changed := sum(map(self._state.changed_at, ledgers))) == self._ledger_changed:
             return False
         before, self._ledger_changed = self._released, changed
         with suppress(PlatformError, msgspec.DecodeError, UnicodeError, RecursionError):
-            ledger = msgspec.json.decode(self._state.read(LEDGER) or b"{}", type=_Releases)
-            self._released = ledger.released.get(self._node, before)
+            texts = (self._state.read(it) or b"{}" for it in ledgers)
+            found = (msgspec.json.decode(it, type=_Releases).released for it in texts)
+            self._released = max(
+                (it[self._node] for it in found if self._node in it), default=before
+            )
         return self._released != before
 
 

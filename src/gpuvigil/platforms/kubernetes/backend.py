@@ -121,7 +121,8 @@ async def open_saved_state(config: Config) -> AsyncIterator[SavedState]:
         fleet = config.platform.fleet
         namespace = config.platform.kubernetes.namespace or await ledger_namespace(api, fleet)
         if not namespace:
-            raise InputError("this cluster has no ledger: `gpuvigil watch` makes it")
+            of_fleet = fleet and f" for the fleet {fleet}"
+            raise InputError(f"this cluster has no ledger{of_fleet}: `gpuvigil watch` makes it")
         rules = RulesApi(api, removes_only=True)
         snapshot = partial(listed_snapshot, api, rules)
         isolator = KubernetesIsolator(api, rules, snapshot, removes_only=True)

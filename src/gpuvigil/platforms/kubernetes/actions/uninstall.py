@@ -55,11 +55,16 @@ class Uninstall:
     async def run(self, patience: float, remove_marks: bool) -> bool:
         """Return False if a mark could not be removed. Raises PlatformError."""
         try:
-            await self._wait_for_pods_to_stop(patience)
-            await self._remove_lease()
-            removed_all = await self._reconcile_marks(remove_marks)
-            await self._remove_informing_taints()
-            await self._remove_conditions()
+            removed_all = True
+            # The nodes may belong to other fleets, whose watches still run.
+            if self._fleet:
+                await self._remove_lease()
+            else:
+                await self._wait_for_pods_to_stop(patience)
+                await self._remove_lease()
+                removed_all = await self._reconcile_marks(remove_marks)
+                await self._remove_informing_taints()
+                await self._remove_conditions()
             config_maps = f"/api/v1/namespaces/{self._namespace}/configmaps"
             for document in (STATUS, COUNTS, LINKS, HEAD, *PARTS):
                 path = f"{config_maps}/{store.config_map_of(document, self._fleet)}"
@@ -132,8 +137,7 @@ class Uninstall:
     async def _ledger(self) -> Ledger:
         """Read the ledger. If it is unreadable, every mark counts as still needed."""
         try:
-            stored = await store.ConfigMapStore(self._api, self._namespace, self._fleet).load()
-            return read_ledger(stored.text)
+            return read_ledger((await store.ConfigMapStore(self._api, self._namespace).load()).text)
         except UnreadableError:
             return Ledger()
 

@@ -1,7 +1,5 @@
 """Stores the ledger in a ConfigMap. A label on that ConfigMap stops all actions."""
 
-from contextlib import suppress
-
 from msgspec import Struct
 
 from gpuvigil.core.errors import InputError, PlatformError
@@ -22,7 +20,7 @@ class _ConfigMap(Struct, rename="camel"):
 
 class ConfigMapStore:
     def __init__(self, api: Api, namespace: str, fleet: str = "") -> None:
-        self._api = api
+        self._api, self._namespace = api, namespace
         self._fleet, self._name = fleet, config_map_of(LEDGER, fleet)
         self._path = f"/api/v1/namespaces/{namespace}/configmaps"
 
@@ -33,10 +31,11 @@ class ConfigMapStore:
             )
         except ApiError as error:
             if error.status == 404:
-                return StoredLedger(None, None, time=self._api.now())
-            raise PlatformError(f"cannot read the ledger: {error.with_rule}") from None
+                return StoredLedger(None, None, await self._switch_of_all(), self._api.now())
+            raise PlatformError(f"cannot read the ledger: {error.with_rule}") from error
         off = found.metadata.labels.get(HANDS_OFF) == "true"
         switch = f"the ConfigMap {self._name} is labelled {HANDS_OFF}=true" if off else None
+        switch = switch or await self._switch_of_all()
         revision = found.metadata.resource_version
         return StoredLedger(found.data.get(LEDGER), revision, switch, self._api.now())
 
@@ -80,10 +79,18 @@ class ConfigMapStore:
             raise PlatformError(f"cannot write {title}: {error.with_rule}") from None
 
     async def has_fleet(self, name: str) -> bool:
-        path = f"{self._path}/{config_map_of(LEDGER, name)}"
-        with suppress(ApiError):
-            return bool(await self._api.get(path, Permission("get", "configmaps"), _ConfigMap))
-        return False
+        return (await ConfigMapStore(self._api, self._namespace, name).load()).revision is not None
+
+    async def _switch_of_all(self) -> str | None:
+        """The label on the ledger without a name stops the watches of all fleets."""
+        if not self._fleet:
+            return None
+        try:
+            return (await ConfigMapStore(self._api, self._namespace).load()).switched_off
+        except PlatformError as error:
+            if isinstance(error.__cause__, ApiError) and error.__cause__.status == 403:
+                return None
+            raise
 
 
 def config_map_of(document: str, fleet: str = "") -> str:
