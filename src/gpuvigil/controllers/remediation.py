@@ -118,7 +118,7 @@ class RemediationController:
     async def _look_again(self, node: str) -> None:
         """The hold ends with a report, and an agent with no news sends one only now and then."""
         with suppress(PlatformError):
-            await self._ledger.watch.collector.check_now(node)
+            await self._ledger.watch.collector.refresh(node)
         await asyncio.sleep(4 * _PAUSE)
 
     def _propose(self, ledger: Ledger) -> None:

@@ -126,7 +126,7 @@ class RemediationRunner:
             obstacle = await self._remediator.obstacle(it.node)
             # A drain can take a day, and the next step looks again before it acts.
             if it.step is not Step.DRAINING:
-                await self._ledger.watch.collector.check_now(it.node)
+                await self._ledger.watch.collector.refresh(it.node)
         except PlatformError as error:
             obstacle = Wait("no-access", str(error))
         if obstacle and obstacle.what == "mark":

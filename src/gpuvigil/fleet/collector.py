@@ -42,6 +42,17 @@ class Collector:
             raise PlatformError("the node changed during the check")
         return state.context
 
+    async def refresh(self, name: str) -> None:
+        """Ask the node's agent. If that fails, check the whole node. Raises PlatformError."""
+        state = self._nodes.states.get(name)
+        if state and self.poller and (agent := agent_of(state.node, state.scrapes)):
+            self._nodes.note_agent_answer(
+                state, await self._platform.fetch_report(state.node, agent)
+            )
+            if state.scrapes.received:
+                return
+        await self.check_now(name)
+
     async def check(self, state: NodeState, thorough: bool = False) -> bool:
         """Check the node. With `thorough`, always ask its agent and its hostengine.
 

@@ -13,6 +13,7 @@ CASES = [
     case("slow, and then idle", "generation 2", State({s.PCIE_GEN: 2}), State(IDLE, minutes=30)),
     case("an idle link at generation 1", QUIET, State(), State(IDLE)),
     case("an idle card that also narrows", SKIPPED, State(), State(IDLE | X8)),
+    case("wide again while idle", QUIET, State(X8), State(IDLE), like=(State(),) * 3),
     case("a fleet wired with x8", QUIET, State(each=X8), like=(State(each=X8),) * 3),
     case("one slot with x8 in each node", QUIET, State(X8), like=(State(X8),) * 3),
     case("a slot that has only x8", QUIET, State(X8 | {s.PCIE_MAX_WIDTH: 8}), like=(State(),) * 3),

@@ -86,7 +86,8 @@ def _traits(node: NodeSample, _: Past) -> Traits:
     return {
         f"{part.model} {part.label}": Trait(int(width), part.name, _is_highest(part))
         for part in node.parts
-        if (width := part.values.get(signals.PCIE_WIDTH)) and not _saves_power(part)
+        if (width := part.values.get(signals.PCIE_WIDTH))
+        and (_is_highest(part) or not _saves_power(part))
     }
 
 

@@ -24,6 +24,7 @@ _SETTINGS: dict[str, dict[str, object]] = {
     },
 }
 _KEPT = 86400
+_TEMPLATE_LASTS = 10.0
 
 
 class _JobStatus(Struct):
@@ -40,11 +41,18 @@ class Jobs:
     def __init__(self, api: Api, namespace: str) -> None:
         self._api, self._namespace = api, namespace
         self._path = f"/apis/batch/v1/namespaces/{namespace}/jobs"
+        self._templates: dict[str, tuple[dict[str, Any], float]] = {}
 
     async def template(self, kind: str) -> dict[str, Any] | None:
-        path = f"/api/v1/namespaces/{self._namespace}/podtemplates/gpuvigil-{kind}"
-        found = await self._get(path, Permission("get", "podtemplates"), dict[str, Any])
-        return found["template"] if found else None
+        now = self._api.now()
+        if kind not in self._templates or now - self._templates[kind][1] > _TEMPLATE_LASTS:
+            path = f"/api/v1/namespaces/{self._namespace}/podtemplates/gpuvigil-{kind}"
+            if not (
+                found := await self._get(path, Permission("get", "podtemplates"), dict[str, Any])
+            ):
+                return None
+            self._templates[kind] = found["template"], now
+        return self._templates[kind][0]
 
     async def run(self, kind: str, it: Remediation) -> Progress:
         name = _name(kind, it)

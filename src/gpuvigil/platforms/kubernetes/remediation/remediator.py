@@ -49,8 +49,9 @@ class KubernetesRemediator(Remediator):
             if not any(node.cordon_is_ours for node in await NODES.list(self._api, it.node)):
                 return running("mark", "it is not cordoned yet")
             # The API server's cache is cheap to ask. That the node is empty has to be certain.
-            plan = await self._plan(it, evicts_jobs, {"resourceVersion": "0"})
-            if not (plan.to_evict or plan.waits):
+            cached = {"resourceVersion": "0"} if it.step is Step.DRAINING else {}
+            plan = await self._plan(it, evicts_jobs, cached)
+            if cached and not (plan.to_evict or plan.waits):
                 plan = await self._plan(it, evicts_jobs, {})
             waits = [*plan.waits, *[await evict(self._api, pod) for pod in plan.to_evict]]
         if not waits:
