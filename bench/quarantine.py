@@ -48,6 +48,8 @@ def _p95(times):
 @contextmanager
 def _watching(plane, nodes, env=None, interval=15):
     cluster = ("--kubeconfig", plane.kubeconfig, "--via=direct", f"--interval={interval}s")
+    # On two cores, the API server can take long for its first lists of a large cluster.
+    cluster += ("--timeout=60s",)
     with Watcher(*cluster, "--quarantine", "--max-quarantine-percent=100", env=env) as watcher:
         eventually(lambda: time.sleep(2) or watcher.metric("nodes", state="ok") == nodes, 600)
         eventually(lambda: watcher.metric("acting"))

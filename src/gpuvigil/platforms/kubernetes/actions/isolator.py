@@ -50,17 +50,18 @@ class KubernetesIsolator(Isolator):
     async def isolation_state(self) -> IsolationState:
         snapshot = self._snapshot = await self._take_snapshot()
         blockers = {
-            name: marking_blocker(node) or cordon_blocker(node)
+            name: blocker
             for name, node in snapshot.nodes.items()
+            if (blocker := marking_blocker(node) or cordon_blocker(node))
         }
         return IsolationState(
             {name: node.uid for name, node in snapshot.nodes.items()},
-            {name: blocker for name, blocker in blockers.items() if blocker},
+            blockers,
             snapshot.marked(),
             in_the_way={
                 name
                 for name, blocker in blockers.items()
-                if blocker and blocker.why is SkipReason.PAUSED and snapshot.blocking(name)
+                if blocker.why is SkipReason.PAUSED and snapshot.blocking(name)
             },
         )
 
