@@ -74,6 +74,13 @@ class NodeChecks:
         """The report that is compared with like nodes."""
         return self._told or self.page.report
 
+    def kept(self, told: CheckReport) -> CheckReport:
+        """Return an equal report that takes less memory. Most checks pass on the same parts."""
+        if self._told and told == self._told:
+            return self._told
+        passed = {shared(name): shared(parts) for name, parts in told.passed.items()}
+        return replace(told, passed=passed, judged=shared(told.judged))
+
     def note_agent_answer(self, answer: ReceivedReport | AgentUnreachable | None) -> None:
         """Results stay while the agent is unreachable, but nothing passes."""
         self._has_agent, self._agent_answers = bool(answer), isinstance(answer, ReceivedReport)

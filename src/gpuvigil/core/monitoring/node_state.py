@@ -199,6 +199,9 @@ class NodeState:
     def note_agent_answer(
         self, agent_answer: ReceivedReport | AgentUnreachable | None, now: float
     ) -> None:
+        if isinstance(agent_answer, ReceivedReport) and (told := agent_answer.report.checks):
+            report = replace(agent_answer.report, checks=self.checks.kept(told))
+            agent_answer = replace(agent_answer, report=report)
         if agent_answer:
             self.scrapes = with_agent_answer(self.scrapes, agent_answer, self.node, now)
         else:
