@@ -19,6 +19,7 @@ class FleetKubelet(Kubelet):
     def __init__(self, plane, truth):
         super().__init__(plane)
         self._truth = truth
+        self._jobs = set()
         self._waiting = {}
         """By UID, the pods that are to start or stop, and from when."""
 
@@ -68,11 +69,15 @@ class FleetKubelet(Kubelet):
 
     def _note_job(self, pod):
         node, remediations = pod["spec"]["nodeName"], self._truth.remediations
+        self._waiting[pod["metadata"]["uid"]] = pod, 0
+        # After a restart of the API server, a Job can get a second pod. Both name the same boot.
+        if (job := pod["metadata"]["ownerReferences"][0]["uid"]) in self._jobs:
+            return
+        self._jobs.add(job)
         if _app(pod) == "reboot":
             remediations.note_reboot(node, time.monotonic())
         else:
             remediations.note_test(node)
-        self._waiting[pod["metadata"]["uid"]] = pod, 0
 
     async def _sync(self, pod):
         """A Job's pod succeeds at once. The trial decides how long a reboot takes."""
