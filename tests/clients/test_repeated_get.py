@@ -3,7 +3,9 @@
 import asyncio
 import socket
 import ssl
+import time
 
+import aiohttp
 import pytest
 import trustme
 
@@ -95,7 +97,9 @@ def test_a_name_that_has_moved_ends_a_kept_connection(serve, monkeypatch):
             for _ in range(3):
                 await http.poll(url, Access())
             now[0] = "127.0.0.2"
-            monkeypatch.setattr(loop, "time", lambda time=loop.time: time() + 61)
+            # The second clock is that of aiohttp's own cache of names.
+            for owner, clock in ((loop, "time"), (aiohttp.connector, "monotonic")):
+                monkeypatch.setattr(owner, clock, lambda: time.monotonic() + 61)
             await http.poll(url, Access())
 
     asyncio.run(main())
