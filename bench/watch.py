@@ -37,11 +37,11 @@ def mib(process, measure):
     return int(re.search(rf"{measure}:\s*(\d+)", status)[1]) / 1024
 
 
-def _beside_prometheus(folder, watch_options, scrape_job):
+def _beside_prometheus(folder, watch_options, scrape_job, launcher=()):
     """Both scrape the same exporters during the same seconds. Return the percent, and our MiB."""
     with (
-        Watcher(*watch_options, f"--interval={INTERVAL}s") as watcher,
-        prometheus(folder, [scrape_job], interval=f"{INTERVAL}s") as (url, peer),
+        Watcher(*watch_options, f"--interval={INTERVAL}s", prefix=launcher) as watcher,
+        prometheus(folder, [scrape_job], interval=f"{INTERVAL}s", launcher=launcher) as (url, peer),
     ):
         eventually(lambda: time.sleep(3) or watcher.metric("sweeps_total") >= 4, 180)
         swept, before = watcher.metric("sweeps_total"), (cpu(watcher.process), cpu(peer))
@@ -75,25 +75,34 @@ def kept_connections():
 
 
 def over_tls():
-    """A list of targets, with verified certificates."""
+    """A list of host names, with verified certificates."""
     authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    authority.issue_cert("exporter.test").configure_cert(tls)
+    authority.issue_cert("*.exporter.test").configure_cert(tls)
     for title, idle in (("closed when idle", 10), ("kept", 120)):
         with (
             tempfile.TemporaryDirectory() as folder,
             simulated_fleet(NODES, tls=tls, keeps_idle=idle) as fleet,
         ):
             authority.cert_pem.write_to_path(ca := f"{folder}/ca.pem")
-            targets = [f"{host}:{port}" for host, port in fleet.addresses]
+            names = {f"n{n}.exporter.test": it[0] for n, it in enumerate(fleet.addresses)}
+            targets = [f"{name}:{fleet.port}" for name in names]
             (listed := Path(folder, "targets")).write_text("".join(f"{it} 8\n" for it in targets))
-            options = f"@{listed}", f"--state-dir={folder}/state", f"--ca-file={ca}"
-            theirs = {"ca_file": ca, "server_name": "exporter.test"}
+            # Go reads no OpenSSL settings. With OpenSSL's defaults, both use X25519.
+            launcher = *_resolving(folder, names), "env", f"OPENSSL_CONF={os.devnull}"
             percent, _ = _beside_prometheus(
                 folder,
-                (*options, "--tls-server-name=exporter.test"),
-                job("dcgm", *targets, scheme="https", tls_config=theirs),
+                (f"@{listed}", f"--state-dir={folder}/state", f"--ca-file={ca}"),
+                job("dcgm", *targets, scheme="https", tls_config={"ca_file": ca}),
+                launcher,
             )
         yield Goal(f"percent of Prometheus's CPU, with connections {title}", percent, at_most=100)
+
+
+def _resolving(folder, names):
+    """Return the start of a command that has a hosts file of its own."""
+    lines = (f"{ip} {name}\n" for name, ip in ({"localhost": "127.0.0.1"} | names).items())
+    (hosts := Path(folder, "hosts")).write_text("".join(lines))
+    return "unshare", "-rm", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', str(hosts)
 
 
 def churn():

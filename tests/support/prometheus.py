@@ -31,13 +31,14 @@ def query(url, expression):
 
 
 @contextmanager
-def prometheus(folder, jobs, prefix="", interval="1s"):
+def prometheus(folder, jobs, prefix="", interval="1s", launcher=()):
     """Yield its URL and its process, once each target was scraped a few times."""
     config = {"global": {"scrape_interval": interval}, "scrape_configs": jobs}
     Path(folder, "prometheus.yml").write_text(json.dumps(config))
     address = f"127.0.0.1:{closed_port()}"
     url = f"http://{address}{prefix}"
     command = [
+        *launcher,
         TOOLS / "prometheus",
         f"--config.file={folder}/prometheus.yml",
         f"--storage.tsdb.path={folder}/data",
