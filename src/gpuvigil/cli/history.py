@@ -1,6 +1,7 @@
 """`gpuvigil history`."""
 
 import asyncio
+import gc
 from pathlib import Path
 
 import click
@@ -47,8 +48,16 @@ def history(
 
     Exits 3 if a part of the history is lost or cannot be read.
     """
-    answer, stamp = asyncio.run(ask(config, Question(since, name, pool, workload)))
-    write_text(formatted(answer, stamp, format, full), format, output)
-    if format == "csv":
-        warn(" ".join(completeness(answer, stamp)))
-    click.get_current_context().exit(3 if answer.history.problems else 0)
+
+    # It does not return the answer: asyncio.run would take seconds to format it with repr().
+    async def show() -> int:
+        answer, stamp = await ask(config, Question(since, name, pool, workload))
+        write_text(formatted(answer, stamp, format, full), format, output)
+        if format == "csv":
+            warn(" ".join(completeness(answer, stamp)))
+        return 3 if answer.history.problems else 0
+
+    # A history is many objects with no cycle. Collections would take a fifth of the time.
+    gc.disable()
+    gc.freeze()
+    click.get_current_context().exit(asyncio.run(show()))

@@ -85,4 +85,6 @@ def looks_binary(text: str) -> bool:
 
 def printable(text: str) -> str:
     """Escape control characters, and characters that change the direction of text."""
+    if text.isascii() and text.isprintable():
+        return text
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)

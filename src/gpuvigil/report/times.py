@@ -1,6 +1,6 @@
 """Formats times for output."""
 
-from datetime import UTC, datetime
+from time import gmtime, strftime
 
 from msgspec import Struct
 
@@ -8,7 +8,7 @@ _LEAST_SHIFT = 10.0
 
 
 def stamp(time: float) -> str:
-    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
+    return strftime("%Y-%m-%dT%H:%M:%SZ", gmtime(time))
 
 
 class Stamps(Struct, frozen=True):

@@ -21,7 +21,7 @@ WHOLE_FLEET = ""
 """The node of an incident that is about no single node."""
 
 
-class GpuFacts(Struct, frozen=True, omit_defaults=True):
+class GpuFacts(Struct, frozen=True, omit_defaults=True, gc=False):
     """An empty string means unknown."""
 
     uuid: str = ""
@@ -47,7 +47,7 @@ class GpuFacts(Struct, frozen=True, omit_defaults=True):
         return GpuFacts(*(getattr(self, it) or getattr(other, it) for it in self.__struct_fields__))
 
 
-class Workload(Struct, frozen=True, array_like=True):
+class Workload(Struct, frozen=True, array_like=True, gc=False):
     name: str
     """`namespace/pod`, or a Slurm job id."""
     on_gpu: bool
@@ -63,13 +63,13 @@ def named(workloads: Iterable[Workload], process: str) -> str:
     return ", ".join(filter(None, (*map(str, workloads), process and f"the process {process}")))
 
 
-class Action(Struct, frozen=True, array_like=True):
+class Action(Struct, frozen=True, array_like=True, gc=False):
     time: float
     action: str
     detail: str
 
 
-class Incident(Struct, frozen=True, omit_defaults=True):
+class Incident(Struct, frozen=True, omit_defaults=True, gc=False):
     node: str
     code: str
     """A finding's code, or a check's name."""

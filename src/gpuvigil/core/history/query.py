@@ -2,10 +2,10 @@
 
 import math
 import re
+from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from itertools import pairwise
 from statistics import median
 
 from msgspec import Struct
@@ -118,15 +118,14 @@ def answer(history: History, question: Question, now: float) -> Answer:
     by_pool = gpu_times(timeline, [question.node] if question.node else timeline.nodes, bounds)
     pools = sorted(by_pool, key=lambda it: (not it, it))
     by_pool = {it: by_pool[it] for it in pools if question.pool in (None, it)}
+    begun = Counter((min(bisect(bounds, it.start), len(bounds) - 1) - 1, it.kind) for it in chosen)
     periods = [
         Period(
             low,
             sum((it[at] for it in by_pool.values()), GpuTime()),
-            Counter(
-                it.kind for it in chosen if low <= it.start and (it.start < high or high == end)
-            ),
+            Counter({kind: count for (period, kind), count in begun.items() if period == at}),
         )
-        for at, (low, high) in enumerate(pairwise(bounds))
+        for at, low in enumerate(bounds[:-1])
     ]
     hardware = [it for it in recent if it.kind in HARDWARE]
     serials = {it.gpu.uuid: it.gpu.serial for it in history.incidents if it.gpu.serial}

@@ -15,7 +15,7 @@ MOST_CHANGES = 50_000
 _MOST_OF_A_NODE, _MOST_RUNS = 5_000, 5_000
 
 
-class GpuCounts(Struct, frozen=True, array_like=True):
+class GpuCounts(Struct, frozen=True, array_like=True, gc=False):
     """The GPUs that are in neither count of a pair are unknown."""
 
     gpus: int = 0
@@ -25,7 +25,7 @@ class GpuCounts(Struct, frozen=True, array_like=True):
     out_of_service: int = 0
 
 
-class Span(Struct, frozen=True, array_like=True):
+class Span(Struct, frozen=True, array_like=True, gc=False):
     """It lasts until the node's next span."""
 
     start: float
