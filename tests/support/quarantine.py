@@ -69,7 +69,7 @@ class Fleet(SimPlatform):
     async def keep_ledger(self):
         """Store what the watch has learnt, as its repair controller does."""
         await LedgerClient(self.store, steady_clock(self.date, now)).change(
-            self.watch.ledger_sync.updated
+            lambda ledger: self.watch.ledger_sync.updated(self.watch.nodes.states, ledger)
         )
         self.watch.ledger_sync.adopt(read_ledger(self.store.text))
 

@@ -11,20 +11,29 @@ from collections.abc import Callable
 
 _NODES_PER_COLLECTION = 3000
 _MOST_SWEEPS = 4
-_SWEEPS_PER_FULL_COLLECTION = 40
+_MOST_NEW_OBJECTS = 10_000
+_SWEEPS_TO_SETTLE, _SWEEPS_PER_FULL_COLLECTION = 8, 40
 _GROWTH = 1.05
 _NEVER = 2**31 - 1
 
 
 async def collect_garbage(interval: float, count_nodes: Callable[[], int]) -> None:
-    gc.set_threshold(50_000, 0, _NEVER)
-    sweeps, blocks = 0.0, 0
+    gc.set_threshold(_MOST_NEW_OBJECTS, 0, _NEVER)
+    while not count_nodes():  # noqa: ASYNC110 (once, at the start)
+        await asyncio.sleep(min(interval, 1))
+    await _collect_young(interval, count_nodes, _SWEEPS_TO_SETTLE)
+    blocks = sys.getallocatedblocks()
     while True:
+        await _collect_young(interval, count_nodes, _SWEEPS_PER_FULL_COLLECTION)
+        # With 20,000 nodes, a full collection takes more than a second.
+        if sys.getallocatedblocks() > _GROWTH * blocks:
+            gc.collect()
+            blocks = sys.getallocatedblocks()
+
+
+async def _collect_young(interval: float, count_nodes: Callable[[], int], sweeps: float) -> None:
+    while sweeps > 0:
         share = min(_NODES_PER_COLLECTION / (count_nodes() or 1), _MOST_SWEEPS)
-        await asyncio.sleep(interval * share if count_nodes() else min(interval, 1))
+        await asyncio.sleep(interval * share)
         gc.collect(1)
-        if (sweeps := sweeps + share) >= _SWEEPS_PER_FULL_COLLECTION:
-            sweeps = 0
-            if sys.getallocatedblocks() > _GROWTH * blocks:
-                gc.collect()
-                blocks = sys.getallocatedblocks()
+        sweeps -= share

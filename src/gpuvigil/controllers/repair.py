@@ -4,6 +4,7 @@ import asyncio
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from gpuvigil.controllers.repair_runner import ORPHANED, RepairRunner, is_orphan
 from gpuvigil.core.errors import PlatformError
@@ -86,8 +87,10 @@ class RepairController:
             ledger = await self._ledger_client.read()
             self._watch.ledger_sync.adopt(ledger)
             await self._ledger_client.restore_counts()
-            if self._watch.ledger_sync.updated(ledger):
-                await self._ledger_client.change(self._watch.ledger_sync.updated)
+            names = await self._watch.ledger_sync.nodes_with_news(ledger)
+            update = partial(self._watch.ledger_sync.updated, names)
+            if update(self._ledger_client.ledger):
+                await self._ledger_client.change(update)
                 self._watch.ledger_sync.adopt(self._ledger_client.ledger)
         except PlatformError as error:
             return str(error)

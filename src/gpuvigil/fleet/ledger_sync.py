@@ -1,7 +1,7 @@
 """Copies what the ledger remembers to the nodes' states, and what they have learnt back to it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from gpuvigil.core.interfaces import Restarter
 from gpuvigil.core.model.findings import Code, Finding
@@ -15,6 +15,7 @@ from gpuvigil.core.model.ledger import (
     with_recoveries,
 )
 from gpuvigil.fleet.nodes import FleetNodes
+from gpuvigil.fleet.turns import in_turns
 
 _CLOCK_SLACK = 15.0
 _REMEDY = (
@@ -62,16 +63,22 @@ class LedgerSync:
         nodes.ledger = ledger
         nodes.faults.adopt(ledger)
 
-    def updated(self, ledger: Ledger) -> Ledger | None:
-        """Return the ledger with what the nodes have learnt, or None if nothing is new."""
+    async def nodes_with_news(self, ledger: Ledger) -> list[str]:
+        """Return the nodes that may have learnt something that the ledger does not have."""
+        known = {*ledger.known_issues, *(ledger.intervals or ())}
+        return [
+            name
+            async for batch in in_turns(self._nodes.states)
+            for name in batch
+            if (state := self._nodes.states.get(name))
+            and (name in known or state.has_news(ledger.counts.get(name)))
+        ]
+
+    def updated(self, names: Iterable[str], ledger: Ledger) -> Ledger | None:
+        """Return the ledger with what these nodes have learnt, or None if nothing is new."""
         self.adopt(ledger)
         nodes = self._nodes
-        known = {*ledger.known_issues, *(ledger.intervals or ())}
-        states = [
-            (name, it)
-            for name, it in nodes.states.items()
-            if name in known or it.has_news(ledger.counts.get(name))
-        ]
+        states = [(name, nodes.states[name]) for name in names if name in nodes.states]
         faults = ((name, it.node_faults) for name, it in states)
         accepted = {name: it.accepted for name, it in faults if it.tracked_unknowns}
         counts = {name: Count(it.node.machine, it.most_exported) for name, it in states}
