@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
@@ -55,6 +56,8 @@ class KubernetesCluster:
         self._operands_by_node: dict[str, OperandPods] = {}
         self._informers: list[Informer[Any]] = []
         self._cache = InventoryCache()
+        # A large fleet's inventory would stall the loop. One thread, since it changes the cache.
+        self._thread = ThreadPoolExecutor(1)
 
     def informers(self, window: float) -> list[Informer[Any]]:
         """Create the informers. While the caller runs them, an inventory sends no request."""
@@ -90,8 +93,10 @@ class KubernetesCluster:
         all_pods = _items(pods)
         distinct = all_pods if isinstance(all_pods, Finding) else listing.distinct(all_pods)
         facts = Facts(_items([nodes]), distinct, _items([slices]))
-        inventory, self._operands_by_node = self._cache.take(facts, self._settings, self._now())
-        troubles = (informer.trouble for informer in self._informers if informer.trouble)
+        troubles = [informer.trouble for informer in self._informers if informer.trouble]
+        inventory, self._operands_by_node = await asyncio.get_running_loop().run_in_executor(
+            self._thread, self._cache.take, facts, self._settings, self._now()
+        )
         return replace(inventory, findings=tuple(dict.fromkeys((*inventory.findings, *troubles))))
 
     async def scrape(self, node: Node) -> Page | Failure:
