@@ -329,3 +329,28 @@ async def test_a_reboot_is_named_though_the_driver_is_seen_to_load_first():
         agent.sample()
         await sleep(2 * HOLD)
     assert "the node has rebooted" in fleet.said("acted")[-1].detail
+
+
+@virtual
+async def test_many_held_nodes_neither_stall_the_loop_nor_delay_the_next_fault():
+    """A turn of a large watch's loop is long, and a new fault waits for the running pass."""
+    fleet, turns = Fleet(300), []
+    reconcile = fleet.isolator.reconcile
+
+    def counting(*args):
+        turns[-1] += 1
+        return reconcile(*args)
+
+    async with fleet.watched(percent=100):
+        for name in list(fleet.agents)[1:]:
+            fleet.xid(79, name)
+        await sleep(1)
+        fleet.isolator.reconcile = counting
+        fleet.xid(79, "n0")
+        while sum(turns) < 300:
+            turns.append(0)
+            assert len(turns) < 1000
+            await sleep(0)
+        del fleet.isolator.reconcile
+    assert len(fleet.marked()) == 300
+    assert 2 <= len([*filter(None, turns)]) <= 4

@@ -45,7 +45,7 @@ watch:
   volumeMounts: []
   # The request is enough for 2,000 nodes with agents: see docs/benchmarks.md.
   resources:
-    requests: {cpu: 100m, memory: 192Mi}
+    requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 512Mi}
   nodeSelector: {}
   tolerations: []

@@ -29,7 +29,7 @@ from gpuvigil.fleet.watch import Watch
 from gpuvigil.storage.ledger_client import LedgerClient
 
 _LONGEST_PAUSE = 5.0
-_NODES_AT_A_TIME = 8
+_WORKERS, _NODES_IN_A_TURN = 8, 16
 
 
 class QuarantineController:
@@ -50,7 +50,6 @@ class QuarantineController:
         self._emit = emit
         self._config = config
         self._acting = acting
-        self._slots = asyncio.Semaphore(_NODES_AT_A_TIME)
         self._would_hold: dict[str, Quarantine] = {}
         self._placed: dict[str, set[str]] = {}
         self._recoveries: dict[str, str] = {}
@@ -118,13 +117,19 @@ class QuarantineController:
         remediations = self._ledger_client.ledger.current_remediations().items()
         self._emptied = {name for name, it in remediations if it.began}
         self._kept_out = {name for name, it in remediations if it.keeps_out}
-        troubles = await asyncio.gather(
-            *(
-                self._reconcile(isolator, name, tracked_faults.get(name, {}), isolation)
-                for name in names
-            )
-        )
-        return {**refusals, **{name: it for name, it in zip(names, troubles, strict=True) if it}}
+        queue, troubles = iter(names), dict(refusals)
+
+        async def work() -> None:
+            for done, name in enumerate(queue, 1):
+                faults = tracked_faults.get(name, {})
+                if trouble := await self._reconcile(isolator, name, faults, isolation):
+                    troubles[name] = trouble
+                # Most nodes need no request, and thousands of them must not stall the loop.
+                if done % _NODES_IN_A_TURN == 0:
+                    await asyncio.sleep(0)
+
+        await asyncio.gather(*(work() for _ in range(_WORKERS)))
+        return troubles
 
     async def _record(self, isolation: IsolationState) -> Mapping[str, Refusal]:
         refusals: Mapping[str, Refusal] = {}
@@ -152,16 +157,13 @@ class QuarantineController:
         tracked_faults: TrackedFaults,
         isolation: IsolationState,
     ) -> Refusal | None:
-        async with self._slots:
-            # Most nodes need no request, and thousands of them must not stall the loop.
-            await asyncio.sleep(0)
-            ledger = self._ledger_client.ledger
-            faults = to_mark(name, ledger, tracked_faults, isolation, name in self._kept_out)
-            try:
-                async for change in isolator.reconcile(name, faults, name in self._emptied):
-                    self._announce(name, change, faults, isolation)
-            except PlatformError as error:
-                return Refusal(SkipReason.NO_ACCESS, str(error))
+        ledger = self._ledger_client.ledger
+        faults = to_mark(name, ledger, tracked_faults, isolation, name in self._kept_out)
+        try:
+            async for change in isolator.reconcile(name, faults, name in self._emptied):
+                self._announce(name, change, faults, isolation)
+        except PlatformError as error:
+            return Refusal(SkipReason.NO_ACCESS, str(error))
         if not faults:
             self._recoveries.pop(name, None)
         return None

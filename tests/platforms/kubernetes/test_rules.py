@@ -21,7 +21,11 @@ from gpuvigil.platforms.kubernetes.actions.condition_publisher import (
     MOST_INFORMING,
     ConditionPublisher,
 )
-from gpuvigil.platforms.kubernetes.actions.device_snapshot import DeviceSnapshot, listed_snapshot
+from gpuvigil.platforms.kubernetes.actions.device_snapshot import (
+    DeviceSnapshot,
+    SlicesByNode,
+    listed_snapshot,
+)
 from gpuvigil.platforms.kubernetes.actions.isolator import KubernetesIsolator
 from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError, Permission
@@ -219,7 +223,9 @@ def test_rules_that_cannot_be_listed_just_now_are_no_reason_to_cordon():
 
     async def look():
         return DeviceSnapshot(
-            nodes, slices, ApiError(503, "it is starting", Permission("list", "rules"))
+            nodes,
+            SlicesByNode(slices),
+            ApiError(503, "it is starting", Permission("list", "rules")),
         )
 
     cluster = StandIn()
@@ -258,3 +264,13 @@ def test_informing_taints_are_capped_and_an_xid_comes_first():
     later = cluster.hint(**unheard | {"n99": [InfoTaint("n99-0", 31)]})
     assert (len(later), later[-1][-1]) == (MOST_INFORMING, "31")
     assert cluster.writes[MOST_INFORMING:] == ["DELETE", "POST"]
+
+
+def test_slices_are_sorted_again_only_after_a_change():
+    def listed(*nodes):
+        return [slice_facts(msgspec.convert(it, SliceObject)) for it in StandIn(nodes=nodes).slices]
+
+    first = SlicesByNode(listed("a", "b"))
+    assert first.updated(listed("a", "b")) is first
+    second = first.updated(listed("a", "c"))
+    assert [len(second.of(it)) for it in "abc"] == [1, 0, 1]

@@ -121,7 +121,7 @@ def plan_quarantine(
     ledger = with_marks_closed(before, ledger, isolation)
 
     # A node uses the budget until its mark is removed, which is after the ledger closes it.
-    marked = isolation.held
+    counted = {*ledger.quarantines, *isolation.held}.difference(isolation.others)
     refusals = {}
     for name, tracked in sorted(_standing(ledger, present), key=lambda each: each[1].received_at):
         blocker = isolation.blockers.get(name)
@@ -134,12 +134,11 @@ def plan_quarantine(
         elif is_harmless_by(rules.xids, tracked.fault):
             held = {fault.device_key for fault in ledger.held(name)}
             refusals[name] = _harmless(tracked.fault, tracked.fault.device_key in held)
-        elif full := rules.budget.refusal(
-            name, {*ledger.quarantines, *marked}.difference(isolation.others)
-        ):
+        elif full := rules.budget.refusal(name, counted):
             refusals[name] = full
         else:
             ledger = _with_fault(ledger, name, isolation.machines[name], tracked.fault, now)
+            counted |= {name}.difference(isolation.others)
     # A fault in a driver upgrade is recorded at once, and marked when the upgrade is over.
     waiting = {name: it for name, it in isolation.blockers.items() if name in ledger.quarantines}
     return QuarantinePlan(ledger, refusals | waiting)
@@ -176,10 +175,8 @@ def to_mark(
     A fault that may have ended keeps its mark, but gets no new one unless a remediation keeps its
     node out of service.
     """
-    held, marked = (
-        ledger.quarantines.get(name),
-        {it.device_key for it in isolation.held.get(name, ())},
-    )
+    held = ledger.quarantines.get(name)
+    marked = {it.device_key for it in isolation.marked.get(name, ()) if name in isolation.machines}
     if not held or is_kept_out or (marked and isolation.names_one_fault):
         return ledger.held(name)
     current = {

@@ -1,7 +1,7 @@
 """A snapshot of the nodes, their DRA devices and all DeviceTaintRules."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.model.agent_report import Fault
@@ -14,27 +14,41 @@ from gpuvigil.platforms.kubernetes.discovery.nodes import NodeFacts
 from gpuvigil.platforms.kubernetes.discovery.slices import DeviceFacts, SliceFacts, current_devices
 
 
+class SlicesByNode:
+    def __init__(self, slices: Iterable[SliceFacts] = ()) -> None:
+        self._all = list(slices)
+        self._by_node = defaultdict[str, list[SliceFacts]](list)
+        for each in self._all:
+            self._by_node[each.node].append(each)
+
+    def of(self, node: str) -> Sequence[SliceFacts]:
+        return self._by_node.get(node, ())
+
+    def updated(self, slices: Iterable[SliceFacts]) -> "SlicesByNode":
+        """Slices seldom change, and sorting those of a large fleet would delay each taint."""
+        slices = list(slices)
+        return self if slices == self._all else SlicesByNode(slices)
+
+
 class DeviceSnapshot:
     def __init__(
         self,
         nodes: Iterable[NodeFacts],
-        slices: Iterable[SliceFacts],
+        slices: SlicesByNode,
         rules: Iterable[Rule] | ApiError,
     ) -> None:
         """`rules` is the error if they could not be listed."""
         self.nodes = {node.name: node for node in nodes}
         self.rules_trouble = rules if isinstance(rules, ApiError) else None
         self.rules = [] if isinstance(rules, ApiError) else list(rules)
-        self._slices = defaultdict[str, list[SliceFacts]](list)
+        self.slices = slices
         self._blocking = defaultdict[str, list[Rule]](list)
-        for each in slices:
-            self._slices[each.node].append(each)
         for rule in self.rules:
             if rule.mark and rule.fault:
                 self._blocking[rule.mark.node].append(rule)
 
     def devices(self, node: str) -> list[DeviceFacts]:
-        return current_devices(self._slices.get(node, ()))
+        return current_devices(self.slices.of(node))
 
     def blocking(self, node: str) -> list[Rule]:
         return self._blocking.get(node, [])
@@ -53,7 +67,10 @@ class DeviceSnapshot:
 
 
 async def cached_snapshot(
-    nodes: Informer[NodeFacts], slices: Informer[SliceFacts], rules: Informer[Rule]
+    nodes: Informer[NodeFacts],
+    slices: Informer[SliceFacts],
+    rules: Informer[Rule],
+    last: SlicesByNode,
 ) -> DeviceSnapshot:
     """Take a snapshot from the informers. Raises PlatformError if they are out of date.
 
@@ -66,7 +83,7 @@ async def cached_snapshot(
     unlisted = rules.error if rules.items is None else None
     return DeviceSnapshot(
         (nodes.items or {}).values(),
-        (slices.items or {}).values(),
+        last.updated((slices.items or {}).values()),
         unlisted or (rules.items or {}).values(),
     )
 
@@ -77,7 +94,7 @@ async def listed_snapshot(api: Api, rules_api: RulesApi) -> DeviceSnapshot:
         slices, rules = await listing.slice_collection(api), await rules_api.locate()
         return DeviceSnapshot(
             await listing.NODES.list(api),
-            await slices.list(api) if slices else (),
+            SlicesByNode(await slices.list(api) if slices else ()),
             await rules.list(api) if rules else (),
         )
     except ApiError as error:

@@ -12,7 +12,7 @@ from gpuvigil.core.remediation.quarantine import IsolationState, MarkChange
 from gpuvigil.core.text import listed
 from gpuvigil.platforms.kubernetes.actions import claims, taints
 from gpuvigil.platforms.kubernetes.actions.cordon import reconcile_cordon
-from gpuvigil.platforms.kubernetes.actions.device_snapshot import DeviceSnapshot
+from gpuvigil.platforms.kubernetes.actions.device_snapshot import DeviceSnapshot, SlicesByNode
 from gpuvigil.platforms.kubernetes.actions.rules_api import RulesApi
 from gpuvigil.platforms.kubernetes.actions.taints import Rule
 from gpuvigil.platforms.kubernetes.client.api import Api, ApiError
@@ -44,7 +44,7 @@ class KubernetesIsolator(Isolator):
         self._rules = rules
         self._take_snapshot = take_snapshot
         self._removes_only = removes_only
-        self._snapshot = DeviceSnapshot((), (), ())
+        self._snapshot = DeviceSnapshot((), SlicesByNode(), ())
         self._blocking: dict[str, tuple[set[str] | None, float]] = {}
 
     async def isolation_state(self) -> IsolationState:

@@ -18,7 +18,11 @@ from gpuvigil.core.model.inventory import Agent, Exporter, Inventory, Node
 from gpuvigil.core.model.restart_targets import Component
 from gpuvigil.core.model.scrape import Failure, Page
 from gpuvigil.core.monitoring.causes import Diagnostics
-from gpuvigil.platforms.kubernetes.actions.device_snapshot import DeviceSnapshot, cached_snapshot
+from gpuvigil.platforms.kubernetes.actions.device_snapshot import (
+    DeviceSnapshot,
+    SlicesByNode,
+    cached_snapshot,
+)
 from gpuvigil.platforms.kubernetes.actions.taints import Rule
 from gpuvigil.platforms.kubernetes.client.api import ApiError
 from gpuvigil.platforms.kubernetes.client.informer import Informer
@@ -55,6 +59,7 @@ class KubernetesCluster:
         self._command = command
         self._operands_by_node: dict[str, OperandPods] = {}
         self._informers: list[Informer[Any]] = []
+        self._slices = SlicesByNode()
         self._cache = InventoryCache()
         # A large fleet's inventory would stall the loop. One thread, since it changes the cache.
         self._thread = ThreadPoolExecutor(1)
@@ -74,7 +79,10 @@ class KubernetesCluster:
 
     async def snapshot(self, rules: Informer[Rule]) -> DeviceSnapshot:
         """Take a snapshot from the informers, which must be running. Raises PlatformError."""
-        return await cached_snapshot(self._informers[0], self._informers[-1], rules)
+        nodes, *_, slices = self._informers
+        snapshot = await cached_snapshot(nodes, slices, rules, self._slices)
+        self._slices = snapshot.slices
+        return snapshot
 
     def cached_nodes(self) -> list[NodeFacts]:
         return [*(self._informers[0].items or {}).values()]
