@@ -14,11 +14,12 @@ _MOST_SWEEPS = 4
 _MOST_NEW_OBJECTS = 10_000
 _SWEEPS_TO_SETTLE, _SWEEPS_PER_FULL_COLLECTION = 8, 40
 _GROWTH = 1.05
-_NEVER = 2**31 - 1
+_ALWAYS, _NEVER = -1, 2**31 - 1
 
 
 async def collect_garbage(interval: float, count_nodes: Callable[[], int]) -> None:
-    gc.set_threshold(_MOST_NEW_OBJECTS, 0, _NEVER)
+    # Both young generations are collected together, so that a new object is visited only once.
+    gc.set_threshold(_MOST_NEW_OBJECTS, _ALWAYS, _NEVER)
     while not count_nodes():  # noqa: ASYNC110 (once, at the start)
         await asyncio.sleep(min(interval, 1))
     await _collect_young(interval, count_nodes, _SWEEPS_TO_SETTLE)
