@@ -2,11 +2,19 @@
 
 die() { echo "${0##*/}: $*" >&2; exit 1; }
 
+# They are below the range that the kernel gives out, so that no other test gets one before its
+# daemon binds it.
 free_ports() {
   python3 - "$1" <<'PY'
-import socket, sys
-socks = [socket.create_server(("127.0.0.1", 0)) for _ in range(int(sys.argv[1]))]
-print(*(s.getsockname()[1] for s in socks))
+import contextlib, random, socket, sys
+ports = []
+for port in range(random.randrange(20000, 32000), 32768):
+    with contextlib.suppress(OSError), socket.socket() as probe:
+        probe.bind(("127.0.0.1", port))
+        ports.append(port)
+    if len(ports) == int(sys.argv[1]):
+        break
+print(*ports)
 PY
 }
 
