@@ -34,8 +34,17 @@ def codes(result):
     return [finding["code"] for finding in node_of(result)["findings"]]
 
 
+def definitions(schema):
+    """The order within `anyOf` means nothing, and differs between versions of msgspec."""
+
+    def in_order(part):
+        return part | {"anyOf": sorted(part["anyOf"], key=str)} if "anyOf" in part else part
+
+    return json.loads(json.dumps(schema["$defs"], sort_keys=True), object_hook=in_order)
+
+
 def test_the_published_schema_is_that_of_the_report(machine, agent):
-    assert json.loads(json.dumps(msgspec.json.schema(AgentReport)))["$defs"] == SCHEMA["$defs"]
+    assert definitions(msgspec.json.schema(AgentReport)) == definitions(SCHEMA)
     running = agent(machine).ready()
     machine.log_xid(0, 43)
     machine.log_xid(1, 79)

@@ -178,7 +178,7 @@ CUresult cuLaunchKernel(CUfunction kernel, unsigned int blocks, unsigned int blo
 CUresult cuGetProcAddress(const char *name, void **out, int version, cuuint64_t flags, CUdriverProcAddressQueryResult *status) {
 #define OFFER(function) if (!strcmp(name, #function)) *out = function;
     *out = !strcmp(name, "cuDeviceGetUuid") && version >= 11040 ? cuDeviceGetUuid_v2 : NULL;
-    OFFER(cuInit) OFFER(cuDeviceGetCount) OFFER(cuDeviceGet) OFFER(cuDeviceGetAttribute)
+    OFFER(cuGetProcAddress) OFFER(cuInit) OFFER(cuDeviceGetCount) OFFER(cuDeviceGet) OFFER(cuDeviceGetAttribute)
     OFFER(cuDevicePrimaryCtxRetain) OFFER(cuCtxSetCurrent) OFFER(cuCtxSynchronize) OFFER(cuMemGetInfo)
     OFFER(cuMemAlloc) OFFER(cuMemHostAlloc) OFFER(cuMemsetD32) OFFER(cuMemcpyDtoH) OFFER(cuMemcpyDtoHAsync)
     OFFER(cuMemcpyHtoDAsync) OFFER(cuDeviceCanAccessPeer) OFFER(cuCtxEnablePeerAccess) OFFER(cuMemcpyPeerAsync)
