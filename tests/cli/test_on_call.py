@@ -267,10 +267,41 @@ def test_a_mark_stays_with_its_address_and_a_dead_host_can_be_released(hosts, wa
 
     edit_list(lambda groups: [named(groups[1], "a9")])
     shows(f"{broken.url}/metrics  not checked by a watch, quarantined")
-    assert not [it for it in commands() if it.startswith("open")]
+    assert commands() == ["close a1 xid-79"]
     Path("fail").touch()
     assert gpuvigil("release", f"{broken.url}/metrics", STATE).code == 0
     assert "the queue manager is away" in watcher.wait_for(action="unquarantine")["detail"]
+
+
+@pytest.mark.parametrize("answers", [True, False])
+def test_a_host_that_gets_the_name_of_a_broken_one_gets_none_of_its_faults(
+    hosts, watching, answers
+):
+    broken, spare = hosts("a1", "b1")
+    watcher = watching("--grace=1s")
+    broken.machine.log_xid(0, 79)
+    watcher.wait_for(action="quarantine")
+
+    target = spare.target if answers else "127.0.0.1:1"
+    edit_list(lambda groups: [groups[0] | {"targets": [target]}])
+    watcher.wait_for(event="removed", node="b1")
+    broken.machine.log_xid(1, 79)
+    shows(f"{broken.url}/metrics  not checked by a watch, quarantined")
+    eventually(lambda: watcher.states() == {"a1": "ok" if answers else "blind"})
+    watcher.sweep(4)
+    assert commands() == ["close a1 xid-79"]
+
+
+def test_a_named_host_that_leaves_the_list_keeps_its_count(hosts, watching):
+    hosts("a1", "b1")
+    watcher = watching(quarantine=False)
+    watcher.sweep(4)
+    edit_list(lambda groups: groups[:1])
+    watcher.wait_for(event="removed", node="b1")
+    watcher.sweep(8)
+    watcher.kill()
+    # A new watch knows of b1 only from the stored counts.
+    assert watching(quarantine=False).wait_for(event="removed")["node"] == "b1"
 
 
 def test_a_second_watch_does_not_hide_a_fault_and_a_relapse_is_announced(hosts, watching, watch):

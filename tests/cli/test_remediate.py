@@ -1,5 +1,6 @@
 """Remediation of a plain host, with the site's commands and a real agent."""
 
+import json
 from pathlib import Path
 
 from tests.support.command import gpuvigil
@@ -46,3 +47,24 @@ def test_a_reset_by_the_watch_and_a_reboot_by_hand(machine, agent, watch):
     done = gpuvigil(*by_hand, *steps)
     assert (done.code, "testing the node" in done.err, "reboot" in ran()) == (0, True, False)
     eventually(lambda: ran()[-1] == "release")
+
+
+def test_a_host_that_gets_the_name_during_the_drain_is_not_reset(machine, agent, watch):
+    def name(target):
+        Path("hosts.json").write_text(json.dumps([{"targets": [target], "labels": {"node": "n"}}]))
+
+    Path("record").write_text('test ! -e "no-$1" && echo "$@" >>ran')
+    Path("key").write_text("0123456789abcdef")
+    Path("no-drain").touch()
+    name(agent(machine, "--key-file=key").ready().target)
+    steps = [command(it, "{host}") for it in ("quarantine", "release", "drain", "reset")]
+    common = "--key-file=key", "--state-dir=state", "--interval=5s"
+    watcher = watch("@hosts.json", *common, "--quarantine", "--remediate", *steps)
+    machine.log_xid(3, 119)
+    eventually(lambda: any("--drain-command failed" in it["detail"] for it in watcher.events()))
+
+    name("127.0.0.2:1")
+    eventually(lambda: "the list was read again" in watcher.log)
+    Path("no-drain").unlink()
+    watcher.sweep(2)
+    assert {it.split()[1] for it in ran()} == {"127.0.0.1"}

@@ -92,6 +92,10 @@ class Remediator(Protocol):
     async def obstacle(self, node: str) -> Wait | None:
         """Read the node without a cache, and return why it must not be changed now."""
 
+    async def host_of(self, node: str) -> str:
+        """Return the value of {host} in the site's commands."""
+        return node
+
     async def drain(self, it: Remediation, evicts_jobs: bool) -> Progress:
         """It succeeds when the node has no work, and our mark keeps new work off it."""
 

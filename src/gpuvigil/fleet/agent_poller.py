@@ -47,6 +47,8 @@ class AgentPoller:
     def follow(self, known: NodeState) -> None:
         """Start or stop the long poll, to match the agent that the node has now."""
         name, agent = known.node.name, agent_of(known.node, known.scrapes)
+        if name in self._open and self._open[name][1].done():
+            del self._open[name]
         before = self._open[name][0] if name in self._open else self._without_room.get(name)
         if agent == before:
             return
@@ -56,7 +58,8 @@ class AgentPoller:
         if agent and len(self._open) >= self._most:
             self._without_room[name] = agent
         elif agent:
-            self._open[name] = agent, self._tasks.create_task(self._listen(known, agent))
+            listening = self._listen(known, known.node.machine, agent)
+            self._open[name] = agent, self._tasks.create_task(listening)
 
     def keep_only(self, names: Set[str]) -> None:
         for name in {*self._open, *self._without_room} - names:
@@ -67,10 +70,13 @@ class AgentPoller:
         if name in self._open:
             self._open.pop(name)[1].cancel()
 
-    async def _listen(self, known: NodeState, agent: Agent) -> None:
+    async def _listen(self, known: NodeState, machine: str, agent: Agent) -> None:
+        """It ends when another machine gets the node's name."""
         long_poll, pause = None, 0.0
         while True:
             agent_answer = await self._platform.fetch_report(known.node, agent, long_poll)
+            if known.node.machine != machine:
+                return
             self._on_answer(known, agent_answer)
             if isinstance(agent_answer, ReceivedReport):
                 wait = min(2 * self._interval, LONGEST_WAIT)

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from gpuvigil.core.errors import PlatformError
 from gpuvigil.core.interfaces import Restarter
+from gpuvigil.core.model.inventory import Agent, Node
 from gpuvigil.core.model.scrape import Scrape
 from gpuvigil.core.monitoring.causes import needs_diagnostics
 from gpuvigil.core.monitoring.node_state import NodeState
@@ -46,9 +47,7 @@ class Collector:
         """Ask the node's agent. If that fails, check the whole node. Raises PlatformError."""
         state = self._nodes.states.get(name)
         if state and self.poller and (agent := agent_of(state.node, state.scrapes)):
-            self._nodes.note_agent_answer(
-                state, await self._platform.fetch_report(state.node, agent)
-            )
+            await self._ask_agent(state, state.node, agent)
             if state.scrapes.received:
                 return
         await self.check_now(name)
@@ -58,18 +57,21 @@ class Collector:
 
         Return False if the exporter was replaced meanwhile, since the answers are then too old.
         """
-        nodes, name, run = self._nodes, state.node.name, state.node.restart_targets.run
+        nodes, name, before = self._nodes, state.node.name, state.node
 
         def is_outdated() -> bool:
-            return nodes.states.get(name) is not state or state.node.restart_targets.run != run
+            return (
+                nodes.states.get(name) is not state
+                or state.node.machine != before.machine
+                or state.node.restart_targets.run != before.restart_targets.run
+            )
 
         scrape = await self._scrape(state) if state.node.source else None
         agent = agent_of(state.node, state.scrapes, scrape.result if scrape else None)
         has_no_long_poll = self.poller and self.poller.has_no_room_for(name)
         if agent and (thorough or has_no_long_poll or not state.scrapes.agent_answer):
             async with self.limiter.take(state.scrapes):
-                answer = await self._platform.fetch_report(state.node, agent)
-            nodes.note_agent_answer(state, answer)
+                await self._ask_agent(state, before, agent)
         if is_outdated():
             return False
         nodes.note_scrape(state, scrape)
@@ -84,6 +86,12 @@ class Collector:
                 return False
         nodes.conclude(state, diagnosis, diagnostics)
         return True
+
+    async def _ask_agent(self, state: NodeState, node: Node, agent: Agent) -> None:
+        """The answer is dropped if another machine has the name of `node` by then."""
+        answer = await self._platform.fetch_report(state.node, agent)
+        if state.node.machine == node.machine:
+            self._nodes.note_agent_answer(state, answer)
 
     async def _scrape(self, state: NodeState) -> Scrape:
         node = state.node

@@ -89,9 +89,8 @@ class LedgerSync:
         }
         intervals = {name: it.scrapes.observed_interval for name, it in states if it.scrapes.page}
         changed = with_accepted(with_recoveries(ledger, self._has_working_exporter), accepted)
-        changed = with_knowledge(
-            changed, counts, issues, nodes.states if nodes.has_every_node else None
-        )
+        all_nodes = nodes.states if nodes.has_every_node else None
+        changed = with_knowledge(changed, counts, issues, all_nodes, nodes.inventory.is_a_list)
         changed = with_intervals(changed, intervals)
         results = {name: it.checks.accepted for name, it in states if it.checks.has_accepted}
         changed = with_accepted_results(changed, results)

@@ -17,7 +17,7 @@ from gpuvigil.clients.access import Access
 from gpuvigil.clients.http import Http
 from gpuvigil.clients.prometheus import Prometheus
 from gpuvigil.clients.restart_command import RestartCommand
-from gpuvigil.clients.user_command import UserCommand, host_of
+from gpuvigil.clients.user_command import UserCommand
 from gpuvigil.config.fleet import Config
 from gpuvigil.core.errors import InputError
 from gpuvigil.core.health.node_condition import NodeConditions
@@ -128,10 +128,7 @@ def backend_without_scheduler(
             raise InputError(
                 "a plain host is remediated only with --reboot-command or --reset-command"
             )
-        remediator = CommandRemediator(
-            PlainRemediator(store), steps, lambda name: host_of(nodes().get(name) or Node(name))
-        )
-        backend = replace(backend, remediator=remediator)
+        backend = replace(backend, remediator=CommandRemediator(PlainRemediator(store), steps))
     if not settings.enabled:
         return backend
     if not (settings.quarantine_command and settings.release_command):

@@ -41,6 +41,7 @@ class _Mark(Struct, frozen=True):
     address: str
     """The exporter's URL. It identifies the host when the list gives it another name."""
     faults: tuple[Fault, ...]
+    machine: str = ""
 
 
 class _Marks(Struct):
@@ -77,9 +78,16 @@ class RecordedMarks(Isolator):
         await self._load()
         return name in self._marks and self._marks[name].step is Step.QUARANTINED
 
+    async def marked_host(self, name: str) -> str:
+        """Return the host that was marked under this name. Raises PlatformError."""
+        await self._load()
+        if name not in self._marks:
+            raise PlatformError(f"{name} is no longer quarantined")
+        return self._marks[name].host
+
     def _recorded(self) -> IsolationState:
         marked = {name: mark.faults for name, mark in self._marks.items()}
-        return IsolationState(dict.fromkeys(marked, ""), marked=marked)
+        return IsolationState({name: it.machine for name, it in self._marks.items()}, marked=marked)
 
     def marks(self) -> dict[str, list[str]]:
         return {name: [_WORDS[mark.step]] for name, mark in self._marks.items()}
@@ -132,7 +140,8 @@ class CommandIsolator(RecordedMarks):
             await self._store_marks(moved)
         # A host that has left the list keeps its mark: that does not show that it has recovered.
         recorded = self._recorded()
-        return replace(recorded, machines=dict.fromkeys((*self._nodes(), *self._marks), ""))
+        listed = {name: node.machine for name, node in self._nodes().items()}
+        return replace(recorded, machines={**recorded.machines, **listed})
 
     async def reconcile(
         self, name: str, faults: Sequence[Fault], whole: bool = False
@@ -149,10 +158,13 @@ class CommandIsolator(RecordedMarks):
         """A mark stays with its address. If another host has its name, the address names it."""
         nodes = self._nodes()
         names = {_address_of(node): name for name, node in nodes.items()} if self._marks else {}
-        return {
-            names.get(mark.address) or (mark.address if name in nodes else name): mark
-            for name, mark in self._marks.items()
-        }
+        moved = {}
+        for name, mark in self._marks.items():
+            if listed := names.get(mark.address):
+                moved[listed] = replace(mark, machine=nodes[listed].machine)
+            else:
+                moved[mark.address if name in nodes else name] = mark
+        return moved
 
     async def _start(self, name: str, faults: Sequence[Fault]) -> bool:
         """Start the command that the faults call for. Return False if none is needed."""
@@ -170,7 +182,7 @@ class CommandIsolator(RecordedMarks):
             mark = replace(mark, step=step, faults=tuple(faults) or mark.faults)
         else:
             host, address = (host_of(node), _address_of(node)) if node else (name, name)
-            mark = _Mark(step, host, address, tuple(faults))
+            mark = _Mark(step, host, address, tuple(faults), node.machine if node else "")
         await self._record(name, mark)
         values = {"node": name, "host": mark.host, "reason": _reason(mark.faults)}
         self._running[name] = asyncio.create_task(self._commands[step].run(values))

@@ -1,7 +1,7 @@
 """Takes the steps of a remediation with the site's commands, where it has given them."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from gpuvigil.clients.user_command import UserCommand
 from gpuvigil.core.errors import PlatformError
@@ -29,9 +29,7 @@ _OPTIONS = {
 class CommandRemediator(Remediator):
     """`platform` takes the steps that have no command. Raises InputError for a bad command."""
 
-    def __init__(
-        self, platform: Remediator, config: RemediationConfig, host_of: Callable[[str], str]
-    ) -> None:
+    def __init__(self, platform: Remediator, config: RemediationConfig) -> None:
         texts = (
             config.drain_command,
             config.reset_command,
@@ -43,7 +41,7 @@ class CommandRemediator(Remediator):
             for (step, option), text in zip(_OPTIONS.items(), texts, strict=True)
             if text
         }
-        self._platform, self._host_of = platform, host_of
+        self._platform = platform
         self._tasks: dict[str, tuple[object, asyncio.Task[Progress]]] = {}
         """The last command of each node, and the step that it belongs to."""
 
@@ -98,7 +96,7 @@ class CommandRemediator(Remediator):
     async def _run(self, step: Step, node: str, gpus: Sequence[str]) -> Progress:
         try:
             for gpu in gpus:
-                values = {"node": node, "host": self._host_of(node)}
+                values = {"node": node, "host": await self._platform.host_of(node)}
                 await self._commands[step].run(
                     values | ({"gpu": gpu} if step is Step.RESETTING else {})
                 )

@@ -15,6 +15,10 @@ class PlainRemediator(Remediator):
             return None
         return Wait("mark", "--quarantine-command has not succeeded yet")
 
+    async def host_of(self, node: str) -> str:
+        """The list may have given the name to another host since."""
+        return await self._marks.marked_host(node)
+
     async def drain(self, it: Remediation, evicts_jobs: bool) -> Progress:
         """Only the site's commands know of a plain host's work."""
         return SUCCEEDED

@@ -170,6 +170,8 @@ def _node(target: _Target, defaults: TargetDefaults, stdin: BinaryIO) -> Node:
         source,
         gpus,
         stated_by,
+        # A list can give a name to another host.
+        machine=str(target.place) if target.is_named else "",
         count_is_stated=bool(gpus),
         agent=agent,
         labels=target.labels,

@@ -255,14 +255,17 @@ def with_knowledge(
     seen: Mapping[str, Count],
     known_issues: Mapping[str, KnownIssues | None],
     all_nodes: Container[str] | None,
+    is_a_list: bool,
 ) -> Ledger:
     """Store GPU counts and known issues. `all_nodes` is given if it has the whole fleet."""
-    # A plain target has no machine ID, and may belong to another watch that shares the ledger.
+    # A plain target may return, or belong to another watch that shares the ledger.
     crowded = len(ledger.counts) > MOST_NODES
     counts = {
         name: count
         for name, count in ledger.counts.items()
-        if all_nodes is None or name in all_nodes or not (count.machine or crowded)
+        if all_nodes is None
+        or name in all_nodes
+        or ((is_a_list or not count.machine) and not crowded)
     }
     for name, count in seen.items():
         old = counts.get(name)

@@ -172,6 +172,7 @@ class NodeState:
         if node.machine != old.machine:
             self.node_faults = NodeFaults(node.name, self._config.hold)
             self.checks = NodeChecks(self._config.detection.check_times)
+            self.scrapes = replace(self.scrapes, agent_answer=None)
             self.forget()
         if before.version and not after.version:
             # There is no version while the pod is replaced, so keep the last one to compare with.

@@ -112,7 +112,7 @@ def _remediator(cluster: KubernetesCluster, namespace: str, config: Config) -> R
     steps = config.remediation
     commands = {REBOOT: steps.reboot_command, TEST: steps.test_command}
     kinds = [kind for kind, command in commands.items() if not command]
-    return CommandRemediator(KubernetesRemediator(cluster.api, namespace, kinds), steps, str)
+    return CommandRemediator(KubernetesRemediator(cluster.api, namespace, kinds), steps)
 
 
 @asynccontextmanager

@@ -89,8 +89,8 @@ async def open_backend(config: Config, clients: Clients) -> AsyncIterator[Backen
             drainer = SlurmDrainer(scontrol, Author.WATCH, interval, cluster.blockers)
         remediator = None
         if config.remediation.enabled:
-            own = SlurmRemediator(scontrol, timeout, cluster.blockers)
-            remediator = CommandRemediator(own, config.remediation, cluster.address_of)
+            own = SlurmRemediator(scontrol, timeout, cluster.blockers, cluster.address_of)
+            remediator = CommandRemediator(own, config.remediation)
         workloads = SlurmWorkloads(timeout)
         yield Backend(cluster, store, store, drainer, workloads=workloads, remediator=remediator)
 

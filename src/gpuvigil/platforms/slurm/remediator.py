@@ -24,9 +24,13 @@ class SlurmRemediator(Remediator):
         scontrol: Scontrol,
         timeout: float,
         hosts_blockers: Callable[[], Mapping[str, Refusal]],
+        address_of: Callable[[str], str],
     ) -> None:
         self._scontrol, self._timeout = scontrol, timeout
-        self._hosts_blockers = hosts_blockers
+        self._hosts_blockers, self._address_of = hosts_blockers, address_of
+
+    async def host_of(self, node: str) -> str:
+        return self._address_of(node)
 
     async def obstacle(self, node: str) -> Wait | None:
         if blocker := self._hosts_blockers().get(node):
