@@ -49,7 +49,8 @@ def test_answers(serve, handler, gpus, detail):
 def test_silence_is_blind_on_the_second_try(serve):
     server = serve(silent)
     assert ask(server.port, timeout=0.5).gpus == 0
-    assert len(server.requests) == 2
+    # Another test's watch may still scrape a stopped server that had this port.
+    assert sum(it.startswith(HEAD.decode("latin-1")) for it in server.requests) == 2
 
 
 def test_a_closed_port_tells_nothing():

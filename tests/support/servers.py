@@ -1,5 +1,6 @@
 """Servers that can misbehave in ways that an HTTP library would not allow."""
 
+import random
 import socket
 import socketserver
 import threading
@@ -87,5 +88,8 @@ def endless(_request, connection):
 
 
 def closed_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """It is below the range that the kernel gives out, so no other test's server gets it."""
+    while True:
+        port = random.SystemRandom().randrange(11000, 20000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
