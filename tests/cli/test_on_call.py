@@ -15,6 +15,7 @@ import pytest
 from tests.support.command import GPUVIGIL, audit, gpuvigil
 from tests.support.nvml.machine import Machine
 from tests.support.on_call import printed, run_printed
+from tests.support.servers import closed_port
 from tests.support.waiting import eventually
 
 STATE = "--state-dir=state"
@@ -282,7 +283,7 @@ def test_a_host_that_gets_the_name_of_a_broken_one_gets_none_of_its_faults(
     broken.machine.log_xid(0, 79)
     watcher.wait_for(action="quarantine")
 
-    target = spare.target if answers else "127.0.0.1:1"
+    target = spare.target if answers else f"127.0.0.1:{closed_port()}"
     edit_list(lambda groups: [groups[0] | {"targets": [target]}])
     watcher.wait_for(event="removed", node="b1")
     broken.machine.log_xid(1, 79)

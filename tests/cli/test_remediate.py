@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from tests.support.command import gpuvigil
+from tests.support.servers import closed_port
 from tests.support.waiting import eventually
 
 
@@ -11,14 +12,19 @@ def command(step, *words):
     return f"--{step}-command=sh record {step} {' '.join(words)}"
 
 
+def write_site_files():
+    """A step fails while its file `no-STEP` exists, as the drain does at first."""
+    Path("record").write_text('test ! -e "no-$1" && echo "$@" >>ran')
+    Path("key").write_text("0123456789abcdef")
+    Path("no-drain").touch()
+
+
 def ran():
     return Path("ran").read_text().splitlines()
 
 
 def test_a_reset_by_the_watch_and_a_reboot_by_hand(machine, agent, watch):
-    Path("record").write_text('test ! -e "no-$1" && echo "$@" >>ran')
-    Path("key").write_text("0123456789abcdef")
-    Path("no-drain").touch()
+    write_site_files()
     running = agent(machine, "--key-file=key").ready()
     name, common = running.target, ("--key-file=key", "--state-dir=state")
     marks = "--quarantine", command("quarantine"), command("release"), "--hold=0"
@@ -53,9 +59,7 @@ def test_a_host_that_gets_the_name_during_the_drain_is_not_reset(machine, agent,
     def name(target):
         Path("hosts.json").write_text(json.dumps([{"targets": [target], "labels": {"node": "n"}}]))
 
-    Path("record").write_text('test ! -e "no-$1" && echo "$@" >>ran')
-    Path("key").write_text("0123456789abcdef")
-    Path("no-drain").touch()
+    write_site_files()
     name(agent(machine, "--key-file=key").ready().target)
     steps = [command(it, "{host}") for it in ("quarantine", "release", "drain", "reset")]
     common = "--key-file=key", "--state-dir=state", "--interval=5s"
@@ -63,7 +67,7 @@ def test_a_host_that_gets_the_name_during_the_drain_is_not_reset(machine, agent,
     machine.log_xid(3, 119)
     eventually(lambda: any("--drain-command failed" in it["detail"] for it in watcher.events()))
 
-    name("127.0.0.2:1")
+    name(f"127.0.0.2:{closed_port()}")
     eventually(lambda: "the list was read again" in watcher.log)
     Path("no-drain").unlink()
     watcher.sweep(2)
